@@ -1,0 +1,1 @@
+"""Small definitions that every layer shares. Nothing here touches a file."""

@@ -1,0 +1,57 @@
+"""CRC-32C for bundles and CRC-32 for zip files, with the joining that lets threads share a tensor."""
+
+import zlib
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from crc32c import crc32c
+
+__all__ = ["CRC32", "CRC32C", "Crc", "crc32c", "mask", "unmask"]
+
+_MASK_DELTA = 0xA282EAD8
+_X_TO_THE_0 = 1 << 31  # Polynomials are bit-reflected, as the CRCs are.
+
+
+def mask(crc: int) -> int:
+    """The form in which TensorFlow stores a CRC-32C."""
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
+
+
+def unmask(stored: int) -> int:
+    rotated = (stored - _MASK_DELTA) & 0xFFFFFFFF
+    return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
+
+
+def _multiply(left: int, right: int, polynomial: int) -> int:
+    product = 0
+    while left:
+        if left & _X_TO_THE_0:
+            product ^= right
+        left = (left << 1) & 0xFFFFFFFF
+        right = (right >> 1) ^ (polynomial if right & 1 else 0)
+    return product
+
+
+@lru_cache(maxsize=1024)
+def _x_to_the(exponent: int, polynomial: int) -> int:
+    if exponent < 32:
+        return _X_TO_THE_0 >> exponent
+    half = exponent // 2
+    return _multiply(_x_to_the(half, polynomial), _x_to_the(exponent - half, polynomial), polynomial)
+
+
+class Crc(NamedTuple):
+    update: Callable[[Any, int], int]
+    polynomial: int
+
+    def join(self, runs: Iterable[tuple[int, int]]) -> int:
+        """The CRC of consecutive runs of bytes, from each run's (CRC, size)."""
+        total = 0
+        for crc, size in runs:
+            total = _multiply(total, _x_to_the(8 * size, self.polynomial), self.polynomial) ^ crc
+        return total
+
+
+CRC32C = Crc(crc32c, 0x82F63B78)
+CRC32 = Crc(zlib.crc32, 0xEDB88320)

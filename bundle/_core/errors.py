@@ -1,0 +1,37 @@
+"""The exceptions. I/O failures stay OSError; bad arguments are ValueError or TypeError."""
+
+
+class BundleError(Exception):
+    """A checkpoint cannot be read or written as asked."""
+
+
+class CorruptError(BundleError):
+    """A file is damaged, cut short, or not what its name says."""
+
+
+class UnsupportedError(BundleError):
+    """The data is sound, but this version or the chosen format cannot represent it."""
+
+
+class SliceError(BundleError, ValueError):
+    """Slices are out of bounds, overlap, leave a gap, or disagree about their tensor."""
+
+
+class TensorNotFoundError(BundleError, KeyError):
+    """No tensor has that key."""
+
+    def __str__(self) -> str:
+        # KeyError would print the message in quotes.
+        return Exception.__str__(self)
+
+
+class UnsupportedTypeError(UnsupportedError, TypeError):
+    """An argument holds a value or dtype that cannot be saved."""
+
+
+class OverwrittenError(BundleError):
+    """The checkpoint was replaced under an open reader."""
+
+    @classmethod
+    def at(cls, path: object) -> "OverwrittenError":
+        return cls(f"{path} was overwritten or removed while it was open; open it again")

@@ -1,0 +1,115 @@
+"""Rectangular parts of a tensor.
+
+A *region* is what a user writes, such as `np.s_[0:4, :]`. A *box* is its resolved form, one
+(start, stop) pair per axis.
+"""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from itertools import product
+from types import EllipsisType
+from typing import Any, SupportsIndex
+
+from bundle._core.errors import SliceError
+
+Shape = tuple[int, ...]
+Box = tuple[tuple[int, int], ...]
+_Term = slice | SupportsIndex | EllipsisType
+Region = _Term | Sequence[_Term]
+
+MAX_RANK = 64  # NumPy's own limit.
+_MAX_ELEMENTS = 1 << 59  # Keeps the byte count of any dtype inside an int64.
+
+
+def is_valid_shape(shape: Sequence[object]) -> bool:
+    sizes = [size for size in shape if type(size) is int and size >= 0]
+    return len(sizes) == len(shape) <= MAX_RANK and math.prod(filter(None, sizes)) < _MAX_ELEMENTS
+
+
+def whole(shape: Shape) -> Box:
+    return tuple([(0, size) for size in shape])
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple([stop - start for start, stop in box])
+
+
+def volume(box: Box) -> int:
+    return math.prod([stop - start for start, stop in box])
+
+
+def intersect(left: Box, right: Box) -> Box | None:
+    """The common part, or None if it holds no element."""
+    common = []
+    for (start, stop), (other_start, other_stop) in zip(left, right, strict=True):
+        start, stop = max(start, other_start), min(stop, other_stop)
+        if start >= stop:
+            return None
+        common.append((start, stop))
+    return tuple(common)
+
+
+def index(box: Box, within: Box | None = None) -> tuple[Any, ...]:
+    """The NumPy index of `box` in an array that holds `within`. It gives a view even at rank 0."""
+    origins = [0] * len(box) if within is None else [start for start, _ in within]
+    return (*[slice(a - origin, b - origin) for (a, b), origin in zip(box, origins, strict=True)], ...)
+
+
+def describe(box: Box) -> str:
+    return "[" + ", ".join(f"{start}:{stop}" for start, stop in box) + "]"
+
+
+def blocks(box: Box, limit: int) -> Iterator[Box]:
+    """Cut `box` into boxes of at most `limit` elements, which follow each other in row-major order."""
+    if volume(box) <= limit:
+        yield box
+        return
+    axis = next(axis for axis in range(len(box)) if volume(box[axis + 1 :]) <= limit)
+    inner = box[axis + 1 :]
+    step = limit // volume(inner)
+    first, last = box[axis]
+    for position in product(*(range(start, stop) for start, stop in box[:axis])):
+        outer = [(at, at + 1) for at in position]
+        for start in range(first, last, step):
+            yield (*outer, (start, min(start + step, last)), *inner)
+
+
+def terms(region: Region, rank: int, key: str) -> list[Any]:
+    """One slice or integer per axis."""
+    given: list[Any] = list(region) if isinstance(region, tuple) else [region]
+    if isinstance(region, list) and all(isinstance(term, slice) for term in region):
+        given = list(region)
+    ellipses = [at for at, term in enumerate(given) if term is Ellipsis]
+    missing = rank - len(given) + len(ellipses)
+    if len(ellipses) > 1 or missing < 0:
+        raise SliceError(f"tensor {key!r}: region {region} does not fit a tensor of rank {rank}")
+    at = ellipses[0] if ellipses else len(given)
+    given[at : at + 1] = [slice(None)] * missing
+    return given
+
+
+def resolve(region: Region, shape: Shape, key: str) -> tuple[Box, Shape]:
+    """The region's box, and the shape that NumPy would give it. Unlike NumPy, this never clips."""
+    box, kept = [], []
+    for axis, (term, size) in enumerate(zip(terms(region, len(shape), key), shape, strict=True)):
+        if isinstance(term, slice):
+            if term.step not in (None, 1):
+                raise SliceError(f"tensor {key!r}: a region's step must be 1, not {term.step}")
+            start = 0 if term.start is None else _position(term.start, size, key)
+            stop = size if term.stop is None else _position(term.stop, size, key)
+            kept.append(max(0, stop - start))
+        else:
+            start = _position(term, size, key)
+            stop = start + 1
+        if not (0 <= start <= size and 0 <= stop <= size):
+            raise SliceError(f"tensor {key!r}: {start}:{stop} is outside axis {axis} of shape {shape}")
+        box.append((start, max(start, stop)))
+    return tuple(box), tuple(kept)
+
+
+def _position(value: Any, size: int, key: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+        raise TypeError(f"tensor {key!r}: a region is made of slices and integers, not {value!r}")
+    position = operator.index(value)
+    return position + size if position < 0 else position

@@ -1,0 +1,55 @@
+"""Notices and progress, sent from deep inside an operation to whoever started it."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Notice(UserWarning):
+    """The operation went ahead, with something that its caller should know."""
+
+
+on_notice: ContextVar[Callable[[str], object] | None] = ContextVar("on_notice", default=None)
+on_progress: ContextVar[Callable[[int], object] | None] = ContextVar("on_progress", default=None)
+
+
+@contextmanager
+def listening(channel: ContextVar[T], listener: T) -> Iterator[None]:
+    token = channel.set(listener)
+    try:
+        yield
+    finally:
+        channel.reset(token)
+
+
+def notify(text: str) -> None:
+    if listener := on_notice.get():
+        listener(text)
+    else:
+        warnings.warn(printable(text, keep="\n"), Notice, stacklevel=2)
+
+
+def advance(nbytes: int) -> None:
+    if listener := on_progress.get():
+        listener(nbytes)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Escape whatever a terminal would act on, except the characters in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def some(names: Sequence[object], most: int = 8) -> str:
+    """A list for a message, cut short if it is long."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
+
+
+def bullets(heading: str, lines: Sequence[str]) -> str:
+    return "\n  ".join([heading, *lines])

@@ -1,0 +1,56 @@
+"""Runs work on a source here, or on an executor's workers."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from bundle._core.reporting import advance, listening, notify, on_notice, on_progress
+from bundle._core.source import Source
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+T = TypeVar("T")
+
+_TASKS_WANTED = 64
+_MIN_TASK_SIZE = 8 << 20
+_MAX_TASK_SIZE = 1 << 30
+
+
+def task_size(total: int) -> int:
+    """Depends only on the data, so that the result does not depend on the cluster."""
+    return min(max(total // _TASKS_WANTED, _MIN_TASK_SIZE), _MAX_TASK_SIZE)
+
+
+def run_tasks(
+    tasks: Sequence[Callable[[Source], T]], source: Source, sizes: Sequence[int], executor: "Executor | None"
+) -> list[T]:
+    """Each task's result. A task may be run twice. No task is still running when this returns."""
+    if executor is None or not source._has_location:
+        return [task(source) for task in tasks]
+    from concurrent.futures import as_completed, wait
+
+    # As bytes: Dask would walk a Mapping among a task's arguments, and so read every tensor.
+    recipe = pickle.dumps(source)
+    futures = {}
+    try:
+        for task, size in zip(tasks, sizes, strict=True):
+            futures[executor.submit(_run, pickle.dumps(task), recipe)] = size
+        for future in as_completed(futures):
+            for notice in future.result()[1]:
+                notify(notice)
+            advance(futures[future])
+    except Exception:
+        wait(futures)  # Otherwise a straggler would write its part after the clean-up.
+        raise
+    except BaseException:
+        for future in futures:
+            future.cancel()
+        raise
+    return [future.result()[0] for future in futures]
+
+
+def _run(task: bytes, recipe: bytes) -> tuple[Any, list[str]]:
+    notices: list[str] = []
+    with pickle.loads(recipe) as source, listening(on_notice, notices.append), listening(on_progress, None):
+        return pickle.loads(task)(source), notices
