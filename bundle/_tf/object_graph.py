@@ -1,0 +1,137 @@
+"""TF2's object graph, which tells `tf.train.Checkpoint` the key of each variable."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from bundle._core.errors import CorruptError
+from bundle._core.source import Source, Tree
+from bundle._protos import checkpoint_pb as pb
+from bundle._state import tree as trees
+from bundle._state.record import OBJECT_GRAPH_KEY
+from bundle._state.tree import Leaf
+from bundle._state.view import Rekeyed
+from bundle._tf.entries import MALFORMED
+
+ATTRIBUTES = "/.ATTRIBUTES/"
+VARIABLE = "VARIABLE_VALUE"
+
+
+def escape(name: str) -> str:
+    return name.replace(".", "..").replace("/", ".S")
+
+
+def unescape(path: str) -> str:
+    return ".".join(run.replace(".S", "/") for run in path.split(".."))
+
+
+def read(source: Source) -> pb.ObjectGraph | None:
+    if OBJECT_GRAPH_KEY not in source:
+        return None
+    try:
+        graph = pb.ObjectGraph.FromString(source[OBJECT_GRAPH_KEY].item())
+    except (*MALFORMED, TypeError):
+        raise CorruptError(f"{source._name}: tensor {OBJECT_GRAPH_KEY!r} is not an object graph") from None
+    ids = [0]
+    for node in graph.nodes:
+        ids += [child.node_id for child in node.children]
+        ids += [i for slot in node.slot_variables for i in (slot.original_variable_node_id, slot.slot_variable_node_id)]
+    if not 0 <= min(ids) <= max(ids) < len(graph.nodes):
+        raise CorruptError(f"{source._name}: its object graph refers to nodes that it lacks")
+    return graph
+
+
+def keys_by_attribute(graph: pb.ObjectGraph, keys: Iterable[str]) -> dict[str, list[str]]:
+    """The tensors of each `checkpoint_key`. A table's, for one, is only the prefix of its two tensors."""
+    unclaimed = set(keys)
+    ordered, found = sorted(unclaimed), {}
+    prefixes = {attribute.checkpoint_key for node in graph.nodes for attribute in node.attributes}
+    for prefix in sorted(prefixes, key=len, reverse=True):
+        start = stop = bisect_left(ordered, prefix)
+        while stop < len(ordered) and ordered[stop].startswith(prefix):
+            stop += 1
+        found[prefix] = [key for key in ordered[start:stop] if key in unclaimed]
+        unclaimed.difference_update(found[prefix])
+    return found
+
+
+def shortest_paths(graph: pb.ObjectGraph, follow: Callable[[int, pb.Child], bool], paths: Mapping[int, str]) -> dict[int, str]:
+    """`paths`, extended breadth first along the edges that `follow` accepts."""
+    found, queue = dict(paths), deque(paths)
+    while queue:
+        parent = queue.popleft()
+        for child in graph.nodes[parent].children:
+            if child.node_id not in found and follow(parent, child):
+                found[child.node_id] = (f"{found[parent]}/" if parent else "") + escape(child.local_name)
+                queue.append(child.node_id)
+    return found
+
+
+def rewritten(graph: pb.ObjectGraph, keys: Iterable[str], renames: Mapping[str, str], drop: Collection[int] = ()) -> bytes:
+    """The graph after tensors are renamed, those not in `renames` are removed, and `drop` is cut out."""
+    tensors, gone = keys_by_attribute(graph, keys), set(drop)
+    nodes = [pb.Node.FromString(node.SerializeToString()) for node in graph.nodes]
+    for number, node in enumerate(nodes):
+        had_values = bool(node.attributes)
+        for at in reversed(range(len(node.attributes))):
+            old = node.attributes[at].checkpoint_key
+            if (new := _new_prefix(old, tensors[old], renames)) is None:
+                del node.attributes[at]
+            else:
+                node.attributes[at].checkpoint_key = new
+        # With its node still there, TensorFlow would count a removed variable as restored.
+        if number and had_values and not node.attributes and not node.children:
+            gone.add(number)
+    ids = {old: new for new, old in enumerate(old for old in range(len(nodes)) if old not in gone)}
+    for node in nodes:
+        children = [pb.Child(node_id=ids[c.node_id], local_name=c.local_name) for c in node.children if c.node_id in ids]
+        slots = [
+            pb.Slot(
+                original_variable_node_id=ids[slot.original_variable_node_id],
+                slot_name=slot.slot_name,
+                slot_variable_node_id=ids[slot.slot_variable_node_id],
+            )
+            for slot in node.slot_variables
+            if slot.original_variable_node_id in ids and slot.slot_variable_node_id in ids
+        ]
+        del node.children[:], node.slot_variables[:]
+        node.children.extend(children)
+        node.slot_variables.extend(slots)
+    return pb.ObjectGraph(nodes=[nodes[old] for old in ids]).SerializeToString()
+
+
+def _new_prefix(prefix: str, keys: list[str], renames: Mapping[str, str]) -> str | None:
+    if not any(key in renames for key in keys):
+        return None
+    new = renames.get(keys[0], "").removesuffix(keys[0][len(prefix) :])
+    if any(renames.get(key) != new + key[len(prefix) :] for key in keys):
+        raise ValueError(f"the tensors {keys} are one object to TensorFlow; keep or rename them alike")
+    return new
+
+
+def with_object_graph(source: Source) -> Source:
+    """The source's tensors under TF2's keys, with a graph in the shape of its tree."""
+    if OBJECT_GRAPH_KEY in source:
+        return source
+    root = trees.root_of(source)
+    if trees.children(root) is None:
+        raise ValueError("an object graph needs a dict of named values at the top")
+    graph, keys = pb.ObjectGraph(), {}
+    queue: deque[tuple[Any, tuple[str, ...]]] = deque([(root, ())])
+    while queue:
+        value, path = queue.popleft()
+        node = graph.nodes.add(has_checkpoint_values=pb.Flag(value=True))
+        if isinstance(value, Leaf):
+            keys[value.key] = "/".join(map(escape, path)) + ATTRIBUTES + VARIABLE
+            node.attributes.add(name=VARIABLE, full_name="/".join(path), checkpoint_key=keys[value.key])
+        for name, child in trees.children(value) or ():
+            if trees.leaves(child):
+                node.children.add(node_id=len(graph.nodes) + len(queue), local_name=str(name))
+                queue.append((child, (*path, str(name))))
+    origins = {new: old for old, new in keys.items()}
+    if len(origins) < len(keys):
+        raise ValueError("an object graph cannot tell apart two keys that print alike, such as 1 and '1'")
+    tree = Tree(trees.map_leaves(root, lambda leaf: Leaf(keys[leaf.key], leaf.kind)))
+    return Rekeyed(source, origins, replace(source._context, tree=tree), {OBJECT_GRAPH_KEY: graph.SerializeToString()})

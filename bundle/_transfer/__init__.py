@@ -1,0 +1,1 @@
+"""Moves tensor bytes between memory and files, checksummed on the way, for every format."""
