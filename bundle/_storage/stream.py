@@ -8,6 +8,8 @@ from typing import IO, Any
 
 from bundle._storage.base import ReadFile, WriteFile
 
+_MAX_LINE_SIZE = 4096
+
 
 class Stream(io.RawIOBase):
     """A ReadFile as a file object. A read is cut to the file's size before it is allocated."""
@@ -39,6 +41,13 @@ class Stream(io.RawIOBase):
             self._window_start, start = self._position, 0
         self._position += size
         return self._window[start : start + size]
+
+    def readline(self, size: int | None = -1) -> bytes:
+        """Bounded, so that a damaged file is not searched to its end."""
+        start = self._position
+        line = b"".join(self.read(_MAX_LINE_SIZE).partition(b"\n")[:2])
+        self._position = start + len(line)
+        return line
 
 
 class StreamReadFile(ReadFile):

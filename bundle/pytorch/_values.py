@@ -1,0 +1,174 @@
+"""From a parsed pickle to a tree, its tensors, and a list of what could not be read."""
+
+from collections import Counter, OrderedDict
+from typing import Any
+
+from bundle._core.dtypes import Array
+from bundle._state import tree as trees
+from bundle._state.record import RECORD_KEY
+from bundle._state.tree import DROP, MAX_DEPTH, PLAIN, KeyMaker, Leaf, Path
+from bundle.pytorch import _numpy_values as numpy_values
+from bundle.pytorch._unpickle import PERSISTENT, Call, Global, Parsed
+from bundle.pytorch._views import REBUILDERS, UnknownDType, View, parse_view
+
+# A pickle may refer to one value many times, and so describe a tree far larger than itself.
+_BASE_BUDGET = 64 << 20
+_BUDGET_PER_BYTE = 128
+_NODE_COST = 64
+
+_MAPPINGS: dict[str, Any] = {
+    "builtins.dict": dict,
+    "collections.defaultdict": dict,
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+}
+# These give back their first argument, as far as its values go.
+_WRAPPERS = {
+    "torch._utils._rebuild_parameter",
+    "torch._utils._rebuild_parameter_with_state",
+    "torch.nn.parameter.Parameter",
+    "torch.jit._pickle.restore_type_tag",
+    "torch.Size",
+    *(f"torch.jit._pickle.build_{kind}list" for kind in ("int", "double", "bool", "tensor")),
+}
+_UNREAD_TENSORS = {
+    "torch._utils._rebuild_sparse_tensor": "a sparse tensor",
+    "torch._utils._rebuild_sparse_csr_tensor": "a sparse tensor",
+    "torch._utils._rebuild_qtensor": "a quantized tensor",
+    "torch._utils._rebuild_nested_tensor": "a nested tensor",
+    "torch._utils._rebuild_meta_tensor_no_storage": "a meta tensor",
+    "torch._utils._rebuild_wrapper_subclass": "a tensor subclass",
+    PERSISTENT: "a bare storage",
+}
+
+
+class Unpacker:
+    """Raises ValueError for a malformed or oversized pickle."""
+
+    def __init__(self, separator: str) -> None:
+        self.tensors: dict[str, View | Array] = {}
+        self.omitted: dict[str, str] = {}
+        self._separator, self._make_key = separator, KeyMaker(separator, reserved=[RECORD_KEY])
+        self._ancestors: set[int] = set()
+        self._inside_unknown = self._budget = 0
+        self._folder = ""
+
+    def unpack(self, parsed: Parsed, folder: str, path: Path = ()) -> Any:
+        """`folder` holds the records of the pickle's storages."""
+        self._folder, self._budget = folder, _BASE_BUDGET + _BUDGET_PER_BYTE * parsed.size
+        return self._visit(parsed.value, path)
+
+    def _spend(self, size: int) -> None:
+        self._budget -= _NODE_COST + size
+        if self._budget < 0:
+            raise ValueError(f"it expands more than {_BUDGET_PER_BYTE} times")
+
+    def _label(self, path: Path) -> str:
+        label = self._separator.join(map(str, path)) or "value"
+        self._spend(len(label))
+        return label
+
+    def _leaf(self, tensor: View | Array, path: Path, kind: str) -> Leaf:
+        key = self._make_key((self._label(path),))
+        self.tensors[key] = tensor
+        return Leaf(key, kind)
+
+    def _omit(self, path: Path, description: str, is_tensor: bool = False) -> None:
+        if is_tensor or not self._inside_unknown:
+            self.omitted[self._label(path)] = description
+
+    def _visit(self, node: Any, path: Path) -> Any:
+        size = node.bit_length() // 8 if type(node) is int else len(node) if isinstance(node, str | bytes) else 0
+        self._spend(size)
+        if type(node) in PLAIN:
+            return node
+        if isinstance(node, Global):
+            return self._omit(path, f"a reference to {node.name}")
+        if len(self._ancestors) > MAX_DEPTH or len(path) > MAX_DEPTH - bool(isinstance(node, list | tuple) and node):
+            raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
+        if id(node) in self._ancestors:
+            return self._omit(path, "a reference to a container that holds it")
+        self._ancestors.add(id(node))
+        if isinstance(node, Call):
+            value = self._object(node, path)
+        else:
+            value = type(node)([self._visit(child, (*path, at)) for at, child in enumerate(node)])
+        self._ancestors.remove(id(node))
+        return value
+
+    def _object(self, call: Call, path: Path) -> Any:
+        name = call.name
+        if name in REBUILDERS:
+            try:
+                return self._leaf(parse_view(call, self._folder), path, "torch")
+            except UnknownDType as error:
+                return self._omit(path, f"a tensor of {error}", is_tensor=True)
+            except ValueError as error:
+                raise ValueError(f"tensor {self._label(path)!r}: {error}") from None
+        if name in _UNREAD_TENSORS:
+            return self._omit(path, _UNREAD_TENSORS[name], is_tensor=True)
+        if name in _MAPPINGS:
+            return self._mapping(call, path)
+        if name in _WRAPPERS and call.arguments:
+            return self._visit(call.arguments[0], path)
+        if name.startswith("__torch__.") and not name.startswith("__torch__.torch.classes."):
+            return self._visit(call.state if call.state is not None else call.arguments, path)
+        if name in numpy_values.SCALARS | numpy_values.ARRAYS and (array := numpy_values.parse(call)) is not None:
+            self._spend(array.nbytes)
+            return self._leaf(array, path, "numpy:scalar" if name in numpy_values.SCALARS else "numpy")
+        if (data := numpy_values.as_bytes(call)) is not None:
+            return self._visit(data, path)
+        match name, call.arguments:
+            case "torch._tensor._rebuild_from_type_v2" | "torch._tensor._rebuild_from_type", (Global(f), _, tuple(given), _):
+                return self._visit(Call(f, given), path)
+            case "builtins.complex", (float(real), float(imaginary)):
+                return complex(real, imaginary)
+            case "torch.device", (str(kind), *index) if all(type(number) is int for number in index):
+                return self._visit(":".join([kind, *map(str, index[:1])]), path)
+        return self._unknown(call, path)
+
+    def _mapping(self, call: Call, path: Path) -> Any:
+        items = call.items
+        match call.arguments:
+            case (Call(name="builtins.dict", items=given),):
+                items = [*given, *items]
+            case (list(pairs),):  # Python 2's OrderedDict.
+                self._spend(len(pairs))
+                items = [part for pair in pairs if isinstance(pair, list | tuple) for part in pair[:2]] + items
+        if len(items) % 2:
+            raise ValueError("a dict has a key without a value")
+        mapping = _MAPPINGS[call.name]()
+        for number, (key, value) in enumerate(zip(items[::2], items[1::2], strict=True)):
+            if _is_simple(key):
+                key = self._visit(key, path)
+            else:
+                key = f"<key {number}>"
+                self._omit((*path, key), "a dict key that is not a plain value")
+            mapping[key] = self._visit(value, (*path, key))
+        match call.state:
+            case Call(items=["_metadata", metadata]) if isinstance(mapping, OrderedDict):
+                versions = self._visit(metadata, (*path, "_metadata"))
+                if trees.leaves(versions):
+                    return OrderedDict(mapping, _metadata=versions)
+                setattr(mapping, "_metadata", versions)  # noqa: B010
+        return mapping
+
+    def _unknown(self, call: Call, path: Path) -> Any:
+        """Of an object whose class is never run, the tensors are all that has a meaning."""
+        self._omit(path, f"an object of class {call.name}")
+        parts: list[Any] = [part for part in (call.state, call.arguments, call.items) if part]
+        if call.items and all(isinstance(key, str) for key in call.items[::2]) and not len(call.items) % 2:
+            parts[-1] = Call("builtins.dict", items=call.items)
+        self._inside_unknown += 1
+        found = [self._visit(part, path) for part in parts]
+        self._inside_unknown -= 1
+        pruned = [trees.transform(part, _only_leaves) for part in found if trees.leaves(part)]
+        return pruned[0] if len(pruned) == 1 else pruned or None
+
+
+def _only_leaves(_: Path, value: Any) -> Any:
+    return value if isinstance(value, Leaf) else DROP
+
+
+def _is_simple(key: Any) -> bool:
+    return type(key) in PLAIN or (type(key) is tuple and len(key) < 100 and all(type(part) in PLAIN for part in key))
