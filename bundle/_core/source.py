@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from bisect import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -46,6 +46,7 @@ class Context:
     kind: str = "numpy"  # What a flat mapping's tensors load as.
     omitted: Mapping[str, str] = field(default_factory=dict)  # Path to description, of unreadable values.
     metadata: Mapping[str, str] = field(default_factory=dict)  # A safetensors file's own strings.
+    has_code: bool = False  # TorchScript methods, which no writer copies.
 
 
 class Source(Mapping[str, Array]):
@@ -79,6 +80,9 @@ class Source(Mapping[str, Array]):
     def _tensor_keys(self) -> list[str]:
         """The keys, less any under which the format keeps the context."""
         return list(self)
+
+    def _dtype_names(self, keys: Sequence[str]) -> Iterable[tuple[str, str]]:
+        return ((key, self.info(key).dtype_name) for key in keys)
 
     def _read_all(self, keys: Sequence[str]) -> dict[str, Array]:
         return {key: self[key] for key in keys}

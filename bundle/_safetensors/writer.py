@@ -37,7 +37,8 @@ def plan_shards(source: Source, limit: int | None) -> list[list[str]]:
     return shards
 
 
-def write_safetensors(source: Source, target: Location, durable: bool, shards: list[list[str]]) -> None:
+def write_safetensors(source: Source, target: Location, durable: bool, shards: list[list[str]], indexed: bool) -> None:
+    """One shard is written as a single file, unless `indexed`."""
     # transformers refuses a file whose metadata lacks "format".
     metadata = {"format": "pt", **source._context.metadata}
     state = {}
@@ -45,7 +46,7 @@ def write_safetensors(source: Source, target: Location, durable: bool, shards: l
         state[RECORD_FIELD] = record.encode(record.Record(tree.root)).decode(errors="surrogatepass")
     files = ShardFiles(target)
     # Readers prefer the single file, so its appearing or going is the commit between the two forms.
-    if len(shards) == 1:
+    if len(shards) == 1 and not indexed:
         with replacing(target, durable) as file:
             _write_file(file, source, shards[0], metadata | state)
         with suppress(OSError), locked(target):

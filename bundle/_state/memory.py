@@ -1,6 +1,6 @@
 """A caller's own tensors as a source."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from bundle._core.region import Box
 from bundle._core.source import Context, Source, TensorInfo, Tree, delivered
 from bundle._frameworks import Adapter, adapter, adapter_for
 from bundle._state.flatten import flatten, is_flat
+
+_NAMES = {char: np.dtype(char).name for char in "?bBhHiIlLqQefdFD"}
 
 
 def _adapt(tensor: Any) -> tuple[Adapter, Any]:
@@ -72,6 +74,13 @@ class MemorySource(Source):
         if dtype.family == "bytes":
             return TensorInfo(dtype.name, shape, sum(map(len, to_array(key, tensor)[1].flat)))
         return TensorInfo(dtype.name, shape, region.volume(region.whole(shape)) * dtype.itemsize)
+
+    def _dtype_names(self, keys: Sequence[str]) -> Iterable[tuple[str, str]]:
+        """Without building an info for each of many small arrays."""
+        for key in keys:
+            tensor = self.tensors[key]
+            is_plain = type(tensor) is np.ndarray and tensor.dtype.isbuiltin == 1 and tensor.dtype.char in _NAMES
+            yield key, _NAMES[tensor.dtype.char] if is_plain else self.info(key).dtype_name
 
     def __getitem__(self, key: str) -> Array:
         return to_array(key, self.tensors[key])[1]

@@ -1,13 +1,17 @@
 """Sources that read from another source."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from bundle._core import region
 from bundle._core.dtypes import Array
 from bundle._core.region import Box
-from bundle._core.source import Context, Source, TensorInfo, delivered
+from bundle._core.source import Context, Source, TensorInfo, Tree, delivered
+from bundle._state import tree as trees
+from bundle._state.tree import DROP, Leaf, Path
 
 
 class Rekeyed(Source):
@@ -55,3 +59,25 @@ class Rekeyed(Source):
 
     def close(self) -> None:
         self._source.close()
+
+
+def edited(
+    source: Source, renames: Mapping[str, str], keeps_value: Callable[[str], bool], strings: Mapping[str, bytes] = {}
+) -> Rekeyed:
+    """Only the tensors in `renames`, under their new keys, and the other values whose path is kept."""
+    origins: dict[str, str] = {}
+    for old, new in renames.items():
+        if origins.setdefault(new, old) != old:
+            raise ValueError(f"{origins[new]!r} and {old!r} would both be renamed to {new!r}")
+
+    def change(path: Path, value: Any) -> Any:
+        if isinstance(value, Leaf):
+            return Leaf(renames[value.key], value.kind) if value.key in renames else DROP
+        return value if keeps_value(trees.label(path)) else DROP
+
+    context = source._context
+    if context.tree:
+        root = trees.transform(context.tree.root, change)
+        context = replace(context, tree=Tree({} if root is DROP else root))
+    omitted = {path: what for path, what in context.omitted.items() if keeps_value(path)}
+    return Rekeyed(source, origins, replace(context, omitted=omitted), strings)

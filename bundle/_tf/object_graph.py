@@ -10,6 +10,8 @@ from bundle._core.errors import CorruptError
 from bundle._core.source import Source, Tree
 from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
+from bundle._state import view
+from bundle._core.reporting import notify
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.tree import Leaf
 from bundle._state.view import Rekeyed
@@ -17,6 +19,10 @@ from bundle._tf.entries import MALFORMED
 
 ATTRIBUTES = "/.ATTRIBUTES/"
 VARIABLE = "VARIABLE_VALUE"
+
+
+class _NotAGraphError(CorruptError):
+    pass
 
 
 def escape(name: str) -> str:
@@ -33,13 +39,13 @@ def read(source: Source) -> pb.ObjectGraph | None:
     try:
         graph = pb.ObjectGraph.FromString(source[OBJECT_GRAPH_KEY].item())
     except (*MALFORMED, TypeError):
-        raise CorruptError(f"{source._name}: tensor {OBJECT_GRAPH_KEY!r} is not an object graph") from None
+        raise _NotAGraphError(f"{source._name}: tensor {OBJECT_GRAPH_KEY!r} is not an object graph") from None
     ids = [0]
     for node in graph.nodes:
         ids += [child.node_id for child in node.children]
         ids += [i for slot in node.slot_variables for i in (slot.original_variable_node_id, slot.slot_variable_node_id)]
     if not 0 <= min(ids) <= max(ids) < len(graph.nodes):
-        raise CorruptError(f"{source._name}: its object graph refers to nodes that it lacks")
+        raise _NotAGraphError(f"{source._name}: its object graph refers to nodes that it lacks")
     return graph
 
 
@@ -69,7 +75,42 @@ def shortest_paths(graph: pb.ObjectGraph, follow: Callable[[int, pb.Child], bool
     return found
 
 
-def rewritten(graph: pb.ObjectGraph, keys: Iterable[str], renames: Mapping[str, str], drop: Collection[int] = ()) -> bytes:
+def edited(
+    source: Source,
+    renames: Mapping[str, str],
+    keeps_value: Callable[[str], bool] = lambda _: True,
+    drop: Collection[int] = (),
+) -> Source:
+    """`view.edited`, with the graph kept true unless `renames` leaves it out."""
+    graph = read(source) if OBJECT_GRAPH_KEY in renames else None
+    keys = [key for key in source._tensor_keys() if key != OBJECT_GRAPH_KEY]
+    strings = {OBJECT_GRAPH_KEY: _rewritten(graph, keys, renames, drop)} if graph else {}
+    return view.edited(source, renames, keeps_value, strings)
+
+
+def restorable(source: Source) -> Source:
+    """The source, with "/.ATTRIBUTES/..." back on any key that a renaming took it from."""
+    try:
+        graph = read(source)
+    except _NotAGraphError:
+        return source  # Not ours to judge in a plain copy.
+    if graph is None:
+        return source
+    tensors, renames = keys_by_attribute(graph, source._tensor_keys()), {}
+    for attribute in (attribute for node in graph.nodes for attribute in node.attributes):
+        prefix, ending = attribute.checkpoint_key, ATTRIBUTES + escape(attribute.name)
+        if not prefix.endswith(ending) if attribute.name == VARIABLE else ATTRIBUTES not in prefix:
+            renames |= {key: prefix + ending + key.removeprefix(prefix) for key in tensors[prefix]}
+    if not renames:
+        return source
+    notify(
+        f"{len(renames)} keys keep an ending such as {ATTRIBUTES + VARIABLE}, which TensorFlow needs to restore "
+        f"them; exclude {OBJECT_GRAPH_KEY} to drop the graph and the endings"
+    )
+    return edited(source, {key: renames.get(key, key) for key in source._tensor_keys()})
+
+
+def _rewritten(graph: pb.ObjectGraph, keys: Iterable[str], renames: Mapping[str, str], drop: Collection[int]) -> bytes:
     """The graph after tensors are renamed, those not in `renames` are removed, and `drop` is cut out."""
     tensors, gone = keys_by_attribute(graph, keys), set(drop)
     nodes = [pb.Node.FromString(node.SerializeToString()) for node in graph.nodes]

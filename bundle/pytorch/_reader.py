@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from bundle._core import dtypes, region
@@ -50,7 +51,8 @@ class TorchReader(StoredSource):
         except ValueError as error:
             raise file.damaged(f"its pickle cannot be read: {error}") from None
         self._tensors = unpacker.tensors
-        self._context = self._own_context(root) or _foreign_context(root, unpacker.omitted)
+        context = self._own_context(root) or _foreign_context(root, unpacker.omitted)
+        self._context = replace(context, has_code=self._has_code)
         total = sum(tensor.nbytes for tensor in self._tensors.values())
         if total > DATA_ALLOWANCE + _MAX_SHARING * file.size:
             raise UnsupportedError(f"{file.name}: its {file.size} bytes describe {total}, which is past the limit")

@@ -1,0 +1,1 @@
+"""`open`, `load` and `save`, which pick the format."""

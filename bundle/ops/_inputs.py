@@ -1,0 +1,17 @@
+"""What an operation accepts."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from bundle._api import opening
+from bundle._core.source import Source
+from bundle._state.memory import MemorySource
+
+Input = str | os.PathLike[str] | Mapping[Any, Any]
+
+
+def as_source(given: Input) -> Source:
+    if isinstance(given, Source):
+        return given
+    return MemorySource.of(given) if isinstance(given, Mapping) else opening.open(given)

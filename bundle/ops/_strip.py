@@ -1,0 +1,109 @@
+"""Finds optimizer state by its structure. Whatever is in doubt stays."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from bundle._core.reporting import notify
+from bundle._core.source import Source
+from bundle._protos import checkpoint_pb as pb
+from bundle._state import tree as trees
+from bundle._state.tree import Leaf, Path
+from bundle._tf import object_graph
+from bundle._tf.object_graph import ATTRIBUTES
+from bundle.ops._inputs import Input, as_source
+
+_TF1_OPTIMIZERS = (
+    "Adam|AdamW|AdamWeightDecayOptimizer|LazyAdam|Nadam|Ada[Mm]ax|Momentum|MomentumW|RMS[Pp]rop|Adagrad|AdagradDA"
+    "|ProximalAdagrad|Adadelta|Ftrl|LARSOptimizer|LAMB|SGD"
+)
+_KERAS_SCOPE = rf"(?:.*/)?(?:{_TF1_OPTIMIZERS})(?:_\d+)?/"
+_SLOTS = [
+    re.compile(rf"(.+)/(?:(?:{_TF1_OPTIMIZERS})(?:_\d+)?|adam_[mv]|lamb_[mv])"),
+    re.compile(rf"{_KERAS_SCOPE}(.+)/(?:m|v|vhat|momentum|rms|mg|accumulator|accum_grad|accum_var|linear)"),
+]
+_FACTORED_SLOT = re.compile(r"(.+)(?:_slot_(?:m|v|vr|vc)|/Adafactor(?:_\d+)?|/adafactor_(?:m|v|vr|vc))")
+_COUNTER = re.compile(
+    rf"(?:.*/)?beta[12]_power(?:_\d+)?|{_KERAS_SCOPE}(?:iter|beta_[12]|decay|learning_rate|momentum|rho)"
+)
+# Children that only an optimizer has, in each generation of Keras.
+_OPTIMIZER_SIGNS = [
+    {"_iterations", "_learning_rate"},
+    {"_iterations", "_variables"},
+    {"iterations", "_variables", "_trainable_variables"},
+    {"iter", "learning_rate", "decay"},
+]
+_EDGES_TO_WEIGHTS = ("_trainable_variables", "inner_optimizer")
+_OPTIMIZER_NAME = re.compile(r"opt|optim|optimi[sz]ers?|(?:opt|optim|optimi[sz]er)_states?(?:_dict)?")
+_MODEL_NAME = re.compile(r"model|net|network|params|weights|(?:model_)?state_dict|model_state")
+
+
+def strip_optimizer(source: Input) -> Source:
+    """Drop optimizer state from a TF1, TF2 or Keras checkpoint, or from nested state."""
+    source = as_source(source)
+    keys, tree, graph = source._tensor_keys(), source._context.tree, object_graph.read(source)
+    renames, dropped_nodes = _strip_graph(graph, keys) if graph else ({key: key for key in keys}, set())
+    dropped_values = set()
+    for path, value in _optimizer_values(tree.root, ()) if tree else ():
+        if isinstance(value, Leaf):
+            renames.pop(value.key, None)
+        dropped_values.add(trees.label(path))
+    if not graph:
+        renames = {key: key for key in renames if not _is_tf1_state(source, key)}
+    if len(renames) == len(keys) and not dropped_values:
+        notify(f"found no optimizer state in {source._name}")
+    return object_graph.edited(source, renames, lambda path: path not in dropped_values, dropped_nodes)
+
+
+def _is_tf1_state(source: Source, key: str) -> bool:
+    """A slot has a known name, and extends the name of a variable that is there."""
+    if _COUNTER.fullmatch(key):
+        return not source.info(key).shape
+    for pattern in (*_SLOTS, _FACTORED_SLOT):
+        if match := pattern.fullmatch(key):
+            steps = match[1].split("/")  # The scope that was open at `minimize` comes first.
+            for variable in ("/".join(steps[start:]) for start in range(len(steps))):
+                if variable in source and (
+                    pattern is _FACTORED_SLOT or source.info(variable).shape == source.info(key).shape
+                ):
+                    return True
+    return False
+
+
+def _strip_graph(graph: pb.ObjectGraph, keys: list[str]) -> tuple[dict[str, str], set[int]]:
+    """The new key of each tensor that stays, and the nodes that go."""
+    optimizers = {
+        number
+        for number, node in enumerate(graph.nodes)
+        if node.slot_variables or any(sign <= {child.local_name for child in node.children} for sign in _OPTIMIZER_SIGNS)
+    } - {0}
+    before = object_graph.shortest_paths(graph, lambda *_: True, {0: ""})
+    paths = object_graph.shortest_paths(graph, lambda _, child: child.node_id not in optimizers, {0: ""})
+    # Keras 3's optimizer lists the model's weights, and may be the only way to them.
+    further = object_graph.shortest_paths(
+        graph, lambda parent, child: parent not in optimizers or child.local_name in _EDGES_TO_WEIGHTS, paths
+    )
+    if any(graph.nodes[number].attributes for number in further.keys() - paths.keys() - optimizers):
+        paths = further
+    tensors, renames = object_graph.keys_by_attribute(graph, keys), {key: key for key in keys}
+    for number, node in enumerate(graph.nodes):
+        for key in (key for attribute in node.attributes for key in tensors[attribute.checkpoint_key]):
+            if number not in paths:
+                renames.pop(key, None)
+            elif key.startswith(before[number] + ATTRIBUTES):
+                renames[key] = paths[number] + key.removeprefix(before[number])
+    return renames, set(range(len(graph.nodes))) - paths.keys()
+
+
+def _optimizer_values(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    is_torch = isinstance(node, Mapping) and {"state", "param_groups"} <= node.keys()
+    is_optax = trees.is_named_tuple(node) and trees.origin(node).startswith("optax.") and type(node).__name__.endswith("State")
+    if is_torch or is_optax:
+        yield from trees.terminals(node, path)
+        return
+    children = trees.children(node) or []
+    # By name only beside a model: on its own, an "optimizer" may hold the weights, as Flax's did.
+    has_model = any(_MODEL_NAME.fullmatch(str(key)) and trees.leaves(child) for key, child in children)
+    for key, child in children:
+        is_named = has_model and _OPTIMIZER_NAME.fullmatch(str(key))
+        yield from (trees.terminals if is_named else _optimizer_values)(child, (*path, key))
