@@ -40,7 +40,9 @@ def _lost_values(source: Source, form: Format) -> dict[str, str]:
         return {path: f"a value of type {type(value).__name__}" for path, value in values.items()}
     from bundle.pytorch._pickle import MAX_INT_BITS
 
-    huge = [path for path, value in values.items() if isinstance(value, int) and value.bit_length() > MAX_INT_BITS]
+    huge = [
+        path for path, value in values.items() if isinstance(value, int) and value.bit_length() > MAX_INT_BITS
+    ]
     return dict.fromkeys(huge, "an integer too long for torch's safe loader")
 
 
@@ -52,11 +54,15 @@ def fitted(source: Source, target: Location, allow_loss: bool) -> Source:
     if drops_graph:
         keys.remove(OBJECT_GRAPH_KEY)
     held = _dtypes_of(form)
-    tensors = {key: f"a tensor of dtype {name}" for key, name in source._dtype_names(keys) if name not in held}
+    tensors = {
+        key: f"a tensor of dtype {name}" for key, name in source._dtype_names(keys) if name not in held
+    }
     values = _lost_values(source, form)
     if losses := [f"{path!r} is {what}" for path, what in {**tensors, **values, **context.omitted}.items()]:
         if not allow_loss:
-            heading = f"{target} cannot hold all of {source._name}; allow_loss (--allow-loss) leaves these out:"
+            heading = (
+                f"{target} cannot hold all of {source._name}; allow_loss (--allow-loss) leaves these out:"
+            )
             raise UnsupportedError(bullets(heading, losses))
         notify(bullets(f"left out of {target}:", losses))
     if drops_graph:

@@ -54,4 +54,6 @@ def _open_file(location: Location) -> Source:
         return V1Reader(location)
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
         return safetensors.SafetensorsReader(location)
-    raise file.damaged("it is damaged, or is not a bundle, a V1 checkpoint, a PyTorch file or a safetensors file")
+    raise file.damaged(
+        "it is damaged, or is not a bundle, a V1 checkpoint, a PyTorch file or a safetensors file"
+    )

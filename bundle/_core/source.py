@@ -117,15 +117,16 @@ class Source(Mapping[str, Array]):
         """What a successful verification leaves unproven."""
         return []
 
-    def _omitted(self, key: str) -> str | None:
-        return None
+    def _unreadable(self) -> Mapping[str, str]:
+        """`Context.omitted`. A format that omits nothing answers without reading data."""
+        return self._context.omitted
 
     def info(self, key: str) -> TensorInfo:
         """The tensor's dtype, shape, size and stored slices. Reads no tensor data."""
         found = self._find(key) if isinstance(key, str) else None
         if found is not None:
             return found
-        if description := self._omitted(key):
+        if description := self._unreadable().get(key):
             raise UnsupportedError(f"{self._name}: {key!r} is {description}, which cannot be read")
         nearest = _nearest(str(key), sorted(self))
         raise TensorNotFoundError(

@@ -44,7 +44,9 @@ class Tiling:
     def meeting(self, box: Box) -> list[tuple[int, Box]]:
         """Each box that shares elements with `box`: its number and the shared part."""
         near = sorted(number for grid in self._grids.values() for number in grid.near(box))
-        return [(number, common) for number in near if (common := intersect(box, self.boxes[number])) is not None]
+        return [
+            (number, common) for number in near if (common := intersect(box, self.boxes[number])) is not None
+        ]
 
     def add(self, box: Box) -> None:
         """Add a box that meets no other."""

@@ -77,7 +77,9 @@ class _Jax(Adapter):
         data = _data(tensor)
         if data.is_fully_addressable:
             return None
-        return [Shard(_box(s.index, data.shape), s.data) for s in data.addressable_shards if s.replica_id == 0]
+        return [
+            Shard(_box(s.index, data.shape), s.data) for s in data.addressable_shards if s.replica_id == 0
+        ]
 
 
 ADAPTER = _Jax()

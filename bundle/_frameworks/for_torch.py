@@ -12,7 +12,9 @@ from bundle._frameworks.base import Adapter, ReadBox, Shard
 # torch's quantized and sub-byte integer types share these names, but not their meaning.
 _FALSE_FRIENDS = {"qint8", "quint8", "qint32", "int2", "uint2", "int4", "uint4"}
 _TO_TORCH = {
-    name: getattr(torch, name) for name in dtypes.BY_NAME if hasattr(torch, name) and name not in _FALSE_FRIENDS
+    name: getattr(torch, name)
+    for name in dtypes.BY_NAME
+    if hasattr(torch, name) and name not in _FALSE_FRIENDS
 }
 _FROM_TORCH = {dtype: dtypes.BY_NAME[name] for name, dtype in _TO_TORCH.items()}
 
@@ -61,10 +63,16 @@ class _Torch(Adapter):
         if dtype.name not in _TO_TORCH:
             return array
         bits = _bits(dtype)
-        return torch.from_numpy(array.view(bits)).view(_TO_TORCH[dtype.name]) if bits else torch.from_numpy(array)
+        return (
+            torch.from_numpy(array.view(bits)).view(_TO_TORCH[dtype.name])
+            if bits
+            else torch.from_numpy(array)
+        )
 
     def is_fillable(self, template: Any) -> bool:
-        expanded = any(size > 1 and not step for size, step in zip(template.shape, template.stride(), strict=True))
+        expanded = any(
+            size > 1 and not step for size, step in zip(template.shape, template.stride(), strict=True)
+        )
         return not (expanded and template.numel())
 
     def fill(self, template: Any, read: ReadBox) -> Any:

@@ -74,7 +74,9 @@ def read_header(file: ReadFile) -> Header:
             shape[-1] //= 2
         dtype = dtypes.BY_NAME[_NAMES[code]]
         if stop - start != math.prod(shape) * dtype.itemsize:
-            raise file.damaged(f"tensor {key!r}: {stop - start} bytes cannot hold {dtype.name} {tuple(shape)}")
+            raise file.damaged(
+                f"tensor {key!r}: {stop - start} bytes cannot hold {dtype.name} {tuple(shape)}"
+            )
         header.tensors[key] = TensorInfo(dtype.name, tuple(shape), stop - start), 8 + size + start
     end = 0
     for start, stop in sorted(spans):

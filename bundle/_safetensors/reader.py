@@ -33,7 +33,9 @@ def find(path: Location) -> Location | None:
     if not singles:
         return None
     (name,) = singles
-    return path / (name if name in names else name + INDEX_SUFFIX)  # transformers prefers the single file too.
+    return path / (
+        name if name in names else name + INDEX_SUFFIX
+    )  # transformers prefers the single file too.
 
 
 class SafetensorsReader(StoredSource):
@@ -80,10 +82,9 @@ class SafetensorsReader(StoredSource):
     def _stored(self, key: str) -> Stored:
         info, name = self.info(key), self._shards[key]
         offset, dtype = self._header(name).tensors[key][1], dtypes.BY_NAME[info.dtype_name]
-        return Stored(info, [Piece(name, offset, info.nbytes, None, key, dtype, region.whole(info.shape), info.shape)])
-
-    def _omitted(self, key: str) -> str | None:
-        return next((header.omitted[key] for header in self._headers.values() if key in header.omitted), None)
+        return Stored(
+            info, [Piece(name, offset, info.nbytes, None, key, dtype, region.whole(info.shape), info.shape)]
+        )
 
     def _tensor_keys(self) -> list[str]:
         return [key for key in self if key not in self._context.omitted]

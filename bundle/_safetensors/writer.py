@@ -37,7 +37,9 @@ def plan_shards(source: Source, limit: int | None) -> list[list[str]]:
     return shards
 
 
-def write_safetensors(source: Source, target: Location, durable: bool, shards: list[list[str]], indexed: bool) -> None:
+def write_safetensors(
+    source: Source, target: Location, durable: bool, shards: list[list[str]], indexed: bool
+) -> None:
     """One shard is written as a single file, unless `indexed`."""
     # transformers refuses a file whose metadata lacks "format".
     metadata = {"format": "pt", **source._context.metadata}
@@ -88,7 +90,9 @@ def _write_file(file: WriteFile, source: Source, keys: Sequence[str], metadata: 
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_JSON_SIZE:
-        raise UnsupportedError(f"a safetensors header of {len(text)} bytes is past the limit; set a shard size")
+        raise UnsupportedError(
+            f"a safetensors header of {len(text)} bytes is past the limit; set a shard size"
+        )
     appender = Appender(file, None, thread_count())
     appender.write(len(text).to_bytes(8, "little") + text)
     for key, array in in_batches(source, keys):

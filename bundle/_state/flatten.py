@@ -67,7 +67,9 @@ def flatten(state: Any, numbers_as_tensors: bool = False) -> Flattened:
             raise ValueError(f"cannot save {where(path)}: a named tuple may have at most {MAX_FIELDS} fields")
         for key, _ in items:
             if type(key) not in (str, int):
-                raise UnsupportedTypeError(f"cannot save {where(path)}: the key {key!r} is not a str or an int")
+                raise UnsupportedTypeError(
+                    f"cannot save {where(path)}: the key {key!r} is not a str or an int"
+                )
         ancestors.add(id(node))
         container = trees.rebuild(node, [(key, visit(child, (*path, key))) for key, child in items])
         ancestors.remove(id(node))

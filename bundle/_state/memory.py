@@ -79,7 +79,9 @@ class MemorySource(Source):
         """Without building an info for each of many small arrays."""
         for key in keys:
             tensor = self.tensors[key]
-            is_plain = type(tensor) is np.ndarray and tensor.dtype.isbuiltin == 1 and tensor.dtype.char in _NAMES
+            is_plain = (
+                type(tensor) is np.ndarray and tensor.dtype.isbuiltin == 1 and tensor.dtype.char in _NAMES
+            )
             yield key, _NAMES[tensor.dtype.char] if is_plain else self.info(key).dtype_name
 
     def __getitem__(self, key: str) -> Array:

@@ -35,10 +35,18 @@ def moved(root: Any, renames: Mapping[str, str], rename_path: Callable[[str], st
             from_end = len(new_path) - depth
             if branch.like is None:
                 is_known = depth <= head and depth < len(path)
-                branch.like = containers[-from_end] if from_end <= tail else containers[depth] if is_known else {}
+                branch.like = (
+                    containers[-from_end] if from_end <= tail else containers[depth] if is_known else {}
+                )
             branch = branch.children.setdefault(key, _Branch(None)) if from_end > 1 else branch
-            if not isinstance(branch, _Branch) or (from_end == 1 and key in branch.children) or depth >= MAX_DEPTH:
-                raise ValueError(f"renaming {old!r} to {new!r} would collide with another value in the nested state")
+            if (
+                not isinstance(branch, _Branch)
+                or (from_end == 1 and key in branch.children)
+                or depth >= MAX_DEPTH
+            ):
+                raise ValueError(
+                    f"renaming {old!r} to {new!r} would collide with another value in the nested state"
+                )
         branch.children[new_path[-1]] = Leaf(new, value.kind) if isinstance(value, Leaf) else value
     return _build(top)
 
@@ -72,4 +80,8 @@ def _build(node: Any) -> Any:
     if isinstance(node.like, Mapping):
         return trees.rebuild(node.like, list(children.items()))
     order = node.like._fields if trees.is_named_tuple(node.like) else range(len(children))
-    return trees.rebuild(node.like, [(key, children[key]) for key in order]) if set(order) == set(children) else children
+    return (
+        trees.rebuild(node.like, [(key, children[key]) for key in order])
+        if set(order) == set(children)
+        else children
+    )

@@ -45,7 +45,15 @@ def decode(data: bytes, where: str) -> Record:
         if "metrics" in document:
             metrics = {name: float(value) for name, value in _decode(document["metrics"], 0).items()}
         return Record(_decode(document["tree"], 0), metrics)
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError, SyntaxError) as error:
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+        SyntaxError,
+    ) as error:
         raise CorruptError(f"{where}: the nested-state record {RECORD_KEY!r} is malformed: {error}") from None
 
 

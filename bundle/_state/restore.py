@@ -23,11 +23,17 @@ def restore(source: Source, framework: str | None, into: Any, strict: bool) -> A
         if framework not in FRAMEWORKS:
             raise ValueError(f"framework must be one of {', '.join(FRAMEWORKS)}, not {framework!r}")
         if into is not None:
-            raise ValueError("give framework or into, not both: a template's tensors keep their own framework")
+            raise ValueError(
+                "give framework or into, not both: a template's tensors keep their own framework"
+            )
         if not is_installed(framework):
             raise ModuleNotFoundError(f"framework={framework!r} needs {framework}, which is not installed")
     if omitted := source._context.omitted:
-        notify(bullets(f"{source._name} holds values that cannot be read:", [f"{p}: {d}" for p, d in omitted.items()]))
+        notify(
+            bullets(
+                f"{source._name} holds values that cannot be read:", [f"{p}: {d}" for p, d in omitted.items()]
+            )
+        )
     return _build(source, framework) if into is None else _Filler(source, strict).fill(into)
 
 
@@ -72,7 +78,9 @@ class _Filler:
 
         def arrange(node: Any, path: Path) -> Any:
             if (items := trees.children(node)) is not None:
-                return {key: found for key, child in items if (found := arrange(child, (*path, key))) is not DROP}
+                return {
+                    key: found for key, child in items if (found := arrange(child, (*path, key))) is not DROP
+                }
             return Leaf(trees.label(path)) if unused.pop(trees.label(path), DROP) is None else DROP
 
         saved = arrange(template, ())
@@ -146,7 +154,9 @@ def _check_depth(node: Any, depth: int) -> None:
 def _takes_whole(template: Any, saved: Any) -> bool:
     """Plain values are replaced, and so is a plain sequence whose length differs, such as a history."""
     if type(template) in (list, tuple) and type(saved) in (list, tuple) and len(template) != len(saved):
-        return not trees.leaves(saved) and not any(adapter_for(value) for _, value in trees.terminals(template))
+        return not trees.leaves(saved) and not any(
+            adapter_for(value) for _, value in trees.terminals(template)
+        )
     return type(template) in PLAIN and not trees.leaves(saved)
 
 

@@ -134,7 +134,9 @@ def is_same(first: Any, second: Any) -> bool:
 def root_of(source: Source) -> Any:
     """The source's tree; for a flat mapping, a dict of its leaves."""
     context = source._context
-    return context.tree.root if context.tree else {key: Leaf(key, context.kind) for key in source._tensor_keys()}
+    return (
+        context.tree.root if context.tree else {key: Leaf(key, context.kind) for key in source._tensor_keys()}
+    )
 
 
 def plain_values(source: Source) -> dict[str, Any]:

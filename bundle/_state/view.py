@@ -62,7 +62,10 @@ class Rekeyed(Source):
 
 
 def edited(
-    source: Source, renames: Mapping[str, str], keeps_value: Callable[[str], bool], strings: Mapping[str, bytes] = {}
+    source: Source,
+    renames: Mapping[str, str],
+    keeps_value: Callable[[str], bool],
+    strings: Mapping[str, bytes] = {},
 ) -> Rekeyed:
     """Only the tensors in `renames`, under their new keys, and the other values whose path is kept."""
     origins: dict[str, str] = {}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bundle._core.errors import CorruptError
+from bundle._core.reporting import advance
 
 # Changes whenever a name comes to hold other content: the size, a time or tag, and optionally
 # a third item that only one machine can compare.
@@ -199,3 +200,4 @@ class Location:
                 chunk = buffer[: source.size - offset]
                 source.read_into(offset, chunk)
                 file.write_at(offset, chunk)
+                advance(len(chunk))

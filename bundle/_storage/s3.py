@@ -70,8 +70,12 @@ class S3Storage(RemoteStorage):
             return True
         upload = _Upload(self, target)
         try:
-            spans = [f"bytes={at}-{min(at + _COPY_PART_SIZE, size) - 1}" for at in range(0, size, _COPY_PART_SIZE)]
-            upload.send("upload_part_copy", [{"CopySource": _address(source), "CopySourceRange": s} for s in spans])
+            spans = [
+                f"bytes={at}-{min(at + _COPY_PART_SIZE, size) - 1}" for at in range(0, size, _COPY_PART_SIZE)
+            ]
+            upload.send(
+                "upload_part_copy", [{"CopySource": _address(source), "CopySourceRange": s} for s in spans]
+            )
             upload.finish()
         finally:
             upload.discard()
@@ -125,7 +129,9 @@ class _Upload(WriteFile):
             self._upload_id = self._storage.call("create_multipart_upload", self._path)["UploadId"]
 
         def send_part(number: int, part: dict[str, Any]) -> dict[str, Any]:
-            response = self._storage.call(method, self._path, UploadId=self._upload_id, PartNumber=number, **part)
+            response = self._storage.call(
+                method, self._path, UploadId=self._upload_id, PartNumber=number, **part
+            )
             return {"PartNumber": number, "ETag": response.get("CopyPartResult", response)["ETag"]}
 
         jobs: list[Callable[[], dict[str, Any]]] = [
@@ -141,7 +147,9 @@ class _Upload(WriteFile):
             self._full.append(self._filling)
         self._send_buffers()
         parts = {"Parts": self._sent}
-        self._storage.call("complete_multipart_upload", self._path, UploadId=self._upload_id, MultipartUpload=parts)
+        self._storage.call(
+            "complete_multipart_upload", self._path, UploadId=self._upload_id, MultipartUpload=parts
+        )
         self._upload_id = None
 
     def discard(self) -> None:

@@ -41,7 +41,9 @@ class Staging:
         storage = target.storage
         storage.make_folder(target.folder.path, durable)
         self.lease = target.folder / f".{target.name}.{int(time.time()):08x}{os.urandom(4).hex()}.tmp"
-        self.close = weakref.finalize(self, _clear, self.lease, storage.lock(self.lease.path, True), os.getpid())
+        self.close = weakref.finalize(
+            self, _clear, self.lease, storage.lock(self.lease.path, True), os.getpid()
+        )
         self.close.atexit = False  # An exit handler may still be finishing the write.
 
     def __enter__(self) -> Self:

@@ -17,7 +17,12 @@ _MAX_KEY_EXPANSION = 64
 
 
 def encode(
-    keys: list[bytes], values: list[bytes], shared: list[int], start: int, restart_interval: int, size_limit: float
+    keys: list[bytes],
+    values: list[bytes],
+    shared: list[int],
+    start: int,
+    restart_interval: int,
+    size_limit: float,
 ) -> tuple[bytes, int]:
     """Encode records from `start` until the block reaches `size_limit`. Also return the next record's number."""
     records: list[bytes] = []

@@ -48,7 +48,9 @@ class Table:
         with self._parsing():
             keys, values = self._block(self._handles[number]).records()
             # Otherwise a listing would show keys that a lookup cannot find.
-            if keys and (keys[-1] > self._separators[number] or (number and keys[0] <= self._separators[number - 1])):
+            if keys and (
+                keys[-1] > self._separators[number] or (number and keys[0] <= self._separators[number - 1])
+            ):
                 raise ValueError("a block's keys disagree with the top block")
         return dict(zip(keys, values, strict=True))
 

@@ -116,10 +116,14 @@ def parse_slice(data: bytes, shape: Shape) -> StoredSlice:
     extents = tuple([(axis.start, axis.length) if axis.HasField("length") else WHOLE_AXIS for axis in axes])
     if len(extents) != len(shape):
         raise ValueError(f"a slice of rank {len(extents)} does not fit its shape {shape}")
-    box = tuple([(0, n) if e == WHOLE_AXIS else (e[0], e[0] + e[1]) for e, n in zip(extents, shape, strict=True)])
+    box = tuple(
+        [(0, n) if e == WHOLE_AXIS else (e[0], e[0] + e[1]) for e, n in zip(extents, shape, strict=True)]
+    )
     if not all(0 <= start <= stop <= size for (start, stop), size in zip(box, shape, strict=True)):
         raise ValueError(f"the slice {region.describe(box)} is outside its shape {shape}")
-    spelling = tuple([slice(None) if e == WHOLE_AXIS else slice(*span) for e, span in zip(extents, box, strict=True)])
+    spelling = tuple(
+        [slice(None) if e == WHOLE_AXIS else slice(*span) for e, span in zip(extents, box, strict=True)]
+    )
     return StoredSlice(box, region.shape_of(box), slice_key.tail(extents), spelling)
 
 
@@ -128,5 +132,7 @@ def check_slice(piece: pb.Entry | None, whole: Form, part: StoredSlice) -> tuple
         raise ValueError(f"its slice {region.describe(part.box)} has no entry")
     form = parse_form(piece.dtype, piece.shape)
     if form.dtype is not whole.dtype or form.info.shape != part.shape or piece.slices:
-        raise ValueError(f"its slice {region.describe(part.box)} is stored as {form.dtype.name} {form.info.shape}")
+        raise ValueError(
+            f"its slice {region.describe(part.box)} is stored as {form.dtype.name} {form.info.shape}"
+        )
     return piece, form

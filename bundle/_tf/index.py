@@ -35,7 +35,9 @@ class Index:
             raise self.file.damaged("the index's header is malformed") from None
         entries.check_version(header.version, self.file.name)
         if not 0 <= header.num_shards <= entries.MAX_SHARDS or header.endianness not in (0, 1):
-            raise self.file.damaged(f"the header claims {header.num_shards} shards, endianness {header.endianness}")
+            raise self.file.damaged(
+                f"the header claims {header.num_shards} shards, endianness {header.endianness}"
+            )
         self.shards, self.big_endian = header.num_shards, header.endianness == 1
 
     def data_file(self, shard: int) -> Location:

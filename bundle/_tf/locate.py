@@ -26,7 +26,9 @@ def series_and_step(name: str) -> tuple[str, int | None]:
 
 
 def bundles_among(names: list[str]) -> list[str]:
-    return sorted(n.removesuffix(".index") for n in names if n.endswith(".index") and n != ".index" and not is_staged(n))
+    return sorted(
+        n.removesuffix(".index") for n in names if n.endswith(".index") and n != ".index" and not is_staged(n)
+    )
 
 
 def find(path: Location) -> Location | None:
@@ -73,17 +75,24 @@ def _in_folder(folder: Location) -> Location | None:
     names = folder.names()
     checkpoints = bundles_among(names)
     if not checkpoints:
-        v1 = {match["prefix"] for name in names if (match := V1_SHARD.fullmatch(name)) and not is_staged(name)}
+        v1 = {
+            match["prefix"] for name in names if (match := V1_SHARD.fullmatch(name)) and not is_staged(name)
+        }
         checkpoints = sorted(v1 | set(state_file.read(folder) if "checkpoint" in names else ()) & set(names))
     if not checkpoints:
         return None
     series = {series_and_step(name)[0] for name in checkpoints}
     if len(series) > 1:  # The state file may be stale, so it picks only the series.
-        named = (series_and_step(m["prefix"] if (m := V1_SHARD.fullmatch(n)) else n)[0] for n in state_file.read(folder))
+        named = (
+            series_and_step(m["prefix"] if (m := V1_SHARD.fullmatch(n)) else n)[0]
+            for n in state_file.read(folder)
+        )
         series = {next((name for name in named if name in series), "")}
     members = [name for name in checkpoints if series_and_step(name)[0] in series]
     if not members:
-        raise BundleError(f"{folder} holds several unrelated checkpoints; name one of {some(checkpoints, 20)}")
+        raise BundleError(
+            f"{folder} holds several unrelated checkpoints; name one of {some(checkpoints, 20)}"
+        )
     latest = max(members, key=lambda name: series_and_step(name)[1] or 0)
     if latest in names or f"{latest}.index" in names:
         return folder / latest

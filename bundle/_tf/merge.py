@@ -4,7 +4,8 @@ import errno
 import os
 from collections.abc import Iterable, Sequence
 
-from bundle._core.errors import BundleError, UnsupportedError
+from bundle._core.errors import BundleError, SliceError, UnsupportedError
+from bundle._core.reporting import some
 from bundle._state import record
 from bundle._state import tree as trees
 from bundle._state.flatten import where
@@ -44,7 +45,7 @@ def merge(
         originals = list(plan.inputs)
         with stage(target, durable) as staging:
             if joined:
-                plan.add(record_part(staging, joined))
+                plan.add(_record_part(staging, joined))
             with locked(target):
                 _commit(staging, plan)
                 removals = move_journal.begin(target, originals, durable) if move else None
@@ -94,18 +95,22 @@ def _join_records(prefixes: list[Location]) -> Record:
     return joined or Record({})
 
 
-def record_part(staging: Staging, state: Record) -> Location:
+def _record_part(staging: Staging, state: Record) -> Location:
     with staged_part(staging.lease, staging.durable) as (part, prefix):
         part.add(RECORD_KEY, record.encode(state))
     return prefix
 
 
-def commit_parts(staging: Staging, parts: Iterable[Location]) -> None:
+def commit_parts(staging: Staging, parts: Iterable[Location], state: Record | None) -> None:
     """Check the parts that were staged under this lease, and publish them as one bundle."""
     plan = MergePlan()
     for prefix in parts:
         plan.add(prefix)
     plan.check_coverage(allow_missing=False)
+    if state:
+        if absent := [leaf.key for leaf in trees.leaves(state.root) if not plan.holds(leaf.key)]:
+            raise SliceError(f"{staging.target}: no worker wrote {some(absent)}")
+        plan.add(_record_part(staging, state))
     with locked(staging.target):
         _commit(staging, plan)
 

@@ -52,7 +52,9 @@ class MergePlan:
             self.left_out.append(prefix)
         if records and self._holders and index.big_endian != self.big_endian:
             other = next(iter(self._holders.values())).prefix
-            raise UnsupportedError(f"{prefix} and {other} differ in byte order; convert the big-endian one first")
+            raise UnsupportedError(
+                f"{prefix} and {other} differ in byte order; convert the big-endian one first"
+            )
         self.big_endian = index.big_endian if records else self.big_endian
         source = Input(prefix, index.file.version, index.shards)
         self.inputs.append(source)
@@ -106,7 +108,9 @@ class MergePlan:
         sliced, first = self._sliced.get(key), self._holders[key]
         if sliced is None or not entry.slices:
             whole, parts = (first, source) if sliced is None else (source, first)
-            raise SliceError(f"tensor {decode_key(key)!r} is whole in {whole.prefix}, but sliced in {parts.prefix}")
+            raise SliceError(
+                f"tensor {decode_key(key)!r} is whole in {whole.prefix}, but sliced in {parts.prefix}"
+            )
         form = entries.parse_form(entry.dtype, entry.shape)
         if form is not sliced.form and form != sliced.form:
             raise SliceError(
@@ -121,13 +125,26 @@ class MergePlan:
         ours, theirs = (entries.parse_form(e.dtype, e.shape).info for e in (kept, entry))
         equal = (ours, kept.size, kept.crc32c) == (theirs, entry.size, entry.crc32c)
         if equal:  # Equal checksums would not show that one copy is damaged.
-            first, second = self.data[kept.shard_id].open(), data_file(source.prefix, entry.shard_id, source.shards).open()
-            spans = ((at, min(_COMPARED_AT_ONCE, kept.size - at)) for at in range(0, kept.size, _COMPARED_AT_ONCE))
-            equal = all(first.read(kept.offset + at, n) == second.read(entry.offset + at, n) for at, n in spans)
+            first, second = (
+                self.data[kept.shard_id].open(),
+                data_file(source.prefix, entry.shard_id, source.shards).open(),
+            )
+            spans = (
+                (at, min(_COMPARED_AT_ONCE, kept.size - at)) for at in range(0, kept.size, _COMPARED_AT_ONCE)
+            )
+            equal = all(
+                first.read(kept.offset + at, n) == second.read(entry.offset + at, n) for at, n in spans
+            )
         if not equal:
-            forms = "" if ours == theirs else f": {ours.dtype_name} {ours.shape} and {theirs.dtype_name} {theirs.shape}"
+            forms = (
+                ""
+                if ours == theirs
+                else f": {ours.dtype_name} {ours.shape} and {theirs.dtype_name} {theirs.shape}"
+            )
             error = SliceError if key.startswith(b"\0") else BundleError
-            raise error(f"{self._subject(key, parsed)} differs between {self._holders[key].prefix} and {source.prefix}{forms}")
+            raise error(
+                f"{self._subject(key, parsed)} differs between {self._holders[key].prefix} and {source.prefix}{forms}"
+            )
 
     @staticmethod
     def _subject(key: bytes, parsed: dict[bytes, pb.Entry]) -> str:
@@ -145,6 +162,9 @@ class MergePlan:
             if layout not in sound:
                 _check_layout(decode_key(key), sliced, allow_missing)
                 sound.add(layout)
+
+    def holds(self, key: str) -> bool:
+        return entries.encode_key(key) in self._holders
 
     def tensor_keys(self) -> list[str]:
         pieces = {
@@ -172,10 +192,14 @@ def _check_layout(key: str, sliced: _Sliced, allow_missing: bool) -> None:
     holders: Sequence[Input] = list(sliced.slices.values())
     boxes = [entries.parse_slice(data, sliced.form.info.shape).box for data in sliced.slices]
     if overlap := Tiling().extend(boxes):
-        first, second = (f"{region.describe(boxes[number])} in {holders[number].prefix}" for number in overlap)
+        first, second = (
+            f"{region.describe(boxes[number])} in {holders[number].prefix}" for number in overlap
+        )
         raise SliceError(f"tensor {key!r}: the slice {first} overlaps {second}")
     if not allow_missing and (gap := find_gap(boxes, sliced.form.box)) is not None:
-        held = [f"{region.describe(box)} in {holder.prefix}" for box, holder in zip(boxes, holders, strict=True)]
+        held = [
+            f"{region.describe(box)} in {holder.prefix}" for box, holder in zip(boxes, holders, strict=True)
+        ]
         more = f" and {len(held) - 8} more" if len(held) > 8 else ""
         raise SliceError(
             f"tensor {key!r} of shape {sliced.form.info.shape}: no input covers {region.describe(gap)}; "

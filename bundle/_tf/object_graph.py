@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from bundle._core.errors import CorruptError
+from bundle._core.reporting import notify
 from bundle._core.source import Source, Tree
 from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
 from bundle._state import view
-from bundle._core.reporting import notify
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.tree import Leaf
 from bundle._state.view import Rekeyed
@@ -43,7 +43,11 @@ def read(source: Source) -> pb.ObjectGraph | None:
     ids = [0]
     for node in graph.nodes:
         ids += [child.node_id for child in node.children]
-        ids += [i for slot in node.slot_variables for i in (slot.original_variable_node_id, slot.slot_variable_node_id)]
+        ids += [
+            i
+            for slot in node.slot_variables
+            for i in (slot.original_variable_node_id, slot.slot_variable_node_id)
+        ]
     if not 0 <= min(ids) <= max(ids) < len(graph.nodes):
         raise _NotAGraphError(f"{source._name}: its object graph refers to nodes that it lacks")
     return graph
@@ -63,7 +67,9 @@ def keys_by_attribute(graph: pb.ObjectGraph, keys: Iterable[str]) -> dict[str, l
     return found
 
 
-def shortest_paths(graph: pb.ObjectGraph, follow: Callable[[int, pb.Child], bool], paths: Mapping[int, str]) -> dict[int, str]:
+def shortest_paths(
+    graph: pb.ObjectGraph, follow: Callable[[int, pb.Child], bool], paths: Mapping[int, str]
+) -> dict[int, str]:
     """`paths`, extended breadth first along the edges that `follow` accepts."""
     found, queue = dict(paths), deque(paths)
     while queue:
@@ -110,7 +116,9 @@ def restorable(source: Source) -> Source:
     return edited(source, {key: renames.get(key, key) for key in source._tensor_keys()})
 
 
-def _rewritten(graph: pb.ObjectGraph, keys: Iterable[str], renames: Mapping[str, str], drop: Collection[int]) -> bytes:
+def _rewritten(
+    graph: pb.ObjectGraph, keys: Iterable[str], renames: Mapping[str, str], drop: Collection[int]
+) -> bytes:
     """The graph after tensors are renamed, those not in `renames` are removed, and `drop` is cut out."""
     tensors, gone = keys_by_attribute(graph, keys), set(drop)
     nodes = [pb.Node.FromString(node.SerializeToString()) for node in graph.nodes]
@@ -127,7 +135,11 @@ def _rewritten(graph: pb.ObjectGraph, keys: Iterable[str], renames: Mapping[str,
             gone.add(number)
     ids = {old: new for new, old in enumerate(old for old in range(len(nodes)) if old not in gone)}
     for node in nodes:
-        children = [pb.Child(node_id=ids[c.node_id], local_name=c.local_name) for c in node.children if c.node_id in ids]
+        children = [
+            pb.Child(node_id=ids[c.node_id], local_name=c.local_name)
+            for c in node.children
+            if c.node_id in ids
+        ]
         slots = [
             pb.Slot(
                 original_variable_node_id=ids[slot.original_variable_node_id],
@@ -175,4 +187,6 @@ def with_object_graph(source: Source) -> Source:
     if len(origins) < len(keys):
         raise ValueError("an object graph cannot tell apart two keys that print alike, such as 1 and '1'")
     tree = Tree(trees.map_leaves(root, lambda leaf: Leaf(keys[leaf.key], leaf.kind)))
-    return Rekeyed(source, origins, replace(source._context, tree=tree), {OBJECT_GRAPH_KEY: graph.SerializeToString()})
+    return Rekeyed(
+        source, origins, replace(source._context, tree=tree), {OBJECT_GRAPH_KEY: graph.SerializeToString()}
+    )

@@ -56,7 +56,9 @@ class Part:
         code = entries.code_of(key, dtype)
         box, expected = region.resolve(part, shape, key)
         if array.shape != expected:
-            raise SliceError(f"tensor {key!r}: the slice {region.describe(box)} needs shape {expected}, not {array.shape}")
+            raise SliceError(
+                f"tensor {key!r}: the slice {region.describe(box)} needs shape {expected}, not {array.shape}"
+            )
         axes = zip(region.terms(part, len(shape), key), box, strict=True)
         extents = tuple(WHOLE_AXIS if term == slice(None) else (a, b - a) for term, (a, b) in axes)
         if name := self._claim(key, dtype, shape, box, extents):
@@ -67,7 +69,9 @@ class Part:
 
     def add_stream(self, key: str, dtype: DType, shape: Shape, box: Box, chunks: Iterable[Array]) -> None:
         """A slice of a numeric tensor, from its elements in row-major order."""
-        extents = tuple(WHOLE_AXIS if (a, b) == (0, n) else (a, b - a) for (a, b), n in zip(box, shape, strict=True))
+        extents = tuple(
+            WHOLE_AXIS if (a, b) == (0, n) else (a, b - a) for (a, b), n in zip(box, shape, strict=True)
+        )
         if name := self._claim(key, dtype, shape, box, extents):
             offset, size = self.appender.offset, region.volume(box) * dtype.itemsize
             crc = self.appender.write_stream(size, chunks)
@@ -146,12 +150,16 @@ class Part:
             appender.write(bytes(-appender.offset % self._alignment))
 
     def _record(self, name: bytes, code: int, shape: Shape, offset: int, size: int, crc: int) -> None:
-        entry = pb.Entry(dtype=code, shape=entries.encode_shape(shape), offset=offset, size=size, crc32c=mask(crc))
+        entry = pb.Entry(
+            dtype=code, shape=entries.encode_shape(shape), offset=offset, size=size, crc32c=mask(crc)
+        )
         self._entries[name] = entry.SerializeToString()
 
 
 def _spelling(box: Box, shape: Shape) -> tuple[slice, ...]:
-    return tuple(slice(None) if span == (0, size) else slice(*span) for span, size in zip(box, shape, strict=True))
+    return tuple(
+        slice(None) if span == (0, size) else slice(*span) for span, size in zip(box, shape, strict=True)
+    )
 
 
 @contextmanager

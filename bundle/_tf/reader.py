@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,9 @@ def find_bundle(path: Location) -> Location:
     if prefix is None:
         raise locate.not_found(path)
     if not (prefix + ".index").exists():
-        raise UnsupportedError(f"{prefix} is not a tensor bundle; `bundle.open` and `convert` read other formats")
+        raise UnsupportedError(
+            f"{prefix} is not a tensor bundle; `bundle.open` and `convert` read other formats"
+        )
     return prefix
 
 
@@ -155,7 +157,9 @@ class BundleReader(StoredSource):
             self._list()
         for part in parts:
             value = self._get(head + part.key_tail)
-            entry, form = entries.check_slice(None if value is None else pb.Entry.FromString(value), whole, part)
+            entry, form = entries.check_slice(
+                None if value is None else pb.Entry.FromString(value), whole, part
+            )
             pieces.append(_piece(key, entry, form, part.box, shards))
         nbytes = whole.info.nbytes if whole.dtype.itemsize else sum(piece.size for piece in pieces)
         info = dataclasses.replace(whole.info, nbytes=nbytes, slices=tuple(part.spelling for part in parts))
@@ -172,7 +176,11 @@ class BundleReader(StoredSource):
             raise self._fetcher.damaged(piece, str(error)) from None
         if self._crc:
             self._fetcher.expect(piece, crc)
-        return np.fromiter(elements, object, len(elements)).astype(piece.dtype.numpy, copy=False).reshape(piece.shape)
+        return (
+            np.fromiter(elements, object, len(elements))
+            .astype(piece.dtype.numpy, copy=False)
+            .reshape(piece.shape)
+        )
 
     def _read(self, key: str, box: Box, out: Array | None) -> Array:
         if not self._mmap or out is not None:
@@ -200,6 +208,9 @@ class BundleReader(StoredSource):
 
     def _tensor_keys(self) -> list[str]:
         return [key for key in self._list() if key != RECORD_KEY]
+
+    def _unreadable(self) -> Mapping[str, str]:
+        return {}
 
     def _record(self) -> Record | None:
         info = self._find(RECORD_KEY)
@@ -230,7 +241,9 @@ def _open(prefix: Location) -> tuple[Index, OpenFiles]:
 
 def _piece(key: str, entry: pb.Entry, form: Form, box: Box, shards: int) -> Piece:
     entries.check_payload(entry, form, shards)
-    return Piece(entry.shard_id, entry.offset, entry.size, unmask(entry.crc32c), key, form.dtype, box, form.info.shape)
+    return Piece(
+        entry.shard_id, entry.offset, entry.size, unmask(entry.crc32c), key, form.dtype, box, form.info.shape
+    )
 
 
 def _slice_keys(key: bytes, value: bytes) -> list[bytes]:

@@ -13,10 +13,9 @@ from bundle._core.tasks import run_tasks, task_size
 from bundle._state import record
 from bundle._state.record import RECORD_KEY, Record
 from bundle._storage import Location
-from bundle._storage.staging import Staging, sweep
 from bundle._tf import entries
 from bundle._tf.index import stage
-from bundle._tf.merge import commit_parts, record_part
+from bundle._tf.merge import commit_parts
 from bundle._tf.part import staged_part
 from bundle._tf.writer import BundleWriter
 from bundle._transfer.appender import ElementStream
@@ -69,17 +68,27 @@ def plan_shards(source: Source, limit: int | None, split_any_dtype: bool) -> lis
 
 
 def _tensorflow_joins(info: TensorInfo) -> bool:
-    return info.dtype_name in entries.TENSORFLOW_JOINS and len(info.shape) <= entries.TENSORFLOW_JOINS_UP_TO_RANK
+    return (
+        info.dtype_name in entries.TENSORFLOW_JOINS and len(info.shape) <= entries.TENSORFLOW_JOINS_UP_TO_RANK
+    )
 
 
 def _split(key: str, info: TensorInfo, limit: int) -> list[Item]:
     whole = region.whole(info.shape)
     itemsize = -(-info.nbytes // max(1, region.volume(whole)))  # For strings, the mean.
-    return [Item(key, box, region.volume(box) * itemsize) for box in region.blocks(whole, max(1, limit // itemsize))]
+    return [
+        Item(key, box, region.volume(box) * itemsize)
+        for box in region.blocks(whole, max(1, limit // itemsize))
+    ]
 
 
 def write_shards(
-    source: Source, prefix: Location, durable: bool, state: Record | None, shards: list[Shard], executor: "Executor | None"
+    source: Source,
+    prefix: Location,
+    durable: bool,
+    state: Record | None,
+    shards: list[Shard],
+    executor: "Executor | None",
 ) -> None:
     # Shards that share a tensor go to one task, which then reads and verifies that tensor once.
     groups: list[list[Shard]] = []
@@ -91,9 +100,7 @@ def write_shards(
         tasks = [partial(_write_group, group, staging.lease, durable) for group in groups]
         sizes = [sum(item.nbytes for shard in group for item in shard) for group in groups]
         parts = [part for written in run_tasks(tasks, source, sizes, executor) for part in written]
-        if state:
-            parts.append(record_part(staging, state))
-        commit_parts(staging, [Location(prefix.storage, part.path) for part in parts])
+        commit_parts(staging, [Location(prefix.storage, part.path) for part in parts], state)
 
 
 def _write_group(shards: Sequence[Shard], lease: Location, durable: bool, source: Source) -> list[Location]:

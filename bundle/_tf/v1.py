@@ -47,7 +47,9 @@ class V1Reader(StoredSource):
         shards = [location]
         if match := V1_SHARD.fullmatch(location.name):
             count = match["count"]
-            shards = [location.folder / f"{match['prefix']}-{n:05d}-of-{count}" for n in range(int(count))] or shards
+            shards = [
+                location.folder / f"{match['prefix']}-{n:05d}-of-{count}" for n in range(int(count))
+            ] or shards
         self._files: OpenFiles | None = OpenFiles(location, first, shards.__getitem__)
         self._tensors: dict[str, tuple[Form, list[Piece], list[tuple[slice, ...]]]] = {}
         for shard in range(len(shards)):
@@ -59,7 +61,9 @@ class V1Reader(StoredSource):
         try:
             record = pb.V1Record.FromString(Table(file, cache=False).get(b"") or b"")
             if not record.HasField("header"):
-                raise ValueError("it lists no tensors; if it is a bundle's index, its name must end in .index")
+                raise ValueError(
+                    "it lists no tensors; if it is a bundle's index, its name must end in .index"
+                )
             entries.check_version(record.header.version, file.name)
             for tensor in record.header.tensors:
                 key, form = entries.decode_key(tensor.name), entries.parse_form(tensor.dtype, tensor.shape)
@@ -96,11 +100,15 @@ class V1Reader(StoredSource):
     def _stored(self, key: str) -> Stored:
         form, pieces, _ = self._tensors[key]
         boxes = [piece.box for piece in pieces]
-        return Stored(self.info(key), pieces, None if boxes == [form.box] else tile(self._name, key, boxes), True)
+        return Stored(
+            self.info(key), pieces, None if boxes == [form.box] else tile(self._name, key, boxes), True
+        )
 
     def _decode(self, piece: Piece) -> Array:
         dtype, file = piece.dtype, self._file(piece.file)
-        if dtype.name not in _FIELDS and (dtype.family != "integer" or dtype.from_ml_dtypes or dtype.itemsize > 4):
+        if dtype.name not in _FIELDS and (
+            dtype.family != "integer" or dtype.from_ml_dtypes or dtype.itemsize > 4
+        ):
             raise UnsupportedError(f"{file.name}: tensor {piece.key!r}: the V1 format has no {dtype.name}")
         field, stored_as = _FIELDS.get(dtype.name, ("ints", "int32"))
         try:
@@ -111,7 +119,11 @@ class V1Reader(StoredSource):
             values = np.fromiter(numbers, stored_as, len(numbers))
             if dtype.name == "float16":
                 values = values.astype(np.uint16)
-            values = values.view(dtype.numpy) if dtype.family in ("float", "complex") else values.astype(dtype.numpy)
+            values = (
+                values.view(dtype.numpy)
+                if dtype.family in ("float", "complex")
+                else values.astype(dtype.numpy)
+            )
             return values.reshape(piece.shape)
         except (*MALFORMED, CorruptError) as error:
             problem = str(error).removeprefix(f"{file.name}: ")

@@ -10,7 +10,7 @@ from bundle._core.parallel import thread_count
 from bundle._core.region import Region
 from bundle._storage import Options, PathLike, resolve
 from bundle._storage.commit import Data, commit
-from bundle._storage.staging import Staging, fresh_name, locked, sweep
+from bundle._storage.staging import fresh_name, locked
 from bundle._tf.index import BundleFiles, stage
 from bundle._tf.part import Part
 

@@ -54,7 +54,9 @@ class Appender:
         """Write `size` bytes as they are produced, and return their CRC."""
         return self._write_chunks(self._reserve(size), chunks)
 
-    def write_tensor(self, source: Source, key: str, done: Callable[[int], bytes | None], trailer: int = 0) -> None:
+    def write_tensor(
+        self, source: Source, key: str, done: Callable[[int], bytes | None], trailer: int = 0
+    ) -> None:
         """Write a tensor of a source, by the end of the next `flush`.
 
         `done` gets the CRC, and returns the `trailer` bytes that follow the tensor.

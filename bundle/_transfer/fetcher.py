@@ -84,7 +84,10 @@ class Fetcher:
         per_job = self.storage.reads_per_job
         if out is not None and part == piece.box and out.flags.c_contiguous:
             memory, step = as_bytes(out), self.storage.read_size * per_job
-            return [partial(self._read_direct, piece, at, memory[at : at + step]) for at in range(0, piece.size, step)]
+            return [
+                partial(self._read_direct, piece, at, memory[at : at + step])
+                for at in range(0, piece.size, step)
+            ]
         blocks, start = [], 0
         for block in region.blocks(piece.box, self.storage.read_size // piece.dtype.itemsize):
             common = region.intersect(block, part)
@@ -117,7 +120,12 @@ class Fetcher:
         file, start, end = None, 0, 0
         for read in reads:
             piece_file, offset, size = read[0][:3]
-            if not batch or piece_file != file or not 0 <= offset - end <= _MAX_PADDING or offset + size - start > limit:
+            if (
+                not batch
+                or piece_file != file
+                or not 0 <= offset - end <= _MAX_PADDING
+                or offset + size - start > limit
+            ):
                 if batch:
                     yield batch
                 batch, file, start = [], piece_file, offset

@@ -34,10 +34,16 @@ class StoredSource(Source):
     _big_endian = False
     _pieces_may_share_bytes = False
 
-    def __init__(self, location: Location, version: Version, crc: Crc | None, threads: int | None = None) -> None:
+    def __init__(
+        self, location: Location, version: Version, crc: Crc | None, threads: int | None = None
+    ) -> None:
         self._location, self._version, self._name = location, version, str(location)
         self._crc = crc
-        self._threads = thread_count(threads) if threads is not None else max(thread_count(), location.storage.min_threads)
+        self._threads = (
+            thread_count(threads)
+            if threads is not None
+            else max(thread_count(), location.storage.min_threads)
+        )
         self._chunk_bytes = max(self._chunk_bytes, location.storage.read_size)
 
     @abstractmethod

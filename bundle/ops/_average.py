@@ -20,7 +20,9 @@ _WIDE = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.
 _STEP = 1 << 15  # Elements added at a time, which keeps the wide temporaries in the processor's cache.
 
 
-def average(sources: Iterable[Input], *, weights: Sequence[float] | None = None, ema: float | None = None) -> Source:
+def average(
+    sources: Iterable[Input], *, weights: Sequence[float] | None = None, ema: float | None = None
+) -> Source:
     """The mean of each floating-point tensor; everything else comes from the last input.
 
     `weights` are relative. `ema` is a decay: starting from the first input, each later one `x`
@@ -48,7 +50,9 @@ def _shares(count: int, weights: Sequence[float] | None, ema: float | None) -> l
         raise ValueError(f"there are {len(shares)} weights for {count} inputs")
     if not all(0 <= share < math.inf for share in shares) or not any(shares):
         raise ValueError(f"weights must be finite, not negative, and not all zero: {shares}")
-    scale = -math.frexp(max(shares))[1] + 1  # By a power of two, which is exact; the sums then cannot overflow.
+    scale = (
+        -math.frexp(max(shares))[1] + 1
+    )  # By a power of two, which is exact; the sums then cannot overflow.
     return [math.ldexp(share, scale) for share in shares]
 
 

@@ -45,11 +45,15 @@ class _Cast(Rekeyed):
         for chunk in chunks:
             result = rounded(chunk, self._dtype)
             with np.errstate(invalid="ignore"):
-                lost = abs(chunk) > _FLOAT4_MAX if self._dtype.name == "float4_e2m1fn" else ~np.isfinite(result)
+                lost = (
+                    abs(chunk) > _FLOAT4_MAX if self._dtype.name == "float4_e2m1fn" else ~np.isfinite(result)
+                )
                 overflows += int(np.count_nonzero(lost & np.isfinite(chunk))) if lost.any() else 0
             elements -= chunk.size
             if overflows and not elements:
-                notify(f"tensor {key!r}: {overflows} values overflow {self._dtype.name}, and become {self._beyond}")
+                notify(
+                    f"tensor {key!r}: {overflows} values overflow {self._dtype.name}, and become {self._beyond}"
+                )
             yield result
 
     @property
@@ -57,7 +61,11 @@ class _Cast(Rekeyed):
         return str(rounded(np.array(np.inf), self._dtype))
 
     def _converted(self, key: str, values: Array) -> Array:
-        return next(self._convert(key, iter([values]), values.size)) if self._changes(self._source.info(key)) else values
+        return (
+            next(self._convert(key, iter([values]), values.size))
+            if self._changes(self._source.info(key))
+            else values
+        )
 
     def _read(self, key: str, box: Box, out: Array | None) -> Array:
         if not self._changes(self._source.info(key)):

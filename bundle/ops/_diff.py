@@ -51,7 +51,9 @@ def diff(a: Input, b: Input, *, atol: float = 0.0, rtol: float = 0.0) -> Diff:
     first, second = as_source(a), as_source(b)
     for source in (first, second):
         if source._context.omitted:
-            notify(f"{source._name}: not compared, as they cannot be read: {some(list(source._context.omitted))}")
+            notify(
+                f"{source._name}: not compared, as they cannot be read: {some(list(source._context.omitted))}"
+            )
     ours, theirs = set(first._tensor_keys()), set(second._tensor_keys())
     common = sorted(ours & theirs)
     for source in (first, second):
@@ -62,7 +64,11 @@ def diff(a: Input, b: Input, *, atol: float = 0.0, rtol: float = 0.0) -> Diff:
         sorted((ours - theirs) | (left.keys() - right.keys())),
         sorted((theirs - ours) | (right.keys() - left.keys())),
         dict(zip(common, results, strict=True)),
-        {path: (v, right[path]) for path, v in left.items() if path in right and not trees.is_same(v, right[path])},
+        {
+            path: (v, right[path])
+            for path, v in left.items()
+            if path in right and not trees.is_same(v, right[path])
+        },
     )
 
 
@@ -95,4 +101,7 @@ def _measure(x: Array, y: Array, atol: float, rtol: float) -> tuple[int, tuple[f
         distance, scale = abs(x - y), np.maximum(abs(x), abs(y))
         close = np.isfinite(distance) & (distance <= atol + rtol * scale)
         relative = np.where(np.isinf(distance), np.inf, distance / scale)
-    return len(x) - int(np.count_nonzero(close)), (float(distance.max(initial=0)), float(relative.max(initial=0)))
+    return len(x) - int(np.count_nonzero(close)), (
+        float(distance.max(initial=0)),
+        float(relative.max(initial=0)),
+    )

@@ -30,7 +30,9 @@ def rename(
             try:
                 name, count = re.subn(old, new, name)
             except (re.error, IndexError) as error:
-                raise ValueError(f"the rule {old!r} -> {new!r} is not a valid substitution: {error}") from None
+                raise ValueError(
+                    f"the rule {old!r} -> {new!r} is not a valid substitution: {error}"
+                ) from None
             if count:
                 unused.pop(old, None)
         return name

@@ -75,7 +75,8 @@ def _strip_graph(graph: pb.ObjectGraph, keys: list[str]) -> tuple[dict[str, str]
     optimizers = {
         number
         for number, node in enumerate(graph.nodes)
-        if node.slot_variables or any(sign <= {child.local_name for child in node.children} for sign in _OPTIMIZER_SIGNS)
+        if node.slot_variables
+        or any(sign <= {child.local_name for child in node.children} for sign in _OPTIMIZER_SIGNS)
     } - {0}
     before = object_graph.shortest_paths(graph, lambda *_: True, {0: ""})
     paths = object_graph.shortest_paths(graph, lambda _, child: child.node_id not in optimizers, {0: ""})
@@ -97,7 +98,11 @@ def _strip_graph(graph: pb.ObjectGraph, keys: list[str]) -> tuple[dict[str, str]
 
 def _optimizer_values(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     is_torch = isinstance(node, Mapping) and {"state", "param_groups"} <= node.keys()
-    is_optax = trees.is_named_tuple(node) and trees.origin(node).startswith("optax.") and type(node).__name__.endswith("State")
+    is_optax = (
+        trees.is_named_tuple(node)
+        and trees.origin(node).startswith("optax.")
+        and type(node).__name__.endswith("State")
+    )
     if is_torch or is_optax:
         yield from trees.terminals(node, path)
         return

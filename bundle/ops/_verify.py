@@ -47,12 +47,16 @@ def verify(source: Input, *, executor: "Executor | None" = None) -> Verification
     bad, notes = {key: message for part in found for key, message in part.items()}, source._caveats()
     if not (bad or problems):
         try:
-            notes += [f"{path!r} is {what}, which cannot be read" for path, what in source._context.omitted.items()]
+            notes += [
+                f"{path!r} is {what}, which cannot be read" for path, what in source._context.omitted.items()
+            ]
         except BundleError as error:
             problems.append(str(error))
     mismatches = sum("checksum" in message or "needs bytes" in message for message in bad.values())
     if mismatches > len(keys) / 2 and any("checksum" in message for message in bad.values()):
-        notes.append("most tensors fail: the index and the data files look mismatched, as if from different saves")
+        notes.append(
+            "most tensors fail: the index and the data files look mismatched, as if from different saves"
+        )
     return Verification(len(keys), sum(sizes), bad, problems, notes)
 
 

@@ -84,7 +84,11 @@ def _bytecode(archive: Archive) -> Any:
 
     def values(leaf: trees.Leaf) -> Any:
         tensor = unpacker.tensors[leaf.key]
-        return read_view(archive, tensor, leaf.key, archive.is_big_endian()) if isinstance(tensor, View) else tensor
+        return (
+            read_view(archive, tensor, leaf.key, archive.is_big_endian())
+            if isinstance(tensor, View)
+            else tensor
+        )
 
     return trees.map_leaves(root, values)[1:]
 
@@ -92,7 +96,9 @@ def _bytecode(archive: Archive) -> Any:
 def _with_bytecode(code: Code, table: tuple[Any, ...]) -> Code:
     try:
         fields = dict(table)
-        names = tuple(f"{name}.{overload}" if overload else f"{name}" for name, overload, *_ in fields["operators"])
+        names = tuple(
+            f"{name}.{overload}" if overload else f"{name}" for name, overload, *_ in fields["operators"]
+        )
         counts: dict[str, int] = {}
         for name, (_, _, *count) in zip(names, fields["operators"], strict=True):
             if count:  # Bytecode before version 6 has none.

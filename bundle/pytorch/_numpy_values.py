@@ -29,9 +29,22 @@ def as_bytes(node: Any) -> bytes | None:
 def parse(call: Call) -> Array | None:
     """None unless it is an array or scalar of numbers."""
     match (1, (), *call.arguments[:1], False, *call.arguments[1:]) if call.name in SCALARS else call.state:
-        case (_, [*shape], Call(name="numpy.dtype", arguments=(str(code), *_), state=(_, str(order), *_)), fortran, raw):
+        case (
+            _,
+            [*shape],
+            Call(name="numpy.dtype", arguments=(str(code), *_), state=(_, str(order), *_)),
+            fortran,
+            raw,
+        ):
             data = raw.encode(errors="surrogateescape") if isinstance(raw, str) else as_bytes(raw)
-            if data is not None and code in _CODES and order in ("<", ">", "|") and region.is_valid_shape(shape):
-                array = np.frombuffer(data, order + code).reshape(shape, order="F" if fortran is True else "C")
+            if (
+                data is not None
+                and code in _CODES
+                and order in ("<", ">", "|")
+                and region.is_valid_shape(shape)
+            ):
+                array = np.frombuffer(data, order + code).reshape(
+                    shape, order="F" if fortran is True else "C"
+                )
                 return dtypes.stored_form(array)
     return None

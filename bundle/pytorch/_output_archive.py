@@ -47,7 +47,9 @@ class OutputArchive:
         if is_buffer and kind != "buffer":
             raise ValueError(f"the key {key!r}: only a tensor can be a buffer")
         if key in self._entries and self._entries[key].kind != kind:
-            raise ValueError(f"the key {key!r} was written as {self._entries[key].kind}, and cannot become {kind}")
+            raise ValueError(
+                f"the key {key!r} was written as {self._entries[key].kind}, and cannot become {kind}"
+            )
         self._entries[key] = _Entry(value, kind)
 
     def compilation_unit(self) -> dict[str, str]:
@@ -87,12 +89,16 @@ class _Module:
         self.classes[name] = ""
         lines, attributes = ["class Module(Module):"], {}
         for kind in ("parameter", "buffer"):
-            keys = "".join(f"{_quoted(key)}, " for key, entry in archive._entries.items() if entry.kind == kind)
+            keys = "".join(
+                f"{_quoted(key)}, " for key, entry in archive._entries.items() if entry.kind == kind
+            )
             lines.append(f"  __{kind}s__ = [{keys}]")
         lines.append("  __annotations__ = []")
         for key, (value, _) in archive._entries.items():
             nested = isinstance(value, OutputArchive)
-            annotation, attributes[key] = self.add_archive(value, depth + 1) if nested else self.add_value(key, value)
+            annotation, attributes[key] = (
+                self.add_archive(value, depth + 1) if nested else self.add_value(key, value)
+            )
             # Always quoted: as a bare name, a key such as `class` makes a file that libtorch cannot reopen.
             lines.append(f"  __annotations__[{_quoted(key)}] = {annotation}")
         self.classes[name] = "\n".join(lines) + "\n"
@@ -100,7 +106,9 @@ class _Module:
 
     def add_value(self, key: str, value: Any, depth: int = 0) -> tuple[str, Pickled]:
         if depth > MAX_DEPTH:
-            raise ValueError(f"the key {key!r}: its value contains itself, or nests deeper than {MAX_DEPTH} levels")
+            raise ValueError(
+                f"the key {key!r}: its value contains itself, or nests deeper than {MAX_DEPTH} levels"
+            )
         if type(value) in _SCALARS:
             if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
                 raise UnsupportedTypeError(f"the key {key!r}: TorchScript's integers have 64 bits")
@@ -112,8 +120,13 @@ class _Module:
             self._tensors[str(number)] = value
             return "Tensor", pickles.tensor(info, number, True, bool(getattr(value, "requires_grad", False)))
         if not isinstance(value, tuple | list | Mapping):
-            raise UnsupportedTypeError(f"the key {key!r}: TorchScript cannot hold a {type(value).__name__} here")
-        members = [self.add_value(key, v, depth + 1) for v in (value.values() if isinstance(value, Mapping) else value)]
+            raise UnsupportedTypeError(
+                f"the key {key!r}: TorchScript cannot hold a {type(value).__name__} here"
+            )
+        members = [
+            self.add_value(key, v, depth + 1)
+            for v in (value.values() if isinstance(value, Mapping) else value)
+        ]
         types, values = [annotation for annotation, _ in members], [pickled for _, pickled in members]
         if isinstance(value, tuple):
             return f"Tuple[{', '.join(types) or '()'}]", pickles.emit(tuple(values))

@@ -80,8 +80,12 @@ def emit(value: Any, other: Callable[[Any], Pickled] | None = None) -> Pickled:
             case Counter():
                 return call("collections.Counter", Pickled(visit(dict(node))))
             case Mapping():
-                empty = call("collections.OrderedDict") if isinstance(node, OrderedDict) else pickle.EMPTY_DICT
-                items = marked((part for pair in node.items() for part in pair), pickle.SETITEMS) if node else b""
+                empty = (
+                    call("collections.OrderedDict") if isinstance(node, OrderedDict) else pickle.EMPTY_DICT
+                )
+                items = (
+                    marked((part for pair in node.items() for part in pair), pickle.SETITEMS) if node else b""
+                )
                 metadata = getattr(node, "_metadata", None)
                 return empty + items + (visit({"_metadata": metadata}) + pickle.BUILD if metadata else b"")
         assert other is not None

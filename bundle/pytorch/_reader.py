@@ -55,11 +55,15 @@ class TorchReader(StoredSource):
         self._context = replace(context, has_code=self._has_code)
         total = sum(tensor.nbytes for tensor in self._tensors.values())
         if total > DATA_ALLOWANCE + _MAX_SHARING * file.size:
-            raise UnsupportedError(f"{file.name}: its {file.size} bytes describe {total}, which is past the limit")
+            raise UnsupportedError(
+                f"{file.name}: its {file.size} bytes describe {total}, which is past the limit"
+            )
 
     def _unpack(self, archive: Archive) -> tuple[Unpacker, Any]:
         if archive.find("data.pkl") is None and archive.find(".data/version"):
-            raise UnsupportedError(f"{self._name} is a torch.export or torch.package archive, which is not read")
+            raise UnsupportedError(
+                f"{self._name} is a torch.export or torch.package archive, which is not read"
+            )
         self._big_endian = archive.is_big_endian()
         is_script = archive.find("constants.pkl") is not None
         unpacker = Unpacker("." if is_script else "/")
@@ -104,16 +108,15 @@ class TorchReader(StoredSource):
     def _file(self, file_id: Any) -> ReadFile:
         return self._container.file
 
-    def _omitted(self, key: str) -> str | None:
-        return self._context.omitted.get(key)
-
     def _find(self, key: str) -> TensorInfo | None:
         tensor = self._tensors.get(key)
         return None if tensor is None else TensorInfo(tensor.dtype.name, tensor.shape, tensor.nbytes)
 
     def _stored(self, key: str) -> Stored:
         tensor, info = self._tensors[key], self.info(key)
-        piece = Piece(0, 0, 0, None, key, dtypes.BY_NAME[info.dtype_name], region.whole(info.shape), info.shape)
+        piece = Piece(
+            0, 0, 0, None, key, dtypes.BY_NAME[info.dtype_name], region.whole(info.shape), info.shape
+        )
         if isinstance(tensor, View):
             storage = views.locate(self._container, tensor, key)
             try:
@@ -159,7 +162,11 @@ class TorchReader(StoredSource):
         if not isinstance(container, Archive):
             return ["torch's legacy format has no checksums: only its structure and size could be checked"]
         count = sum(found.crc is None for found in container.records.values())
-        return [f"{count} records were saved with no checksum: only their sizes could be checked"] if count else []
+        return (
+            [f"{count} records were saved with no checksum: only their sizes could be checked"]
+            if count
+            else []
+        )
 
 
 def _is_flat(root: Mapping[Any, Any], kind: str) -> bool:

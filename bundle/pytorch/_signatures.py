@@ -57,8 +57,12 @@ def methods_in(source: str) -> Iterator[Method]:
             for member in re.split(r"^(?=  \S)", definition, flags=re.MULTILINE):
                 if header := re.match(r"  def ([^\s(]+)\(", member):
                     arguments, end = _split_arguments(member, header.end())
-                    returns = member[end:].partition("\n")[0].strip().removeprefix("->").removesuffix(":").strip()
-                    yield Method(f"{cls[1]}.{header[1]}", dedent(member), tuple(map(_argument, arguments)), returns)
+                    returns = (
+                        member[end:].partition("\n")[0].strip().removeprefix("->").removesuffix(":").strip()
+                    )
+                    yield Method(
+                        f"{cls[1]}.{header[1]}", dedent(member), tuple(map(_argument, arguments)), returns
+                    )
 
 
 def _split_arguments(text: str, start: int) -> tuple[list[str], int]:
@@ -76,7 +80,9 @@ def _split_arguments(text: str, start: int) -> tuple[list[str], int]:
 def _argument(text: str) -> ArgumentDef:
     declaration, has_default, default = text.partition("=")
     name, _, annotation = (part.strip() for part in declaration.partition(":"))
-    return ArgumentDef(name, annotation or "Tensor", _default(default.strip()) if has_default else inspect.Parameter.empty)
+    return ArgumentDef(
+        name, annotation or "Tensor", _default(default.strip()) if has_default else inspect.Parameter.empty
+    )
 
 
 def _default(text: str) -> Any:

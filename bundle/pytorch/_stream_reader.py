@@ -118,5 +118,7 @@ class PyTorchStreamReader:
 def _writable(out: Any, record: Record) -> memoryview:
     view = as_bytes(out) if isinstance(out, np.ndarray) and out.flags.c_contiguous else memoryview(out)
     if view.nbytes != record.size or view.readonly or not view.c_contiguous:
-        raise ValueError(f"the record {record.name!r} needs a writable, contiguous buffer of {record.size} bytes")
+        raise ValueError(
+            f"the record {record.name!r} needs a writable, contiguous buffer of {record.size} bytes"
+        )
     return view.cast("B") if record.size else memoryview(bytearray())

@@ -78,13 +78,17 @@ class Unpacker:
             self.omitted[self._label(path)] = description
 
     def _visit(self, node: Any, path: Path) -> Any:
-        size = node.bit_length() // 8 if type(node) is int else len(node) if isinstance(node, str | bytes) else 0
+        size = (
+            node.bit_length() // 8 if type(node) is int else len(node) if isinstance(node, str | bytes) else 0
+        )
         self._spend(size)
         if type(node) in PLAIN:
             return node
         if isinstance(node, Global):
             return self._omit(path, f"a reference to {node.name}")
-        if len(self._ancestors) > MAX_DEPTH or len(path) > MAX_DEPTH - bool(isinstance(node, list | tuple) and node):
+        if len(self._ancestors) > MAX_DEPTH or len(path) > MAX_DEPTH - bool(
+            isinstance(node, list | tuple) and node
+        ):
             raise ValueError(f"it nests deeper than {MAX_DEPTH} levels")
         if id(node) in self._ancestors:
             return self._omit(path, "a reference to a container that holds it")
@@ -113,13 +117,21 @@ class Unpacker:
             return self._visit(call.arguments[0], path)
         if name.startswith("__torch__.") and not name.startswith("__torch__.torch.classes."):
             return self._visit(call.state if call.state is not None else call.arguments, path)
-        if name in numpy_values.SCALARS | numpy_values.ARRAYS and (array := numpy_values.parse(call)) is not None:
+        if (
+            name in numpy_values.SCALARS | numpy_values.ARRAYS
+            and (array := numpy_values.parse(call)) is not None
+        ):
             self._spend(array.nbytes)
             return self._leaf(array, path, "numpy:scalar" if name in numpy_values.SCALARS else "numpy")
         if (data := numpy_values.as_bytes(call)) is not None:
             return self._visit(data, path)
         match name, call.arguments:
-            case "torch._tensor._rebuild_from_type_v2" | "torch._tensor._rebuild_from_type", (Global(f), _, tuple(given), _):
+            case "torch._tensor._rebuild_from_type_v2" | "torch._tensor._rebuild_from_type", (
+                Global(f),
+                _,
+                tuple(given),
+                _,
+            ):
                 return self._visit(Call(f, given), path)
             case "builtins.complex", (float(real), float(imaginary)):
                 return complex(real, imaginary)
@@ -134,7 +146,9 @@ class Unpacker:
                 items = [*given, *items]
             case (list(pairs),):  # Python 2's OrderedDict.
                 self._spend(len(pairs))
-                items = [part for pair in pairs if isinstance(pair, list | tuple) for part in pair[:2]] + items
+                items = [
+                    part for pair in pairs if isinstance(pair, list | tuple) for part in pair[:2]
+                ] + items
         if len(items) % 2:
             raise ValueError("a dict has a key without a value")
         mapping = _MAPPINGS[call.name]()
@@ -171,4 +185,6 @@ def _only_leaves(_: Path, value: Any) -> Any:
 
 
 def _is_simple(key: Any) -> bool:
-    return type(key) in PLAIN or (type(key) is tuple and len(key) < 100 and all(type(part) in PLAIN for part in key))
+    return type(key) in PLAIN or (
+        type(key) is tuple and len(key) < 100 and all(type(part) in PLAIN for part in key)
+    )

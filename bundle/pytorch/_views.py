@@ -104,7 +104,9 @@ def parse_view(call: Call, folder: str) -> View:
 def locate(container: Container, view: View, key: str) -> Record:
     record = container.require(view.record, f"tensor {key!r}: ")
     if sum(view.span) > record.size:
-        raise container.file.damaged(f"tensor {key!r} reaches byte {sum(view.span)} of a storage of {record.size}")
+        raise container.file.damaged(
+            f"tensor {key!r} reaches byte {sum(view.span)} of a storage of {record.size}"
+        )
     return record
 
 
@@ -117,7 +119,9 @@ def read_view(container: Container, view: View, key: str, big_endian: bool, veri
         data, start = bytearray(container.file.read(container.offset(record) + start, size)), 0
     else:
         data = container.read(record, DATA_ALLOWANCE, f"tensor {key!r}: ")
-    strides = [step * dtype.itemsize if n > 1 else 0 for n, step in zip(view.shape, view.strides, strict=True)]
+    strides = [
+        step * dtype.itemsize if n > 1 else 0 for n, step in zip(view.shape, view.strides, strict=True)
+    ]
     values: Array = np.ndarray(view.shape, dtype.numpy, data, start, strides).copy()
     if big_endian == np.little_endian:
         dtypes.swap_bytes(values, dtype)

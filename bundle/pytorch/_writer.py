@@ -15,7 +15,9 @@ def write_torch(source: Source, target: Location, durable: bool) -> None:
     numbers: dict[str, int] = {}
 
     def tensor(leaf: trees.Leaf) -> pickles.Pickled:
-        return pickles.tensor(source.info(leaf.key), numbers.setdefault(leaf.key, len(numbers)), for_script=False)
+        return pickles.tensor(
+            source.info(leaf.key), numbers.setdefault(leaf.key, len(numbers)), for_script=False
+        )
 
     pickled = pickles.document(pickles.emit(root, tensor))
     with replacing(target, durable) as file:

@@ -37,7 +37,9 @@ class Archive(Container):
             raise file.damaged("its version record is not a number")
         self.version = int(text)
         if not 1 <= self.version <= _MAX_VERSION:
-            raise UnsupportedError(f"{file.name}: archive version {self.version} is not from 1 to {_MAX_VERSION}")
+            raise UnsupportedError(
+                f"{file.name}: archive version {self.version} is not from 1 to {_MAX_VERSION}"
+            )
 
     def _add(self, member: zipfile.ZipInfo, top: str) -> None:
         path = member.orig_filename
@@ -54,7 +56,10 @@ class Archive(Container):
         # torch writes a CRC of 0 when it is told not to compute one.
         crc = member.CRC if member.CRC or not member.file_size else None
         self.records[name.lower()] = Record(name, member.file_size, member.compress_size, crc, deflated)
-        self._headers[name] = member.header_offset, path.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437")
+        self._headers[name] = (
+            member.header_offset,
+            path.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437"),
+        )
 
     def find(self, name: str) -> Record | None:
         return self.records.get(name.lower())
@@ -82,10 +87,14 @@ class Archive(Container):
 
 def _members(file: ReadFile) -> list[zipfile.ZipInfo]:
     if file.size >= 8 and file.read(4, 4) == b"PTMF":
-        raise UnsupportedError(f"{file.name} is a flatbuffer for the lite interpreter; only the zip form is read")
+        raise UnsupportedError(
+            f"{file.name} is a flatbuffer for the lite interpreter; only the zip form is read"
+        )
     try:
         return zipfile.ZipFile(Stream(file)).infolist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
         if isinstance(error.__context__, OSError):  # zipfile takes a failed read for a bad file.
             raise error.__context__ from None
-        raise file.damaged(f"its zip directory is missing or damaged; the file may be cut short ({error})") from None
+        raise file.damaged(
+            f"its zip directory is missing or damaged; the file may be cut short ({error})"
+        ) from None

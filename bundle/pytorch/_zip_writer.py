@@ -1,7 +1,7 @@
 """Writes a zip in torch's own layout, on which torch may rely to compute offsets.
 
-    local header | name | zip64 field, if needed | "FB" padding | data, aligned | descriptor
-    ... central directory | zip64 end record and locator | end record
+local header | name | zip64 field, if needed | "FB" padding | data, aligned | descriptor
+... central directory | zip64 end record and locator | end record
 """
 
 import struct
@@ -76,7 +76,14 @@ class ZipWriter:
         ends = (
             struct.pack("<4sQHH8xQQQQ", b"PK\x06\x06", 44, 0x31E, 45, count, count, size, start),
             struct.pack("<4s4xQI", b"PK\x06\x07", start + size, 1),
-            struct.pack("<4s4xHHII2x", b"PK\x05\x06", short_count, short_count, min(size, _U32_MAX), min(start, _U32_MAX)),
+            struct.pack(
+                "<4s4xHHII2x",
+                b"PK\x05\x06",
+                short_count,
+                short_count,
+                min(size, _U32_MAX),
+                min(start, _U32_MAX),
+            ),
         )
         self._appender.write(b"".join([directory, *ends]))
         self._appender.flush()

@@ -1,0 +1,77 @@
+"""The options that several verbs share."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bundle._core.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def _storage_options(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, Any]:
+    options = {}
+    for key, has_value, value in (pair.partition("=") for pair in pairs):
+        if not has_value:
+            raise click.BadParameter("expected KEY=VALUE")
+        try:
+            is_json = value in ("true", "false", "null") or value.startswith(("{", "[", '"'))
+            options[key] = json.loads(value) if is_json else value
+        except ValueError as error:
+            raise click.BadParameter(f"the value of {key} is not valid JSON: {error}") from None
+    return options
+
+
+def _size(_: object, __: object, text: str | None) -> int | None:
+    if text is None:
+        return None
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise click.BadParameter(f"{text!r} is not a size such as 500MB or 2GiB")
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+storage_options = click.option(
+    "--storage-option",
+    "storage_options",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_storage_options,
+    help="An fsspec option for URLs, such as endpoint_url=... or anon=true.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+dest = click.option("-o", "--output", "dest", required=True, metavar="DEST", help="Where to write.")
+force = click.option("--force", is_flag=True, help="Replace DEST if it exists.")
+dry_run = click.option("--dry-run", is_flag=True, help="Check and describe the result, but write nothing.")
+scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+allow_loss = click.option("--allow-loss", is_flag=True, help="Leave out what DEST's format cannot hold.")
+max_shard_size = click.option(
+    "--max-shard-size", metavar="SIZE", callback=_size, help="Write shards of at most this size, such as 2GB."
+)
+split_any_dtype = click.option(
+    "--split-any-dtype", is_flag=True, help="Also slice the tensors whose slices TensorFlow cannot join."
+)
+
+
+@contextmanager
+def executor_at(address: str | None) -> Iterator["Executor | None"]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise UnsupportedError(
+            "--scheduler needs Dask: install the extra tensorbundle[distributed]"
+        ) from None
+    with Client(address, set_as_default=False) as client:
+        yield client.get_executor(pure=False)

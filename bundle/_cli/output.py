@@ -1,0 +1,131 @@
+"""Everything that reaches the terminal passes through here, so that a file's text stays text."""
+
+import json
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
+from unicodedata import east_asian_width
+
+import numpy as np
+
+from bundle._core.reporting import listening, on_notice, on_progress, printable
+
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+def _write(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        _write(sys.stdout, printable(line))
+
+
+def warn(message: str) -> None:
+    """Only an indented line may continue a message, so a file's text cannot pose as a new one."""
+    _write(sys.stderr, "\n  ".join(map(printable, message.split("\n  "))))
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    return str(error) or type(error).__name__
+
+
+def say_json(document: Any) -> None:
+    _write(sys.stdout, json.dumps(_jsonable(document), indent=2))
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _jsonable(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(child) for child in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, int) and value.bit_length() > 1000:
+        return hex(value)
+    if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)  # JSON has no such number.
+    return value
+
+
+def brief(value: Any) -> str:
+    text = (
+        hex(value)
+        if isinstance(value, int) and value.bit_length() > 1000
+        else " ".join(repr(value).split("\n"))
+    )
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else sum(1 + (east_asian_width(c) in "WF") for c in text)
+
+
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
+    """Columns are never cut, so a key can be copied whole."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [min(max(map(_width, column)), 100) for column in zip(*cells, strict=True)]
+    for row in cells:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        padded = [
+            gap + cell if at in right else cell + gap
+            for at, (cell, gap) in enumerate(zip(row, gaps, strict=True))
+        ]
+        _write(sys.stdout, "  ".join(padded).rstrip())
+
+
+def bar(fraction: float, width: int) -> str:
+    """Anything above zero shows."""
+    eighths = math.ceil(8 * width * fraction)
+    if not (sys.stdout.encoding or "utf-8").lower().startswith("utf"):
+        return "#" * math.ceil(eighths / 8)
+    return ("█" * (eighths // 8) + _EIGHTHS[eighths % 8]).rstrip()
+
+
+def size(nbytes: int) -> str:
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 5)
+    return f"{nbytes / 1024**power:.1f} {' KMGTP'[power]}iB" if power else f"{nbytes} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def spelt(region: Sequence[slice]) -> str:
+    return (
+        "[" + ", ".join(":" if axis.start is None else f"{axis.start}:{axis.stop}" for axis in region) + "]"
+    )
+
+
+@contextmanager
+def progress(action: str, total: int | None) -> Iterator[None]:
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = action, bars.BarColumn(), bars.DownloadColumn(binary_units=True), bars.TransferSpeedColumn()
+    notices: list[str] = []
+    tell = on_notice.get() or warn
+    try:
+        with bars.Progress(
+            *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+        ) as display:
+            task = display.add_task(action, total=total)
+            with (
+                listening(on_progress, lambda n: display.advance(task, n)),
+                listening(on_notice, notices.append),
+            ):
+                yield
+    finally:
+        for notice in notices:
+            tell(notice)

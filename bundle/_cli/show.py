@@ -1,0 +1,96 @@
+import math
+import string
+from typing import Any
+
+import click
+import numpy as np
+
+from bundle._api import opening
+from bundle._cli import options, output
+from bundle._cli.ls import described
+from bundle._cli.statistics import summarise
+from bundle._core import dtypes, region
+from bundle._core.dtypes import Array
+from bundle._core.source import Source, TensorInfo
+from bundle._storage import Options
+
+_MAX_SHOWN = 120
+_MAP_SIZE = (12, 48)
+_MARKS = string.digits + string.ascii_letters
+
+
+@click.command()
+@click.argument("path")
+@click.argument("key")
+@options.as_json
+@options.storage_options
+def show(path: str, key: str, as_json: bool, storage_options: Options) -> None:
+    """Show one tensor's values, statistics, histogram and slices."""
+    with opening.open(path, storage_options=storage_options) as source:
+        info = source.info(key)
+        if not as_json:  # First, since the layout explains a read that fails for a gap.
+            output.say(f"{key}: {info.dtype_name} {list(info.shape)}, {output.size(info.nbytes)}")
+            _draw_slices(key, info)
+        is_numeric = dtypes.BY_NAME[info.dtype_name].family not in ("bytes", "packed")
+        summary, values = summarise(source, key) if is_numeric else {}, _corner(source, key, info)
+    if as_json:
+        output.say_json({"key": key, **described(info), "values": values, **summary})
+        return
+    part = "" if values.shape == info.shape else f" {region.describe(region.whole(values.shape))}"
+    text = np.array2string(values, max_line_width=110, precision=4, formatter={"object": output.brief})
+    output.say("", f"values{part}:", *text.split("\n"))
+    if summary:
+        _draw_summary(summary)
+
+
+def _corner(source: Source, key: str, info: TensorInfo) -> Array:
+    sizes, room = [], _MAX_SHOWN
+    for size in reversed(info.shape):
+        sizes.append(
+            size if math.prod(info.shape) <= _MAX_SHOWN else min(size, 8 if len(info.shape) > 1 else 32, room)
+        )
+        room = max(1, room // max(1, sizes[-1]))
+    values = source._read(key, region.whole(tuple(reversed(sizes))), None)
+    dtype = dtypes.BY_NAME[info.dtype_name]
+    return (
+        values.astype(np.float32 if dtype.family == "float" else np.int8) if dtype.from_ml_dtypes else values
+    )
+
+
+def _draw_summary(summary: dict[str, Any]) -> None:
+    figures = [f"{name} {summary[name]:.6g}" for name in ("min", "max", "mean", "std") if name in summary]
+    output.say(
+        "",
+        "  ".join([*figures, f"zeros {summary['zeros']:,}  NaN {summary['nan']:,}  inf {summary['inf']:,}"]),
+    )
+    if bins := summary.get("histogram"):
+        most = max(row["count"] for row in bins)
+        rows = [
+            (f"{row['from']:.4g}", f"{row['count']:,}", output.bar(row["count"] / most, 40)) for row in bins
+        ]
+        output.table([("FROM", "COUNT", ""), *rows], right=(0, 1))
+
+
+def _draw_slices(key: str, info: TensorInfo) -> None:
+    if not info.slices or 0 in info.shape or not info.shape:
+        return
+    boxes = [region.resolve(part, info.shape, key)[0] for part in info.slices]
+    is_cut = [any(box[axis] != (0, size) for box in boxes) for axis, size in enumerate(info.shape)]
+    axes = sorted(sorted(range(len(info.shape)), key=lambda axis: not is_cut[axis])[:2])
+    cells = [min(info.shape[axis], most) for axis, most in zip(axes, _MAP_SIZE[-len(axes) :], strict=True)]
+    grid = np.full(cells, ".")
+    for number, box in enumerate(boxes):
+        if all(span[0] == 0 for axis, span in enumerate(box) if axis not in axes):
+            spans = [
+                slice(*(-(-edge * n // info.shape[axis]) for edge in box[axis]))
+                for axis, n in zip(axes, cells, strict=True)
+            ]
+            grid[tuple(spans)] = _MARKS[number % len(_MARKS)]
+    along = f"axis {axes[0]} across" if len(axes) == 1 else f"axis {axes[0]} down, axis {axes[1]} across"
+    output.say("", f"{output.counted(len(boxes), 'slice')} ({along}; '.' is a gap):")
+    output.say(*("  " + "".join(row) for row in np.atleast_2d(grid)))
+    output.say(
+        *(f"  {mark} = {output.spelt(part)}" for mark, part in zip(_MARKS[:16], info.slices, strict=False))
+    )
+    if len(boxes) > 16:
+        output.say(f"  and {len(boxes) - 16:,} more; --json lists them all")

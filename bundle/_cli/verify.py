@@ -1,0 +1,56 @@
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from bundle._api import opening
+from bundle._cli import options, output
+from bundle._core.errors import BundleError
+from bundle._storage import Options
+from bundle.ops import _verify
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@options.as_json
+@options.scheduler
+@options.storage_options
+def verify(paths: tuple[str, ...], as_json: bool, scheduler: str | None, storage_options: Options) -> None:
+    """Check every checksum and every tensor's coverage."""
+    reports = {}
+    with options.executor_at(scheduler) as executor:
+        for path in paths:
+            reports[path] = _check(path, executor, storage_options)
+            if not as_json:
+                _print(path, reports[path])
+    if as_json:
+        output.say_json({path: {"ok": report.ok, **asdict(report)} for path, report in reports.items()})
+    if not all(report.ok for report in reports.values()):
+        raise SystemExit(1)
+
+
+def _check(path: str, executor: "Executor | None", storage_options: Options) -> _verify.Verification:
+    try:
+        with (
+            opening.open(path, storage_options=storage_options) as source,
+            output.progress("verifying", None),
+        ):
+            return _verify.verify(source, executor=executor)
+    except (BundleError, OSError) as error:
+        return _verify.Verification(problems=[output.describe(error)])
+
+
+def _print(path: str, report: _verify.Verification) -> None:
+    tensors = output.counted(report.tensors, "tensor")
+    if report.ok:
+        output.say(f"{path}: OK, {tensors}, {output.size(report.nbytes)}")
+    else:
+        output.say(
+            f"{path}: FAILED"
+            + (f", {len(report.bad_tensors):,} of {tensors} bad" if report.bad_tensors else "")
+        )
+    output.say(*(f"  {line}" for line in (*report.problems, *report.bad_tensors.values())))
+    output.say(*(f"  note: {note}" for note in report.notes))

@@ -1,0 +1,1 @@
+"""The checkpoint manager, for one process or many."""

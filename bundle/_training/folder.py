@@ -1,0 +1,93 @@
+"""The steps in a manager's folder: finding them, and deleting those that are no longer kept."""
+
+import re
+from collections.abc import Mapping
+
+from bundle._core.errors import BundleError, CorruptError
+from bundle._core.reporting import notify, some
+from bundle._storage import Location
+from bundle._storage.staging import Staging, locked
+from bundle._tf import state_file
+from bundle._tf.index import DATA_SUFFIX, BundleFiles
+from bundle._tf.locate import bundles_among, series_and_step
+from bundle._tf.reader import BundleReader
+from bundle._training.retention import Retention
+
+_SERIES = "ckpt-"  # TensorFlow's manager uses it too, unless told otherwise.
+
+
+class StepFolder:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.damaged: set[int] = set()
+        self._metrics: dict[str, Mapping[str, float] | None] = {}
+
+    def prefix(self, step: int) -> Location:
+        return self.location / f"{_SERIES}{step}"
+
+    def steps(self) -> dict[int, str]:
+        """Each step's name, in rising order."""
+        files = self.location.names()
+        try:
+            listed = state_file.read(self.location)
+        except CorruptError as error:
+            notify(f"ignoring {error}")
+            listed = []
+        # Data with no index is a dead writer's debris, unless the state file says that it was committed.
+        with_data = {re.sub(DATA_SUFFIX + r"\Z", "", name) for name in files if ".data-" in name}
+        names = [*bundles_among(files), *with_data.intersection(listed)]
+        numbered = {name: found for name in names if (found := series_and_step(name))[1] is not None}
+        present = {series for series, _ in numbered.values()}
+        wanted = present & {_SERIES, *(series_and_step(name)[0] for name in listed)}
+        if not wanted and len(present) > 1:
+            raise BundleError(
+                f"{self.location} holds several series of checkpoints: {some(sorted(numbered))}"
+            )
+        ordered = sorted(
+            (step or 0, self.prefix(step or 0).name == name, name)
+            for name, (series, step) in numbered.items()
+            if series in (wanted or present)
+        )
+        return {step: name for step, _, name in ordered}
+
+    def after_saving(self, saved: int, metrics: Mapping[str, float], retention: Retention) -> None:
+        """Called once the step is durable. Later steps stay: they are not this run's past."""
+        self.damaged.discard(saved)
+        self._metrics[self.prefix(saved).name] = metrics
+        steps = self.steps()
+        ours = {
+            step: found
+            for step, name in steps.items()
+            if step <= saved and (found := self._own_metrics(name)) is not None
+        }
+        kept = retention.kept({step: found for step, found in ours.items() if step not in self.damaged})
+        expired = ours.keys() - kept - {saved}
+        # First, so that the state file never names a step that is gone.
+        state_file.write(
+            self.location, [name for step, name in steps.items() if step not in expired | self.damaged]
+        )
+        for step in sorted(expired):
+            self._delete(steps[step])
+
+    def _own_metrics(self, name: str) -> Mapping[str, float] | None:
+        """None unless a manager of ours wrote the step. One too damaged to tell is never deleted."""
+        if name not in self._metrics:
+            try:
+                with BundleReader(self.location / name) as reader:
+                    found = reader._record() if name.startswith(_SERIES) else None
+            except (BundleError, FileNotFoundError):
+                return None
+            self._metrics[name] = found.metrics if found else None
+        return self._metrics[name]
+
+    def _delete(self, name: str) -> None:
+        prefix = self.location / name
+        try:
+            # Under a lease, so that if this process dies here, a later save finishes the job.
+            with Staging(prefix, durable=False), locked(prefix):
+                del self._metrics[name]  # Someone else may have written over it since.
+                if self._own_metrics(name) is not None:
+                    BundleFiles(prefix).remove(durable=True)
+                    del self._metrics[name]
+        except OSError as error:
+            notify(f"could not delete the old checkpoint {prefix}: {error}")

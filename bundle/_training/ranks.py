@@ -1,0 +1,131 @@
+"""Agreement between the processes of a job, through their framework's own collectives."""
+
+import itertools
+import pickle
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from bundle._core.errors import BundleError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_JAX_TIMEOUT_MS = 30 * 60 * 1000  # torch's default.
+
+
+class _Outcome(NamedTuple):
+    value: Any
+    error: Exception | None = None
+
+
+class Ranks:
+    """A job of one process."""
+
+    rank = 0
+    size = 1
+
+    def consult(self, report: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
+        """Every rank reports, rank 0 decides, and all get the decision. A failure anywhere raises everywhere."""
+        return decide([report()])
+
+
+class _Several(Ranks, ABC):
+    @abstractmethod
+    def _gather(self, message: bytes) -> list[bytes]:
+        """Every rank's message on rank 0; nothing elsewhere."""
+
+    @abstractmethod
+    def _broadcast(self, message: bytes) -> bytes:
+        """Rank 0's message."""
+
+    def consult(self, report: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
+        own = _attempt(report)
+        reports: list[_Outcome] = [pickle.loads(message) for message in self._gather(self._portable(own))]
+        decision = _Outcome(None)
+        if self.rank == 0:
+            failed = next((outcome for outcome in reports if outcome.error), None)
+            decision = failed or _attempt(lambda: decide([outcome.value for outcome in reports]))
+        shared: _Outcome = pickle.loads(self._broadcast(self._portable(decision)))
+        if error := own.error or decision.error or shared.error:
+            raise error
+        result: R = shared.value
+        return result
+
+    def _portable(self, outcome: _Outcome) -> bytes:
+        error = outcome.error
+        if error is not None and not getattr(error, "__notes__", None):
+            if not isinstance(error, BundleError | OSError | ValueError | TypeError):
+                error = BundleError(repr(error))  # Its own class may not survive a pickle.
+            error.add_note(f"on rank {self.rank}")
+        return pickle.dumps(outcome._replace(error=error))
+
+
+def _attempt(action: Callable[[], Any]) -> _Outcome:
+    try:
+        return _Outcome(action())
+    except Exception as error:
+        return _Outcome(None, error)
+
+
+class _Torch(_Several):
+    def __init__(self, distributed: Any) -> None:
+        self._distributed, self.rank, self.size = (
+            distributed,
+            distributed.get_rank(),
+            distributed.get_world_size(),
+        )
+        # Its own group, or a background save would interleave with the training loop's collectives.
+        self._group = distributed.new_group(backend="gloo")
+
+    def _gather(self, message: bytes) -> list[bytes]:
+        messages = [b""] * self.size if self.rank == 0 else None
+        self._distributed.gather_object(message, messages, dst=0, group=self._group)
+        return messages or []
+
+    def _broadcast(self, message: bytes) -> bytes:
+        messages = [message]
+        self._distributed.broadcast_object_list(messages, src=0, group=self._group)
+        return messages[0]
+
+
+class _Jax(_Several):
+    """Uses the coordination service's key-value store, which is safe off the main thread."""
+
+    _groups = itertools.count()
+
+    def __init__(self, state: Any) -> None:
+        self._client, self.rank, self.size = state.client, state.process_id, state.num_processes
+        self._name, self._rounds = f"tensorbundle/{next(self._groups)}", itertools.count()
+
+    def _take(self, key: str) -> bytes:
+        message: bytes = self._client.blocking_key_value_get_bytes(key, _JAX_TIMEOUT_MS)
+        self._client.key_value_delete(key)
+        return message
+
+    def _gather(self, message: bytes) -> list[bytes]:
+        stem = f"{self._name}/{next(self._rounds)}"
+        if self.rank:
+            self._client.key_value_set_bytes(f"{stem}/{self.rank}", message)
+            return []
+        return [message, *(self._take(f"{stem}/{rank}") for rank in range(1, self.size))]
+
+    def _broadcast(self, message: bytes) -> bytes:
+        stem = f"{self._name}/{next(self._rounds)}"
+        if self.rank:
+            return self._take(f"{stem}/{self.rank}")
+        for rank in range(1, self.size):
+            self._client.key_value_set_bytes(f"{stem}/{rank}", message)
+        return message
+
+
+def of_this_job() -> Ranks:
+    """Every rank must call this at the same point."""
+    torch: Any = sys.modules.get("torch.distributed")
+    if torch and torch.is_available() and torch.is_initialized() and torch.get_world_size() > 1:
+        return _Torch(torch)
+    jax: Any = sys.modules.get("jax._src.distributed")
+    if jax and jax.global_state.client is not None and jax.global_state.num_processes > 1:
+        return _Jax(jax.global_state)
+    return Ranks()
