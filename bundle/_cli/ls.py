@@ -30,9 +30,8 @@ def ls(path: str, as_json: bool, storage_options: Options) -> None:
             return
         _table(infos, with_slices=True)
         output.say(*(f"{key}: {what}, which cannot be read" for key, what in omitted.items()))
-        output.say(
-            f"{output.counted(len(infos), 'tensor')}, {output.counted(elements, 'element')}, {output.size(nbytes)}"
-        )
+        totals = output.counted(len(infos), "tensor"), output.counted(elements, "element"), output.size(nbytes)
+        output.say(", ".join(totals))
 
 
 def described(info: TensorInfo) -> dict[str, Any]:

@@ -28,7 +28,8 @@ class DType:
         if self.from_ml_dtypes:
             import ml_dtypes  # Slow to import, and a listing does not need it.
 
-            return np.dtype(getattr(ml_dtypes, self.name))
+            scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+            return np.dtype(scalar)
         if self.carrier:
             return np.dtype(self.carrier, metadata={_TAG: self.name})
         return np.dtype(object if self.name == "string" else self.name)

@@ -109,7 +109,7 @@ def resolve(region: Region, shape: Shape, key: str) -> tuple[Box, Shape]:
 
 
 def _position(value: Any, size: int, key: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", None):
         raise TypeError(f"tensor {key!r}: a region is made of slices and integers, not {value!r}")
     position = operator.index(value)
     return position + size if position < 0 else position

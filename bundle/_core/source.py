@@ -156,7 +156,7 @@ class Source(Mapping[str, Array]):
         return isinstance(key, str) and self._find(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return self.lookup(key) if key in self else default
 
     def close(self) -> None:
         """Release the files. Arrays that were read stay valid."""

@@ -33,7 +33,8 @@ def origin(named_tuple: Any) -> str:
 
 @lru_cache(maxsize=1024)
 def _stand_in_class(module: str, name: str, fields: tuple[str, ...]) -> Any:
-    cls: Any = namedtuple(name, fields, rename=True)  # type: ignore[misc]  # Refuses all but identifiers.
+    make_class: Any = namedtuple  # It refuses any name that is not an identifier.
+    cls = make_class(name, fields, rename=True)
     cls._origin = module
     cls.__reduce__ = lambda self: (stand_in, (module, name, fields, tuple(self)))
     return cls

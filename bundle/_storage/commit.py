@@ -32,7 +32,7 @@ class FileSet(ABC):
 
     @abstractmethod
     def data_names(self, count: int, attempt: int) -> list[str]:
-        """At least `count` names: the final ones for attempt 0, and other spare ones for each later attempt."""
+        """At least `count` names: the final ones for attempt 0, and new spare ones for each later one."""
 
     def plan(self, count: int) -> list[list[str]]:
         """The names for each step of a commit."""

@@ -24,7 +24,7 @@ def encode(
     restart_interval: int,
     size_limit: float,
 ) -> tuple[bytes, int]:
-    """Encode records from `start` until the block reaches `size_limit`. Also return the next record's number."""
+    """Encode records from `start` up to `size_limit`. Also return the next record's number."""
     records: list[bytes] = []
     restarts: list[int] = []
     size, room, stop = 0, size_limit - 4, start

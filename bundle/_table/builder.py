@@ -53,7 +53,7 @@ def _shared_prefixes(keys: list[bytes]) -> list[int]:
         # Rows are padded with zeros, so a match may run past the end of the shorter, earlier key.
         shared += np.minimum(differs.argmax(axis=1), lengths[:-1]).tolist()
         for at in np.flatnonzero(~differs.any(axis=1)):
-            shared[start + at + 1] = len(os.path.commonprefix(batch[at : at + 2]))
+            shared[start + at + 1] = len(os.path.commonprefix(batch[at : at + 2]))  # noqa: RUF071
     return shared
 
 

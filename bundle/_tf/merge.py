@@ -80,7 +80,8 @@ def plan_merge(sources: Sequence[Location], allow_missing: bool) -> tuple[MergeP
 
 
 def _join_records(prefixes: list[Location]) -> Record:
-    joined, holders = None, {}
+    joined = None
+    holders: dict[trees.Path, Location] = {}
     for prefix in prefixes:
         with BundleReader(prefix) as reader:
             root = (reader._record() or Record({})).root

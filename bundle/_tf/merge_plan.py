@@ -114,8 +114,8 @@ class MergePlan:
         form = entries.parse_form(entry.dtype, entry.shape)
         if form is not sliced.form and form != sliced.form:
             raise SliceError(
-                f"tensor {decode_key(key)!r} is {sliced.form.dtype.name} {sliced.form.info.shape} in {first.prefix}, "
-                f"but {form.dtype.name} {form.info.shape} in {source.prefix}"
+                f"tensor {decode_key(key)!r} is {sliced.form.dtype.name} {sliced.form.info.shape} "
+                f"in {first.prefix}, but {form.dtype.name} {form.info.shape} in {source.prefix}"
             )
         for data in entry.slices:
             sliced.slices.setdefault(data, source)
@@ -142,8 +142,9 @@ class MergePlan:
                 else f": {ours.dtype_name} {ours.shape} and {theirs.dtype_name} {theirs.shape}"
             )
             error = SliceError if key.startswith(b"\0") else BundleError
+            holders = f"{self._holders[key].prefix} and {source.prefix}"
             raise error(
-                f"{self._subject(key, parsed)} differs between {self._holders[key].prefix} and {source.prefix}{forms}"
+                f"{self._subject(key, parsed)} differs between {holders}{forms}"
             )
 
     @staticmethod

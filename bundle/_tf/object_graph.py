@@ -102,7 +102,8 @@ def restorable(source: Source) -> Source:
         return source  # Not ours to judge in a plain copy.
     if graph is None:
         return source
-    tensors, renames = keys_by_attribute(graph, source._tensor_keys()), {}
+    tensors = keys_by_attribute(graph, source._tensor_keys())
+    renames: dict[str, str] = {}
     for attribute in (attribute for node in graph.nodes for attribute in node.attributes):
         prefix, ending = attribute.checkpoint_key, ATTRIBUTES + escape(attribute.name)
         if not prefix.endswith(ending) if attribute.name == VARIABLE else ATTRIBUTES not in prefix:
@@ -110,8 +111,8 @@ def restorable(source: Source) -> Source:
     if not renames:
         return source
     notify(
-        f"{len(renames)} keys keep an ending such as {ATTRIBUTES + VARIABLE}, which TensorFlow needs to restore "
-        f"them; exclude {OBJECT_GRAPH_KEY} to drop the graph and the endings"
+        f"{len(renames)} keys keep an ending such as {ATTRIBUTES + VARIABLE}, which TensorFlow needs to "
+        f"restore them; exclude {OBJECT_GRAPH_KEY} to drop the graph and the endings"
     )
     return edited(source, {key: renames.get(key, key) for key in source._tensor_keys()})
 

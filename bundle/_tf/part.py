@@ -119,7 +119,8 @@ class Part:
         sliced = self._sliced.get(name) or _Sliced(dtype, shape)
         if (sliced.dtype, sliced.shape) != (dtype, shape):
             raise SliceError(
-                f"tensor {key!r}: earlier slices made it {sliced.dtype.name} {sliced.shape}, not {dtype.name} {shape}"
+                f"tensor {key!r}: earlier slices made it {sliced.dtype.name} {sliced.shape}, "
+                f"not {dtype.name} {shape}"
             )
         if met := sliced.tiling.meeting(box):
             earlier = region.describe(sliced.tiling.boxes[met[0][0]])

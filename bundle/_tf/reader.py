@@ -204,7 +204,8 @@ class BundleReader(StoredSource):
         data = memory[piece.offset : piece.offset + piece.size]
         if self._crc:
             self._fetcher.expect(piece, self._crc.update(data, 0))
-        return np.frombuffer(data, piece.dtype.numpy).reshape(piece.shape)[region.index(box, piece.box)]
+        values: Array = np.frombuffer(data, piece.dtype.numpy).reshape(piece.shape)
+        return np.asarray(values[region.index(box, piece.box)])
 
     def _tensor_keys(self) -> list[str]:
         return [key for key in self._list() if key != RECORD_KEY]

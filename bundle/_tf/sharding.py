@@ -61,8 +61,8 @@ def plan_shards(source: Source, limit: int | None, split_any_dtype: bool) -> lis
             used += item.nbytes
     if kept_whole:
         notify(
-            f"kept whole, above the shard size, because TensorFlow could not join their slices: {some(kept_whole)}; "
-            "split_any_dtype (--split-any-dtype) splits them"
+            f"kept whole, above the shard size, because TensorFlow could not join their slices: "
+            f"{some(kept_whole)}; split_any_dtype (--split-any-dtype) splits them"
         )
     return shards
 

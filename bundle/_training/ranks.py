@@ -27,7 +27,7 @@ class Ranks:
     size = 1
 
     def consult(self, report: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
-        """Every rank reports, rank 0 decides, and all get the decision. A failure anywhere raises everywhere."""
+        """Every rank reports, rank 0 decides, and all get the decision. Any failure raises everywhere."""
         return decide([report()])
 
 

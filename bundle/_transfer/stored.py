@@ -209,7 +209,7 @@ class _Cursor:
         if self._encoded:
             decoded = source._decode(piece) if self._decoded is None else self._decoded
             self._decoded = None if is_last else decoded
-            return decoded[region.index(part, piece.box)]
+            return np.asarray(decoded[region.index(part, piece.box)])
         fetcher, values = source._fetcher, np.empty(region.shape_of(part), piece.dtype.numpy)
         self._crc = fetcher.read_into(piece, start * piece.dtype.itemsize, as_bytes(values), self._crc)
         if is_last and fetcher.crc and piece.crc is not None:

@@ -89,7 +89,7 @@ class _Average(Rekeyed):
 
     def _mean(self, dtype: DType, arrays: Iterable[Array]) -> Array:
         """Takes one input's array at a time, so memory does not grow with the number of inputs."""
-        total = None
+        total: Array | None = None
         with np.errstate(all="ignore"):
             for array, (_, share) in zip(arrays, self._terms, strict=True):
                 if total is None:

@@ -52,7 +52,7 @@ class _Cast(Rekeyed):
             elements -= chunk.size
             if overflows and not elements:
                 notify(
-                    f"tensor {key!r}: {overflows} values overflow {self._dtype.name}, and become {self._beyond}"
+                    f"tensor {key!r}: {overflows} values overflow {self._dtype.name} to {self._beyond}"
                 )
             yield result
 

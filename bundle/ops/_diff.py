@@ -45,7 +45,7 @@ class Diff:
 
 
 def diff(a: Input, b: Input, *, atol: float = 0.0, rtol: float = 0.0) -> Diff:
-    """Compare two checkpoints. Elements agree if `|a - b| <= atol + rtol * max(|a|, |b|)`, or both are NaN."""
+    """Compare two checkpoints. Values agree if `|a - b| <= atol + rtol * max(|a|, |b|)`, or both are NaN."""
     if not (atol >= 0 and rtol >= 0):
         raise ValueError(f"atol and rtol must not be negative: {atol}, {rtol}")
     first, second = as_source(a), as_source(b)

@@ -34,9 +34,10 @@ def verify(source: Input, *, executor: "Executor | None" = None) -> Verification
     except CorruptError as error:
         return Verification(problems=[str(error)])
     keys, problems = source._salvage()
-    sizes = sizes_of(source, keys)
+    sizes = _sizes_of(source, keys)
     batches: list[list[str]] = []
-    totals, room = [], task_size(sum(sizes))
+    totals: list[int] = []
+    room = task_size(sum(sizes))
     for key, size in zip(keys, sizes, strict=True):
         if not totals or totals[-1] >= room:
             batches.append([])
@@ -60,7 +61,7 @@ def verify(source: Input, *, executor: "Executor | None" = None) -> Verification
     return Verification(len(keys), sum(sizes), bad, problems, notes)
 
 
-def sizes_of(source: Source, keys: Sequence[str]) -> list[int]:
+def _sizes_of(source: Source, keys: Sequence[str]) -> list[int]:
     """0 for a tensor whose entry cannot be read."""
     sizes = []
     for key in keys:

@@ -1,6 +1,6 @@
 """NumPy arrays and scalars inside a pickle, as in a saved random state or a best loss."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -43,8 +43,6 @@ def parse(call: Call) -> Array | None:
                 and order in ("<", ">", "|")
                 and region.is_valid_shape(shape)
             ):
-                array = np.frombuffer(data, order + code).reshape(
-                    shape, order="F" if fortran is True else "C"
-                )
-                return dtypes.stored_form(array)
+                values, sizes = np.frombuffer(data, order + code), cast("list[int]", shape)
+                return dtypes.stored_form(values.reshape(sizes, order="F" if fortran is True else "C"))
     return None

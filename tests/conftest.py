@@ -1,0 +1,55 @@
+import os
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+from bundle._cli import command
+from tests.support import oracles, servers
+
+os.environ.update(
+    TF_CPP_MIN_LOG_LEVEL="3", JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true", GLOO_SOCKET_IFNAME="lo"
+)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tf():
+    return oracles.need("tensorflow")
+
+
+@pytest.fixture(scope="session")
+def torch():
+    return oracles.need("torch")
+
+
+@pytest.fixture(scope="session")
+def jax():
+    return oracles.need("jax")
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    oracles.need("s3fs")
+    with servers.seaweed(oracles.need_program("weed"), tmp_path_factory.mktemp("seaweed")) as server:
+        yield server
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty working directory."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments, exits=0):
+        result = CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == exits, result.output
+        return result
+
+    return run

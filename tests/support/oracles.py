@@ -1,0 +1,35 @@
+"""What the tests compare against. A user may lack it; CI may not."""
+
+import importlib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+CORPUS = ROOT.parent / "shared" / "corpus"
+REQUIRED = bool(os.environ.get("TENSORBUNDLE_REQUIRE_ORACLES"))
+
+
+def absent(what):
+    (pytest.fail if REQUIRED else pytest.skip)(f"needs {what}")
+
+
+def need(module):
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        absent(module)
+
+
+def need_program(name):
+    return shutil.which(name) or absent(name)
+
+
+def corpus_cases(kind):
+    return sorted(path.parent.name for path in (CORPUS / kind).glob("*/expected.json")) or [None]
+
+
+def corpus_case(kind, name):
+    return CORPUS / kind / name if name else absent(CORPUS)
