@@ -2,10 +2,10 @@
 
 import io
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint import metadata as meta
@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from bundle._api import opening
 from bundle._core import dtypes
 from bundle._core.errors import OverwrittenError, UnsupportedError
+from bundle._core.region import Box
 from bundle._core.source import Source
 from bundle._frameworks import adapter, convert
 from bundle._frameworks.for_torch import torch_dtype
@@ -85,7 +86,9 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
                     for key, tensor in tensors.items():
                         part.add(key, tensor)
                 else:
-                    _add_chunk(part, item.index.fqn, item.tensor_data, planner.resolve_data(item))
+                    shape, chunk = tuple(item.tensor_data.size), item.tensor_data.chunk
+                    if math.prod(chunk.sizes) or not math.prod(shape):  # An empty shard may start past the end.
+                        part.add_box(item.index.fqn, shape, _box(chunk.offsets, chunk.sizes), planner.resolve_data(item))
         return _done([WriteResult(meta.MetadataIndex(""), 0, (prefix.path, record.encode(Record(values))))])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
@@ -101,15 +104,8 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
             commit_parts(staging, [Location(self._prefix.storage, path) for path, _ in written], Record(root))
 
 
-def _add_chunk(part: Part, key: str, data: Any, tensor: Any) -> None:
-    shape = tuple(data.size)
-    if math.prod(shape):
-        box = tuple(
-            (start, start + size) for start, size in zip(data.chunk.offsets, data.chunk.sizes, strict=True)
-        )
-        part.add_box(key, shape, box, tensor)
-    else:  # An empty slice stores nothing, so each rank writes the whole; the commit keeps one.
-        part.add(key, tensor.new_empty(shape))
+def _box(starts: Iterable[int], sizes: Iterable[int]) -> Box:
+    return tuple((start, start + size) for start, size in zip(starts, sizes, strict=True))
 
 
 class StorageReader(dcp.StorageReader):  # type: ignore[misc]
@@ -178,9 +174,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         return convert(self._source[leaf.key], leaf.kind) if isinstance(leaf, Leaf) else value
 
     def _fill(self, target: Any, stored: Any, item: Any) -> None:
-        box = tuple(
-            (start, start + size) for start, size in zip(item.storage_offsets, item.lengths, strict=True)
-        )
+        box = _box(item.storage_offsets, item.lengths)
 
         def read(_: Any, out: dtypes.Array | None) -> dtypes.Array:
             return self._source._read(stored.leaf.key, box, out)
@@ -188,7 +182,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         if target.dtype == stored.dtype:
             adapter("torch").fill(target, read)
         else:  # torch's own reader converts too.
-            target.copy_(convert(np.asarray(read(box, None)), "torch"))
+            target.copy_(convert(read(box, None), "torch"))
 
 
 def _describe(value: Any) -> Any:

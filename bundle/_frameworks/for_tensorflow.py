@@ -25,8 +25,8 @@ class _TensorFlow(Adapter):
 
     def to_numpy(self, tensor: Any) -> Array:
         dtype, tensor = self.describe(tensor)[0], tf.convert_to_tensor(tensor)
-        if dtype is dtypes.STRING:
-            return np.array(tensor.numpy(), object)
+        if dtype is dtypes.STRING or dtype.from_ml_dtypes:  # These have no buffer to share.
+            return np.asarray(tensor.numpy(), dtype.numpy)
         return np.asarray(tensor).view(dtype.numpy)
 
     def from_numpy(self, array: Array, detail: str) -> Any:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from bundle._core import dtypes, region
 from bundle._core.checksum import CRC32C, mask
 from bundle._core.dtypes import Array, DType
@@ -42,6 +44,7 @@ class Part:
         self._alignment = alignment
         self._entries: dict[bytes, bytes] = {}
         self._sliced: dict[bytes, _Sliced] = {}
+        self._empty: dict[str, tuple[DType, Shape]] = {}
 
     def add(self, key: str, tensor: Any) -> None:
         name = self._new_name(key)
@@ -59,6 +62,11 @@ class Part:
             raise SliceError(
                 f"tensor {key!r}: the slice {region.describe(box)} needs shape {expected}, not {array.shape}"
             )
+        if 0 in shape:  # No slice of it would store anything, so the first one stores it whole.
+            if self._empty.get(key) != (dtype, shape):
+                self.add(key, np.empty(shape, dtype.numpy))
+                self._empty[key] = dtype, shape
+            return
         axes = zip(region.terms(part, len(shape), key), box, strict=True)
         extents = tuple(WHOLE_AXIS if term == slice(None) else (a, b - a) for term, (a, b) in axes)
         if name := self._claim(key, dtype, shape, box, extents):

@@ -176,11 +176,7 @@ class BundleReader(StoredSource):
             raise self._fetcher.damaged(piece, str(error)) from None
         if self._crc:
             self._fetcher.expect(piece, crc)
-        return (
-            np.fromiter(elements, object, len(elements))
-            .astype(piece.dtype.numpy, copy=False)
-            .reshape(piece.shape)
-        )
+        return np.array(elements, piece.dtype.numpy).reshape(piece.shape)
 
     def _read(self, key: str, box: Box, out: Array | None) -> Array:
         if not self._mmap or out is not None:

@@ -23,7 +23,7 @@ def to_tf(tf, array):
 
 def from_tf(tensor):
     name = tensor.dtype.name
-    return np.array(tensor.numpy(), object) if name == "string" else np.asarray(tensor).view(dtypes.BY_NAME[name].numpy)
+    return np.array(tensor.numpy(), object) if name == "string" else np.asarray(tensor.numpy()).view(dtypes.BY_NAME[name].numpy)
 
 
 def spec(shape, region):
