@@ -53,8 +53,11 @@ def write_safetensors(
             _write_file(file, source, shards[0], metadata | state)
         with suppress(OSError), locked(target):
             if target.exists() and files.index.exists():
-                files.index.remove()
-                files.tidy(durable)
+                for name in files.present():
+                    (target.folder / name).remove()
+                if durable:
+                    target.storage.sync_folder(target.folder.path)
+                files.index.remove()  # Last, as it is the only sign that those shards were this checkpoint's.
         return
     sweep(target.folder, only=target.name)
     with Staging(target, durable) as staging:

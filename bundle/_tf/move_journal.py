@@ -63,6 +63,8 @@ def finish(dest: Location, removals: Removals, durable: bool) -> None:
             with locked(prefix):
                 if (prefix + ".index").version() in (None, version):  # Not if it has been saved anew.
                     BundleFiles(prefix).remove(durable)
+            if durable:  # Or a power loss could bring the input back, and not the journal.
+                prefix.storage.sync_folder(prefix.folder.path)
     _journal(dest).remove()
 
 

@@ -41,7 +41,7 @@ class Save:
 
 class Merge(Save):
     def __init__(self, before, move, inputs=("d/p0", "e/p1")):
-        super().__init__(before, None)
+        super().__init__(before, ONE)
         self.move, self.inputs = move, inputs
 
     def prepare(self, storage):
@@ -118,6 +118,8 @@ def check_and_recover(scenario, storage, before, after):
         scenario.run(storage)
     assert held(storage, scenario.target) == new
     if not storage.is_store:  # A store has no locks, so its debris is cleared only by age.
+        for later in (storage, after := Simulated(after.image())):
+            bundle.save(later / scenario.target, OLD, **scenario.after)
         assert set(storage.files) == set(after.files)
 
 

@@ -5,6 +5,7 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
+from bundle._core.errors import OverwrittenError
 from bundle._storage import Location, ReadFile, Storage, WriteFile
 
 _serial = itertools.count()
@@ -25,6 +26,8 @@ class _Reading(ReadFile):
 
     def _fill(self, offset, buffer):
         self._storage.tick("read")
+        if self._storage.is_store and self._storage.files.get(self.name) is not self._inode:
+            raise OverwrittenError.at(self.name)
         data = self._inode.data[offset : offset + len(buffer)]
         buffer[: len(data)] = data
         return len(data)
