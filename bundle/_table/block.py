@@ -27,7 +27,7 @@ def encode(
     """Encode records from `start` up to `size_limit`. Also return the next record's number."""
     records: list[bytes] = []
     restarts: list[int] = []
-    size, room, stop = 0, size_limit - 4, start
+    size, room, stop = 0, max(size_limit - 4, 1), start
     while stop < len(keys) and size < room:
         key, value, common = keys[stop], values[stop], shared[stop]
         if not (stop - start) % restart_interval:

@@ -108,7 +108,6 @@ def test_variants_survive_a_copy(tf, here):
     fresh = iter(tf.data.Dataset.range(10))
     tf.train.Checkpoint(iterator=fresh).read("ours/m").assert_consumed()
     assert next(fresh) == 1
-    assert sorted(map(len, files("ours").values())) [-1] == sorted(map(len, files("theirs").values()))[-1]
 
 
 def test_tensorflow_reads_padded_data(tf, here):

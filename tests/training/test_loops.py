@@ -1,0 +1,73 @@
+"""Real training loops, alone and on several ranks."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bundle
+from tests.support.oracles import need
+from tests.support.samples import assert_same, flip, python, start_python
+from tests.support.servers import LOOPBACK, free_ports
+
+LOOPS = Path(__file__).with_name("loops.py")
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_loop_killed_mid_save_ends_bit_identical(here, framework):
+    need("optax" if framework == "jax" else framework)
+    python(LOOPS, f"{framework}_alone", "straight", "never")
+    python(LOOPS, f"{framework}_alone", "broken", 5, exits=-signal.SIGKILL)
+    assert any(name.startswith(".ckpt-5") for name in os.listdir("broken"))
+    assert python(LOOPS, f"{framework}_alone", "broken", "never").stdout == "resumed 4\n"
+    assert_same(bundle.load("broken/ckpt-8", framework="numpy"), bundle.load("straight/ckpt-8", framework="numpy"))
+    assert sorted(os.listdir("broken")) == sorted(os.listdir("straight"))
+
+
+def torchrun(ranks, *arguments, exits=0):
+    rendezvous = f"--master-addr={LOOPBACK}", f"--master-port={free_ports(1)[0]}", f"--local-addr={LOOPBACK}"
+    return python("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, LOOPS, *arguments, exits=exits)
+
+
+def test_fsdp_saves_on_two_ranks_and_resumes_on_three(torch, here):
+    assert "SIGKILL" in torchrun(2, "fsdp", here, "save", exits=1).stderr
+    assert bundle.CheckpointManager("steps").steps() == [1, 2]
+    saved = torch.load("saved.pt")
+    for name, key in (("sync", "model.0.weight"), ("async", "model.0.weight"), ("steps", "model/0.weight")):
+        assert_same(bundle.load(name), saved)
+        with bundle.open(name) as source:
+            assert source.info(key).slices == (np.s_[0:4, :], np.s_[4:7, :]) and not source.info("replicated").slices
+    stored = sum(path.stat().st_size for path in here.glob("sync.data*"))
+    assert stored == sum(bundle.open("sync").info(key).nbytes for key in bundle.open("sync"))
+    script = "import sys; sys.modules['torch'] = None; import bundle; print(bundle.load('sync')['columns'].sum())"
+    assert python("-c", script).stdout == "190.0\n"
+
+    flip("steps/ckpt-2.data-00001-of-00003", 0)
+    assert torchrun(3, "fsdp", here, "load").stdout == "resumed 1\n" * 3
+    for name in ("sync", "async", "steps"):
+        assert_same(torch.load(f"loaded-{name}.pt"), saved)
+        torch.testing.assert_close(torch.load(f"next-{name}.pt"), torch.load("next.pt"))
+
+
+def test_jax_saves_on_two_processes_and_resumes_on_three(jax, here):
+    def start(action, size):
+        (port,) = free_ports(1)
+        return [start_python(LOOPS, "jax_ranks", "d", action, port, size, rank) for rank in range(size)]
+
+    leader, other = start("save", 2)
+    with leader, other:
+        try:
+            assert other.wait(300) == -signal.SIGKILL
+        finally:
+            leader.kill()
+            other.kill()
+    with bundle.open("d") as source:
+        assert source.info("w").slices == (np.s_[0:3, :], np.s_[3:6, :]) and source["w"][0, 0] == 2
+    ranks = start("load", 3)
+    try:
+        assert [rank.communicate(timeout=300)[0].splitlines()[-1] for rank in ranks] == ["resumed 2"] * 3
+    finally:
+        for rank in ranks:
+            rank.kill()
