@@ -1,5 +1,6 @@
 import click
 
+from bundle._api.formats import format_of
 from bundle._cli import options, output
 from bundle._cli.writing import refuse_existing
 from bundle._storage import Options, resolve
@@ -26,6 +27,8 @@ def merge(
 ) -> None:
     """Join workers' bundles into one, linking their data files."""
     target, sources = resolve(dest, storage_options), [resolve(path, storage_options) for path in inputs]
+    if format_of(target) != "bundle":
+        raise ValueError(f"merge writes a bundle; convert it afterwards to get {dest}")
     is_resuming = move and move_journal.interrupted(target, sources) is not None
     refuse_existing(target, force or is_resuming)
     if dry_run and is_resuming:

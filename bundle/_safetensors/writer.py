@@ -52,12 +52,7 @@ def write_safetensors(
         with replacing(target, durable) as file:
             _write_file(file, source, shards[0], metadata | state)
         with suppress(OSError), locked(target):
-            if target.exists() and files.index.exists():
-                for name in files.present():
-                    (target.folder / name).remove()
-                if durable:
-                    target.storage.sync_folder(target.folder.path)
-                files.index.remove()  # Last, as it is the only sign that those shards were this checkpoint's.
+            _drop_hidden_shards(target, files, durable)
         return
     sweep(target.folder, only=target.name)
     with Staging(target, durable) as staging:
@@ -73,9 +68,22 @@ def write_safetensors(
             return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()
 
         with locked(target):
-            commit(staging, files, data, make_index)
-            target.remove()
-            staging.sync()
+            try:
+                commit(staging, files, data, make_index)
+                target.remove()
+                staging.sync()
+            finally:
+                with suppress(OSError):
+                    _drop_hidden_shards(target, files, durable)
+
+
+def _drop_hidden_shards(single: Location, files: ShardFiles, durable: bool) -> None:
+    if single.exists() and files.index.exists():
+        for name in files.present():
+            (single.folder / name).remove()
+        if durable:
+            single.storage.sync_folder(single.folder.path)
+        files.index.remove()  # Last, as it is the only sign that those shards were this checkpoint's.
 
 
 def _write_file(file: WriteFile, source: Source, keys: Sequence[str], metadata: dict[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 from bundle._state import tree as trees
@@ -61,16 +62,21 @@ def _containers(root: Any, path: Path) -> list[Any]:
 def _follow(path: Path, label: str, separator: str) -> tuple[Path, int, int]:
     """The path that `label` spells, and how many of the old steps it keeps at its start and end.
 
-    Kept steps keep their type, and any separator inside them.
+    Kept steps keep their type, and any separator inside them. At an unchanged depth, all count as kept.
     """
     steps, head, tail = label.split(separator), 0, 0
     while head < len(path) and steps[: len(old := str(path[head]).split(separator))] == old:
         steps, head = steps[len(old) :], head + 1
     while head + tail < len(path) and steps[-len(old := str(path[-1 - tail]).split(separator)) :] == old:
         steps, tail = steps[: -len(old)], tail + 1
-    was_numbered = any(type(step) is int for step in path[head : len(path) - tail])
+    replaced = path[head : len(path) - tail]
+    widths = [str(step).count(separator) + 1 for step in replaced]
+    if sum(widths) == len(steps):
+        steps = [separator.join(steps[a:b]) for a, b in pairwise([0, *accumulate(widths)])]
+    was_numbered = any(type(step) is int for step in replaced)
     middle = [int(step) if was_numbered and step.isdecimal() else step for step in steps]
-    return (*path[:head], *middle, *path[len(path) - tail :]), head, tail
+    new_path = (*path[:head], *middle, *path[len(path) - tail :])
+    return new_path, len(path) if len(new_path) == len(path) else head, tail
 
 
 def _build(node: Any) -> Any:

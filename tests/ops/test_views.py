@@ -35,7 +35,8 @@ def test_average_equals_numpy_whatever_the_slicing(seed, name, mode):
         save_sliced(storage / str(number), tensors, rng)
     stack = np.stack([tensors["w"] for tensors in inputs]).astype(complex if name == "complex64" else float)
     options = {"mean": {}, "weights": {"weights": 2.0 ** rng.integers(0, 3, count)}, "ema": {"ema": 0.75}}[mode]
-    mean = np.average(stack, 0, options.get("weights"))
+    weights = options.get("weights", np.ones(count))
+    mean = sum(weight * array for weight, array in zip(weights, stack, strict=True)) / weights.sum()
     if mode == "ema":
         mean = stack[0]
         for later in stack[1:]:

@@ -74,7 +74,7 @@ def test_random_states(here):
     assert [generator.random() for generator in (python, legacy, modern)] == expected
 
 
-@pytest.mark.parametrize("value", [{1, 2}, object(), len, {1.5: 0}, np.array([None]), np.datetime64(0, "s")], ids=repr)
+@pytest.mark.parametrize("value", [{1, 2}, object(), len, {1.5: 0}, np.array([None]), np.datetime64(0, "s")])
 def test_anything_else_is_refused_with_its_path(here, value):
     with pytest.raises(TypeError, match=r"\['a'\]\[1\]|'a/1'"):
         bundle.save("m", {"a": [0, value]})

@@ -120,7 +120,8 @@ def check_and_recover(scenario, storage, before, after):
     if not storage.is_store:  # A store has no locks, so its debris is cleared only by age.
         for later in (storage, after := Simulated(after.image())):
             bundle.save(later / scenario.target, OLD, **scenario.after)
-        assert set(storage.files) == set(after.files)
+        # An input's empty lock file stays if its own removal is the call that fails.
+        assert {path for path in storage.files if "/.p" not in path} == set(after.files)
 
 
 @every_kind

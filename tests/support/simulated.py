@@ -18,6 +18,16 @@ class _Inode:
     number: int = field(default_factory=lambda: next(_serial))
 
 
+class _Content(bytes):
+    """A file's bytes in an image. Its inode's number survives a crash too."""
+
+    @classmethod
+    def of(cls, data, inode):
+        content = cls(data)
+        content.number = inode.number
+        return content
+
+
 class _Reading(ReadFile):
     def __init__(self, storage, path):
         self._storage, self._inode, self.name = storage, storage.files[path], path
@@ -61,7 +71,10 @@ class Simulated(Storage):
 
     def __init__(self, image=None, kind="links"):
         self.kind, self.is_store = kind, kind == "store"
-        self.files = {path: _Inode(bytearray(data), data) for path, data in (image or {}).items()}
+        self.files = {
+            path: _Inode(bytearray(data), data, getattr(data, "number", next(_serial)))
+            for path, data in (image or {}).items()
+        }
         self.on_call = lambda name: None
         self._durable, self._pending, self._locks = dict(self.files), [], set()
 
@@ -81,7 +94,7 @@ class Simulated(Storage):
 
     def image(self):
         """What a kill leaves."""
-        return {path: bytes(inode.data) for path, inode in self.files.items()}
+        return {path: _Content.of(inode.data, inode) for path, inode in self.files.items()}
 
     def crash_images(self):
         """What a power loss may leave: any of the unsynced changes of names, and no unsynced data."""
@@ -96,7 +109,7 @@ class Simulated(Storage):
             names = dict(self._durable)
             for change in itertools.compress(self._pending, kept):
                 _apply(names, change)
-            yield {path: inode.synced for path, inode in names.items()}
+            yield {path: _Content.of(inode.synced, inode) for path, inode in names.items()}
 
     def _existing(self, path):
         if path not in self.files:
