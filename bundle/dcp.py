@@ -29,7 +29,7 @@ from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.staging import Staging
 from bundle._tf.index import stage
 from bundle._tf.merge import commit_parts
-from bundle._tf.part import Part, staged_part
+from bundle._tf.part import staged_part
 
 __all__ = ["StorageReader", "StorageWriter"]
 
@@ -87,8 +87,15 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
                         part.add(key, tensor)
                 else:
                     shape, chunk = tuple(item.tensor_data.size), item.tensor_data.chunk
-                    if math.prod(chunk.sizes) or not math.prod(shape):  # An empty shard may start past the end.
-                        part.add_box(item.index.fqn, shape, _box(chunk.offsets, chunk.sizes), planner.resolve_data(item))
+                    if math.prod(chunk.sizes) or not math.prod(
+                        shape
+                    ):  # An empty shard may start past the end.
+                        part.add_box(
+                            item.index.fqn,
+                            shape,
+                            _box(chunk.offsets, chunk.sizes),
+                            planner.resolve_data(item),
+                        )
         return _done([WriteResult(meta.MetadataIndex(""), 0, (prefix.path, record.encode(Record(values))))])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:

@@ -15,7 +15,9 @@ def digest(array):
     return hashlib.sha256(array.tobytes()).hexdigest()
 
 
-@pytest.mark.parametrize(("kind", "name"), [(k, name) for k in ("tensorflow", "pytorch") for name in corpus_cases(k)])
+@pytest.mark.parametrize(
+    ("kind", "name"), [(k, name) for k in ("tensorflow", "pytorch") for name in corpus_cases(k)]
+)
 def test_a_case_reads_as_its_framework_read_it(kind, name, tmp_path):
     folder = corpus_case(kind, name)
     expected = json.loads((folder / "expected.json").read_text())

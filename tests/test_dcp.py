@@ -19,7 +19,12 @@ def dcp(torch):
 def test_values_of_every_kind(torch, dcp, here):
     def state(n):
         rng = ("MT", np.full(3, n), torch.full((2,), n))
-        return {"w": [torch.full((2, 3), n).bfloat16().T, {"n": n}], "rng": rng, "betas": (0.9, n), "ids": [n, None]}
+        return {
+            "w": [torch.full((2, 3), n).bfloat16().T, {"n": n}],
+            "rng": rng,
+            "betas": (0.9, n),
+            "ids": [n, None],
+        }
 
     dcp.save(state(1), storage_writer=bundle.dcp.StorageWriter("m"))
     assert_same(bundle.load("m"), state(1))

@@ -30,7 +30,11 @@ def ls(path: str, as_json: bool, storage_options: Options) -> None:
             return
         _table(infos, with_slices=True)
         output.say(*(f"{key}: {what}, which cannot be read" for key, what in omitted.items()))
-        totals = output.counted(len(infos), "tensor"), output.counted(elements, "element"), output.size(nbytes)
+        totals = (
+            output.counted(len(infos), "tensor"),
+            output.counted(elements, "element"),
+            output.size(nbytes),
+        )
         output.say(", ".join(totals))
 
 

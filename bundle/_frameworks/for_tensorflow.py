@@ -31,10 +31,8 @@ class _TensorFlow(Adapter):
 
     def from_numpy(self, array: Array, detail: str) -> Any:
         dtype = dtypes.from_numpy(array.dtype)
-        if (
-            dtype.name == "variant"
-            or (not hasattr(tf.dtypes, dtype.name)
-            and not hasattr(tf.dtypes.experimental, dtype.name))
+        if dtype.name == "variant" or (
+            not hasattr(tf.dtypes, dtype.name) and not hasattr(tf.dtypes.experimental, dtype.name)
         ):
             return array
         if dtype.carrier:

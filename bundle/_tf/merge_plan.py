@@ -143,9 +143,7 @@ class MergePlan:
             )
             error = SliceError if key.startswith(b"\0") else BundleError
             holders = f"{self._holders[key].prefix} and {source.prefix}"
-            raise error(
-                f"{self._subject(key, parsed)} differs between {holders}{forms}"
-            )
+            raise error(f"{self._subject(key, parsed)} differs between {holders}{forms}")
 
     @staticmethod
     def _subject(key: bytes, parsed: dict[bytes, pb.Entry]) -> str:

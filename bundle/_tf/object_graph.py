@@ -187,7 +187,7 @@ def with_object_graph(source: Source) -> Source:
     if all(child.local_name != "save_counter" for child in graph.nodes[0].children):
         # `Checkpoint.restore` adds this variable itself, and `assert_consumed` wants a node for it.
         graph.nodes[0].children.add(node_id=len(graph.nodes), local_name="save_counter")
-        graph.nodes.add()
+        graph.nodes.add(has_checkpoint_values=pb.Flag(value=True))
     origins = {new: old for old, new in keys.items()}
     if len(origins) < len(keys):
         raise ValueError("an object graph cannot tell apart two keys that print alike, such as 1 and '1'")

@@ -51,9 +51,7 @@ class _Cast(Rekeyed):
                 overflows += int(np.count_nonzero(lost & np.isfinite(chunk))) if lost.any() else 0
             elements -= chunk.size
             if overflows and not elements:
-                notify(
-                    f"tensor {key!r}: {overflows} values overflow {self._dtype.name} to {self._beyond}"
-                )
+                notify(f"tensor {key!r}: {overflows} values overflow {self._dtype.name} to {self._beyond}")
             yield result
 
     @property

@@ -88,7 +88,8 @@ def _compare(first: Source, second: Source, key: str, atol: float, rtol: float) 
         if is_opaque:
             differing += int(np.count_nonzero(x != y))
         elif x.dtype != y.dtype or x.tobytes() != y.tobytes():
-            count, figures = _measure(x.astype(wide), y.astype(wide), atol, rtol)
+            with np.errstate(all="ignore"):
+                count, figures = _measure(x.astype(wide), y.astype(wide), atol, rtol)
             differing, largest = differing + count, np.maximum(largest, figures)
         advance(a.nbytes * x.size // max(1, math.prod(a.shape)))
     return TensorDiff(a, b, differing) if is_opaque else TensorDiff(a, b, differing, *map(float, largest))
@@ -97,10 +98,9 @@ def _compare(first: Source, second: Source, key: str, atol: float, rtol: float) 
 def _measure(x: Array, y: Array, atol: float, rtol: float) -> tuple[int, tuple[float, float]]:
     unequal = (x != y) & ~(np.isnan(x) & np.isnan(y))
     x, y = x[unequal], y[unequal]
-    with np.errstate(all="ignore"):
-        distance, scale = abs(x - y), np.maximum(abs(x), abs(y))
-        close = np.isfinite(distance) & (distance <= atol + rtol * scale)
-        relative = np.where(np.isinf(distance), np.inf, distance / scale)
+    distance, scale = abs(x - y), np.maximum(abs(x), abs(y))
+    close = np.isfinite(distance) & (distance <= atol + rtol * scale)
+    relative = np.where(np.isinf(distance), np.inf, distance / scale)
     return len(x) - int(np.count_nonzero(close)), (
         float(distance.max(initial=0)),
         float(relative.max(initial=0)),

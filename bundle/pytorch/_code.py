@@ -7,10 +7,9 @@ from bundle._core.errors import UnsupportedError
 from bundle._state import tree as trees
 from bundle._storage import Options
 from bundle.pytorch._reader import parse_record
-from bundle.pytorch._records import DATA_ALLOWANCE
 from bundle.pytorch._signatures import ArgumentDef, methods_in
 from bundle.pytorch._stream_reader import PathOrFile, open_file
-from bundle.pytorch._unpickle import Call
+from bundle.pytorch._unpickle import Call, Parsed
 from bundle.pytorch._values import Unpacker
 from bundle.pytorch._views import View, read_view
 from bundle.pytorch._zip_reader import Archive
@@ -51,11 +50,14 @@ def methods(path: PathOrFile, *, storage_options: Options = None) -> dict[str, C
         raise UnsupportedError(f"{archive.file.name} is not a TorchScript file, so it holds no code")
     found: dict[str, Code] = {}
     try:
+        values = _unpacked(archive, parse_record(archive, "constants.pkl"), "constants/")
+        constants = {f"CONSTANTS.c{number}": value for number, value in enumerate(values)}
         for record in archive.records.values():
             if record.name.startswith("code/") and record.name.endswith(".py"):
                 module = record.name.removeprefix("code/").removesuffix(".py").replace("/", ".")
-                for name, *signature in methods_in(archive.read(record).decode()):
-                    found[f"{module}.{name}"] = Code(f"{module}.{name}", *signature)  # type: ignore[arg-type]
+                for defined in methods_in(archive.read(record).decode(), constants):
+                    name = f"{module}.{defined.name}"
+                    found[name] = Code(*defined._replace(name=name))
         for method in _bytecode(archive):
             match method:
                 case (str(name), tuple(table), *_) if name in found:
@@ -73,14 +75,21 @@ def methods(path: PathOrFile, *, storage_options: Options = None) -> dict[str, C
 def _bytecode(archive: Archive) -> Any:
     if archive.find("bytecode.pkl") is None:
         return ()
-    parsed, unpacker = parse_record(archive, "bytecode.pkl"), Unpacker(".")
+    parsed = parse_record(archive, "bytecode.pkl")
     if not (isinstance(parsed.value, tuple) and parsed.value and type(parsed.value[0]) is int):
         raise ValueError("its bytecode has no version")
     if parsed.value[0] not in _BYTECODE_VERSIONS:
         raise UnsupportedError(f"{archive.file.name}: only bytecode of versions 4 to 8 is read")
-    root = unpacker.unpack(parsed, "bytecode/" if parsed.value[0] == 4 else "constants/")
-    if sum(tensor.nbytes for tensor in unpacker.tensors.values()) > DATA_ALLOWANCE + 100 * archive.file.size:
-        raise UnsupportedError(f"{archive.file.name}: its constants are past the size limit")
+    return _unpacked(archive, parsed, "bytecode/" if parsed.value[0] == 4 else "constants/")[1:]
+
+
+def _unpacked(archive: Archive, parsed: Parsed, folder: str) -> Any:
+    """A pickled tuple, with its tensors as arrays."""
+    if not isinstance(parsed.value, tuple):
+        raise ValueError("its constants are not a tuple")
+    unpacker = Unpacker(".")
+    root = unpacker.unpack(parsed, folder)
+    unpacker.check_size(archive.file)
 
     def values(leaf: trees.Leaf) -> Any:
         tensor = unpacker.tensors[leaf.key]
@@ -90,7 +99,7 @@ def _bytecode(archive: Archive) -> Any:
             else tensor
         )
 
-    return trees.map_leaves(root, values)[1:]
+    return trees.map_leaves(root, values)
 
 
 def _with_bytecode(code: Code, table: tuple[Any, ...]) -> Code:

@@ -19,13 +19,12 @@ from bundle._transfer.stored import Stored, StoredSource
 from bundle.pytorch import _unpickle as unpickle
 from bundle.pytorch import _views as views
 from bundle.pytorch._legacy import LegacyFile
-from bundle.pytorch._records import DATA_ALLOWANCE, Container
+from bundle.pytorch._records import Container
 from bundle.pytorch._values import Unpacker
 from bundle.pytorch._views import View
 from bundle.pytorch._zip_reader import Archive
 
 STATE_RECORD = "tensorbundle.json"
-_MAX_SHARING = 100  # Views and zero strides let a small file describe any amount of data.
 
 
 def parse_record(archive: Archive, name: str) -> unpickle.Parsed:
@@ -53,11 +52,7 @@ class TorchReader(StoredSource):
         self._tensors = unpacker.tensors
         context = self._own_context(root) or _foreign_context(root, unpacker.omitted)
         self._context = replace(context, has_code=self._has_code)
-        total = sum(tensor.nbytes for tensor in self._tensors.values())
-        if total > DATA_ALLOWANCE + _MAX_SHARING * file.size:
-            raise UnsupportedError(
-                f"{file.name}: its {file.size} bytes describe {total}, which is past the limit"
-            )
+        unpacker.check_size(file)
 
     def _unpack(self, archive: Archive) -> tuple[Unpacker, Any]:
         if archive.find("data.pkl") is None and archive.find(".data/version"):

@@ -7,7 +7,7 @@ Malformed source raises ValueError.
 import ast
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from textwrap import dedent
 from typing import Any, NamedTuple
@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 _TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[][(){},]')
 _FAKE_TYPES = {"SymInt": "int", "ScalarType": "int", "Layout": "int", "MemoryFormat": "int"}
 _FAKE_TYPES |= {"SymFloat": "float", "SymBool": "bool"}
-_OCTAL_TEXT = re.compile(r"\\[23][0-7]{2}")
 _MAX_DEFAULT_SIZE = 100_000
 
 
@@ -51,7 +50,7 @@ class Method(NamedTuple):
     returns: str
 
 
-def methods_in(source: str) -> Iterator[Method]:
+def methods_in(source: str, constants: Mapping[str, Any]) -> Iterator[Method]:
     for definition in re.split(r"^(?=\S)", source, flags=re.MULTILINE):
         if cls := re.match(r"class ([^\s(:]+)", definition):
             for member in re.split(r"^(?=  \S)", definition, flags=re.MULTILINE):
@@ -61,7 +60,10 @@ def methods_in(source: str) -> Iterator[Method]:
                         member[end:].partition("\n")[0].strip().removeprefix("->").removesuffix(":").strip()
                     )
                     yield Method(
-                        f"{cls[1]}.{header[1]}", dedent(member), tuple(map(_argument, arguments)), returns
+                        f"{cls[1]}.{header[1]}",
+                        dedent(member),
+                        tuple(_argument(text, constants) for text in arguments),
+                        returns,
                     )
 
 
@@ -77,22 +79,24 @@ def _split_arguments(text: str, start: int) -> tuple[list[str], int]:
     raise ValueError("a method's header does not end")
 
 
-def _argument(text: str) -> ArgumentDef:
+def _argument(text: str, constants: Mapping[str, Any]) -> ArgumentDef:
     declaration, has_default, default = text.partition("=")
     name, _, annotation = (part.strip() for part in declaration.partition(":"))
     return ArgumentDef(
-        name, annotation or "Tensor", _default(default.strip()) if has_default else inspect.Parameter.empty
+        name,
+        annotation or "Tensor",
+        _default(default.strip(), constants) if has_default else inspect.Parameter.empty,
     )
 
 
-def _default(text: str) -> Any:
+def _default(text: str, constants: Mapping[str, Any]) -> Any:
+    if text in constants:
+        return constants[text]
     if text in ("inf", "-inf", "nan"):
         return float(text)
     if empty := re.fullmatch(r"annotate\(.*, (\[\]|\{\}|None)\)", text):
         text = empty[1]
     try:
-        value = ast.literal_eval(text) if len(text) < _MAX_DEFAULT_SIZE else _Expression(text)
-        # The source spells text beyond ASCII as the octal bytes of its UTF-8.
-        return value.encode("latin-1").decode() if type(value) is str and _OCTAL_TEXT.search(text) else value
+        return ast.literal_eval(text) if len(text) < _MAX_DEFAULT_SIZE else _Expression(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return _Expression(text)

@@ -4,10 +4,13 @@ from collections import Counter, OrderedDict
 from typing import Any
 
 from bundle._core.dtypes import Array
+from bundle._core.errors import UnsupportedError
 from bundle._state import tree as trees
 from bundle._state.record import RECORD_KEY
 from bundle._state.tree import DROP, MAX_DEPTH, PLAIN, KeyMaker, Leaf, Path
+from bundle._storage import ReadFile
 from bundle.pytorch import _numpy_values as numpy_values
+from bundle.pytorch._records import DATA_ALLOWANCE
 from bundle.pytorch._unpickle import PERSISTENT, Call, Global, Parsed
 from bundle.pytorch._views import REBUILDERS, UnknownDType, View, parse_view
 
@@ -15,6 +18,7 @@ from bundle.pytorch._views import REBUILDERS, UnknownDType, View, parse_view
 _BASE_BUDGET = 64 << 20
 _BUDGET_PER_BYTE = 128
 _NODE_COST = 64
+_MAX_SHARING = 100  # Likewise, views and zero strides let a small file describe any amount of data.
 
 _MAPPINGS: dict[str, Any] = {
     "builtins.dict": dict,
@@ -57,6 +61,13 @@ class Unpacker:
         """`folder` holds the records of the pickle's storages."""
         self._folder, self._budget = folder, _BASE_BUDGET + _BUDGET_PER_BYTE * parsed.size
         return self._visit(parsed.value, path)
+
+    def check_size(self, file: ReadFile) -> None:
+        total = sum(tensor.nbytes for tensor in self.tensors.values())
+        if total > DATA_ALLOWANCE + _MAX_SHARING * file.size:
+            raise UnsupportedError(
+                f"{file.name}: its {file.size} bytes describe {total}, which is past the limit"
+            )
 
     def _spend(self, size: int) -> None:
         self._budget -= _NODE_COST + size

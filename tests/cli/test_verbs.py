@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 
 import bundle
-from tests.support.samples import BUNDLE_DTYPES, DATA, assert_same, child_environment, files, flip, python, random_array
+from tests.support.samples import (
+    BUNDLE_DTYPES,
+    DATA,
+    assert_same,
+    child_environment,
+    files,
+    flip,
+    python,
+    random_array,
+)
 
 W = np.arange(24, dtype=np.float32).reshape(4, 6)
 
@@ -49,19 +58,29 @@ def test_show_counts_and_draws(cli, here):
     text, found = cli("show", "m", "w").stdout, json.loads(cli("show", "m", "w", "--json").stdout)
     assert "NaN 3  inf 2" in text and "█" * 40 in text
     assert [row["count"] for row in found["histogram"]] == np.histogram(finite, 12)[0].tolist()
-    assert [found[name] for name in ("min", "max", "mean", "std")] == pytest.approx([finite.min(), finite.max(), finite.mean(), finite.std()])
+    assert [found[name] for name in ("min", "max", "mean", "std")] == pytest.approx(
+        [finite.min(), finite.max(), finite.mean(), finite.std()]
+    )
 
 
 @pytest.mark.parametrize("name", BUNDLE_DTYPES)
 def test_every_verb_takes_every_dtype_and_shape(cli, here, name):
     for seed in range(2):
         rng = np.random.default_rng(seed)
-        bundle.save(f"m{seed}", {str(shape): random_array(rng, name, shape) for shape in [(), (0, 3), (200,), (5, 9, 9)]}, durable=False)
+        bundle.save(
+            f"m{seed}",
+            {str(shape): random_array(rng, name, shape) for shape in [(), (0, 3), (200,), (5, 9, 9)]},
+            durable=False,
+        )
     for key in bundle.open("m0"):
         assert cli("show", "m0", key).stdout.startswith(f"{key}: {name} ")
-        assert json.loads(cli("show", "m0", key, "--json").stdout, parse_constant=pytest.fail)["dtype"] == name
+        assert (
+            json.loads(cli("show", "m0", key, "--json").stdout, parse_constant=pytest.fail)["dtype"] == name
+        )
     assert "(200,)" in cli("diff", "m0", "m1", exits=1).stdout
-    assert not json.loads(cli("diff", "m0", "m1", "--json", exits=1).stdout, parse_constant=pytest.fail)["equal"]
+    assert not json.loads(cli("diff", "m0", "m1", "--json", exits=1).stdout, parse_constant=pytest.fail)[
+        "equal"
+    ]
     cli("average", "m1", "m0", "-o", "mean", "--weights", "0,1")
     cli("diff", "mean", "m0")
 
@@ -71,7 +90,11 @@ def test_verify_goes_through_every_path(cli, parts):
         bundle.save(name, {"a": W, "b": W})
     flip("bad" + DATA, 0)
     lines = cli("verify", "absent", "bad", "good", exits=1).stdout.splitlines()
-    assert [line for line in lines if not line.startswith(" ")] == ["absent: FAILED", "bad: FAILED, 1 of 2 tensors bad", "good: OK, 2 tensors, 192 B"]
+    assert [line for line in lines if not line.startswith(" ")] == [
+        "absent: FAILED",
+        "bad: FAILED, 1 of 2 tensors bad",
+        "good: OK, 2 tensors, 192 B",
+    ]
     assert json.loads(cli("verify", "good", "--json").stdout)["good"]["ok"]
 
 
@@ -79,13 +102,17 @@ def test_diff_draws_what_moved(cli, here):
     bundle.save("a", {"far": W, "near": W, "same": W, "shape": W, "old": W})
     bundle.save("b", {"far": W + 1, "near": W + 0.125, "same": W, "shape": W.T})
     text = cli("diff", "a", "b", exits=1).stdout
-    assert "only in a: old" in text and "shape: float32 [4, 6] -> float32 [6, 4]" in text and "same" not in text
+    assert (
+        "only in a: old" in text and "shape: float32 [4, 6] -> float32 [6, 4]" in text and "same" not in text
+    )
     assert [line.count("█") for line in text.splitlines() if line.startswith(("far", "near"))] == [30, 3]
     assert "near" not in cli("diff", "a", "b", "--atol", "0.2", exits=1).stdout
 
 
 @pytest.mark.parametrize("dest", ["out/m", "out/m.pt", "out/m.safetensors"])
-@pytest.mark.parametrize("verb", [("average", "a", "a", "--ema", "0.5"), ("convert", "a"), ("merge", "a")], ids=lambda v: v[0])
+@pytest.mark.parametrize(
+    "verb", [("average", "a", "a", "--ema", "0.5"), ("convert", "a"), ("merge", "a")], ids=lambda v: v[0]
+)
 def test_dry_run_and_force(cli, here, verb, dest):
     bundle.save("a", {"w": W})
     before = files(here)
@@ -102,7 +129,17 @@ def test_dry_run_and_force(cli, here, verb, dest):
 
 def test_convert_applies_its_edits_in_order(cli, here):
     bundle.save("m", {"enc/w": W, "enc/w/Adam": W, "enc/b=": W[0], "dec/w": W})
-    flags = "--strip-optimizer", "--include", "enc/*", "--exclude", "*/b=", "--rename", r"^enc(?=/)=x=", "--cast", "float16"
+    flags = (
+        "--strip-optimizer",
+        "--include",
+        "enc/*",
+        "--exclude",
+        "*/b=",
+        "--rename",
+        r"^enc(?=/)=x=",
+        "--cast",
+        "float16",
+    )
     cli("convert", "m", "-o", "m", "--force", *flags, "--max-shard-size", "0.024 kB", "--split-any-dtype")
     assert_same(bundle.load("m"), {"x=/w": W.astype(np.float16)})
     assert len(bundle.open("m").info("x=/w").slices) == 2
@@ -151,8 +188,13 @@ def test_a_files_text_does_not_act_on_the_terminal(cli, here):
 
 def test_a_closed_pipe_is_quiet_and_any_encoding_will_do(here):
     bundle.save("m", {f"模型{n}": W for n in range(5000)})
-    command, environment = [sys.executable, "-m", "bundle"], child_environment() | {"PYTHONIOENCODING": "ascii"}
-    with subprocess.Popen([*command, "ls", "m"], env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    command, environment = (
+        [sys.executable, "-m", "bundle"],
+        child_environment() | {"PYTHONIOENCODING": "ascii"},
+    )
+    with subprocess.Popen(
+        [*command, "ls", "m"], env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
         assert process.stdout.readline().startswith(b"KEY")
         process.stdout.close()
         assert process.stderr.read() == b""
@@ -164,7 +206,12 @@ def test_progress_shows_only_on_a_terminal(here):
     assert python("-m", "bundle", "convert", "m", "-o", "a").stderr == ""
     reading, terminal = os.openpty()
     environment = child_environment() | {"TERM": "xterm"}
-    subprocess.run([sys.executable, "-m", "bundle", "convert", "m", "-o", "b"], env=environment, stderr=terminal, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "bundle", "convert", "m", "-o", "b"],
+        env=environment,
+        stderr=terminal,
+        check=True,
+    )
     drawn = os.read(reading, 1 << 16)
     for descriptor in (reading, terminal):
         os.close(descriptor)

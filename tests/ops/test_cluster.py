@@ -21,7 +21,9 @@ from tests.support.servers import LOOPBACK
 def inputs(here):
     for seed in range(2):
         rng = np.random.default_rng(seed)
-        bundle.save(f"in{seed}", {"step": seed, **{f"w{n}": rng.random(1 << 20) for n in range(6)}}, durable=False)
+        bundle.save(
+            f"in{seed}", {"step": seed, **{f"w{n}": rng.random(1 << 20) for n in range(6)}}, durable=False
+        )
     bundle.save("local", ops.average(["in0", "in1"]), durable=False)
     return ["in0", "in1"]
 
@@ -52,12 +54,20 @@ def test_a_failed_task_commits_nothing(inputs):
 
 def test_the_missing_extra_is_named(here, cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert "tensorbundle[distributed]" in cli("verify", "m", "--scheduler", f"tcp://{LOOPBACK}:1", exits=1).stderr
+    assert (
+        "tensorbundle[distributed]"
+        in cli("verify", "m", "--scheduler", f"tcp://{LOOPBACK}:1", exits=1).stderr
+    )
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    options = {"n_workers": 2, "threads_per_worker": 1, "host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0"}
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": LOOPBACK,
+        "dashboard_address": f"{LOOPBACK}:0",
+    }
     with need("distributed").LocalCluster(**options) as started:
         yield started
 

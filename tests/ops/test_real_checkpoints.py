@@ -74,7 +74,14 @@ class Keras3(Tf2):
     def build(self):
         keras = self.tf.keras
         keras.backend.clear_session()
-        model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dense(2)])
+        model = keras.Sequential(
+            [
+                keras.Input((6,)),
+                keras.layers.Dense(4),
+                keras.layers.BatchNormalization(),
+                keras.layers.Dense(2),
+            ]
+        )
         optimizer = keras.optimizers.Adam()
         optimizer.build(model.trainable_variables)
         return model, optimizer, model.weights
@@ -123,8 +130,12 @@ def test_strip(framework, cli):
     weights = framework.restore("./out", with_optimizer=False)
     assert_all(weights, 6)
     with bundle.open("out") as source:
-        floats = [source[key] for key in source if source.info(key).dtype == np.float32 and "metric" not in key]
-        assert sum(a.size for a in floats) == sum(w.size for w in weights) and not any("opt" in key for key in source)
+        floats = [
+            source[key] for key in source if source.info(key).dtype == np.float32 and "metric" not in key
+        ]
+        assert sum(a.size for a in floats) == sum(w.size for w in weights) and not any(
+            "opt" in key for key in source
+        )
 
 
 def test_reshard(framework, cli):
@@ -138,7 +149,9 @@ def test_readable_names(framework, cli):
     assert_all(framework.restore("./out"), 6)
     cli("convert", "m", "-o", "out.safetensors", "--readable-names", "--strip-optimizer", "--allow-loss")
     keys = list(bundle.open("out.safetensors"))
-    assert any(key.endswith(("net/w", "dense/kernel")) for key in keys) and not any("ATTRIBUTES" in key for key in keys)
+    assert any(key.endswith(("net/w", "dense/kernel")) for key in keys) and not any(
+        "ATTRIBUTES" in key for key in keys
+    )
 
 
 def test_excluding_a_variable_takes_it_out_of_the_graph(tf, here):

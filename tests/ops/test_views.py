@@ -25,16 +25,25 @@ def every_way(view):
     return dict(view), bundle.load(storage / "whole"), bundle.load(storage / "sliced")
 
 
-@given(seeds, st.sampled_from(["float16", "bfloat16", "float32", "complex64"]), st.sampled_from(["mean", "weights", "ema"]))
+@given(
+    seeds,
+    st.sampled_from(["float16", "bfloat16", "float32", "complex64"]),
+    st.sampled_from(["mean", "weights", "ema"]),
+)
 def test_average_equals_numpy_whatever_the_slicing(seed, name, mode):
     rng, storage = np.random.default_rng(seed), Simulated()
     shape, count = random_shape(rng), int(rng.integers(1, 5))
     # Small integers and weights that are powers of two make NumPy's own sums exact.
-    inputs = [{"w": rng.integers(-64, 64, shape).astype(name), "n": random_array(rng, "int32", shape)} for _ in range(count)]
+    inputs = [
+        {"w": rng.integers(-64, 64, shape).astype(name), "n": random_array(rng, "int32", shape)}
+        for _ in range(count)
+    ]
     for number, tensors in enumerate(inputs):
         save_sliced(storage / str(number), tensors, rng)
     stack = np.stack([tensors["w"] for tensors in inputs]).astype(complex if name == "complex64" else float)
-    options = {"mean": {}, "weights": {"weights": 2.0 ** rng.integers(0, 3, count)}, "ema": {"ema": 0.75}}[mode]
+    options = {"mean": {}, "weights": {"weights": 2.0 ** rng.integers(0, 3, count)}, "ema": {"ema": 0.75}}[
+        mode
+    ]
     weights = options.get("weights", np.ones(count))
     mean = sum(weight * array for weight, array in zip(weights, stack, strict=True)) / weights.sum()
     if mode == "ema":
@@ -59,7 +68,10 @@ def test_average_of_large_tensors_on_different_grids(here):
 
 
 def test_average_takes_the_rest_from_the_last_input():
-    states = [{"w": np.float32(w), "step": np.int64(n), "on": np.array(n > 20), "s": np.array(str(n)), "epoch": n} for w, n in ((1, 10), (2, 20), (6, 30))]
+    states = [
+        {"w": np.float32(w), "step": np.int64(n), "on": np.array(n > 20), "s": np.array(str(n)), "epoch": n}
+        for w, n in ((1, 10), (2, 20), (6, 30))
+    ]
     storage = Simulated()
     bundle.save(storage / "m", ops.average(states))
     assert_same(bundle.load(storage / "m"), states[-1] | {"w": np.float32(3)})
@@ -76,7 +88,16 @@ def test_unlike_inputs_are_refused(other):
         ops.average([other, {"w": ONE}])
 
 
-@pytest.mark.parametrize("options", [{"weights": [1]}, {"weights": [0, 0]}, {"weights": [1, np.nan]}, {"ema": 2}, {"ema": 0.5, "weights": [1, 1]}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weights": [1]},
+        {"weights": [0, 0]},
+        {"weights": [1, np.nan]},
+        {"ema": 2},
+        {"ema": 0.5, "weights": [1, 1]},
+    ],
+)
 def test_bad_weights_are_refused(options):
     with pytest.raises(ValueError, match=r"weights|ema"):
         ops.average([{"w": ONE}] * 2, **options)
@@ -95,10 +116,15 @@ def test_a_cast_rounds_once(bits, side, exponent):
 @given(seeds, st.sampled_from(["float32", "float64"]))
 def test_a_cast_changes_only_floats(seed, target):
     rng = np.random.default_rng(seed)
-    tensors = {name: random_array(rng, name, random_shape(rng)) for name in ("bfloat16", "float16", "int8", "bool", "string")}
+    tensors = {
+        name: random_array(rng, name, random_shape(rng))
+        for name in ("bfloat16", "float16", "int8", "bool", "string")
+    }
     tensors["bfloat16"][np.isnan(tensors["bfloat16"].astype(np.float32))] = 0
     with np.errstate(invalid="ignore"):
-        expected = {name: array.astype(target) if "float" in name else array for name, array in tensors.items()}
+        expected = {
+            name: array.astype(target) if "float" in name else array for name, array in tensors.items()
+        }
     for result in every_way(ops.cast(tensors, target)):
         assert_same(result, expected)
 
@@ -124,8 +150,16 @@ def test_select():
 
 def test_rename():
     tensors = {"l0/w": ONE, "l1/w": ONE + 1}
-    assert_same(dict(ops.rename(tensors, {r"l(\d)": r"layers.\1", "/": "."})), {"layers.0.w": ONE, "layers.1.w": ONE + 1})
-    for rules, message in (({r"\d": ""}, "'l0/w' and 'l1/w' would both"), ({"z": ""}, "nothing"), ({"(": ""}, "not a valid"), ({"l0/w": ""}, "reserved")):
+    assert_same(
+        dict(ops.rename(tensors, {r"l(\d)": r"layers.\1", "/": "."})),
+        {"layers.0.w": ONE, "layers.1.w": ONE + 1},
+    )
+    for rules, message in (
+        ({r"\d": ""}, "'l0/w' and 'l1/w' would both"),
+        ({"z": ""}, "nothing"),
+        ({"(": ""}, "not a valid"),
+        ({"l0/w": ""}, "reserved"),
+    ):
         with pytest.raises(ValueError, match=message):
             ops.rename(tensors, rules)
 
@@ -138,9 +172,15 @@ NESTED = {"model": OrderedDict({"module.fc/w": ONE}), "opt": {0: Pair(ONE, 2), "
     ("edit", "expected"),
     [
         (lambda s: ops.select(s, include="model/*"), {"model": NESTED["model"]}),
-        (lambda s: ops.select(s, exclude=["step", "*/mu"]), {"model": NESTED["model"], "opt": {0: Pair(None, 2), "lr": [0.1]}}),
+        (
+            lambda s: ops.select(s, exclude=["step", "*/mu"]),
+            {"model": NESTED["model"], "opt": {0: Pair(None, 2), "lr": [0.1]}},
+        ),
         (lambda s: ops.rename(s, {r"module\.": ""}), NESTED | {"model": {"fc/w": ONE}}),
-        (lambda s: ops.rename(s, {"^opt": "adam"}), {"model": NESTED["model"], "adam": NESTED["opt"], "step": 3}),
+        (
+            lambda s: ops.rename(s, {"^opt": "adam"}),
+            {"model": NESTED["model"], "adam": NESTED["opt"], "step": 3},
+        ),
         (lambda s: ops.rename(s, {"^opt/0": "opt/1"}), NESTED | {"opt": {1: Pair(ONE, 2), "lr": [0.1]}}),
         (lambda s: ops.rename(s, {"^": "run/"}), {"run": NESTED}),
         (lambda s: ops.rename(ops.select(s, include="model/*"), {"^model/": ""}), NESTED["model"]),
@@ -183,8 +223,26 @@ def test_diff_equals_numpy(seed):
 
 def test_diff_finds_every_kind_of_change():
     odd = np.array([np.nan, np.inf, 1])
-    a = {"odd": odd, "nan": odd, "inf": odd, "big": np.array(2**62), "s": np.array(["a"]), "shape": ONE, "dtype": ONE, "a": ONE, "n": 1}
-    b = a | {"nan": odd[::-1], "inf": -odd, "big": np.array(2**62 + 1), "s": np.array(["b"]), "shape": ONE[:1], "dtype": ONE.astype(float), "n": 2}
+    a = {
+        "odd": odd,
+        "nan": odd,
+        "inf": odd,
+        "big": np.array(2**62),
+        "s": np.array(["a"]),
+        "shape": ONE,
+        "dtype": ONE,
+        "a": ONE,
+        "n": 1,
+    }
+    b = a | {
+        "nan": odd[::-1],
+        "inf": -odd,
+        "big": np.array(2**62 + 1),
+        "s": np.array(["b"]),
+        "shape": ONE[:1],
+        "dtype": ONE.astype(float),
+        "n": 2,
+    }
     b["b"] = b.pop("a")
     found = ops.diff(a, b, rtol=1e-30)
     assert (found.only_in_a, found.only_in_b, found.values) == (["a"], ["b"], {"n": (1, 2)})

@@ -24,7 +24,13 @@ def module(torch, here):
             return self.norm(self.linear(x)) * scale, [x.size(0)]
 
         @torch.jit.export
-        def odd(self, d: dict[str, list[int]], text: str = 'a, "b")=é\n', pair: tuple[int, bool] = (-1, True), low: float = -float("inf")) -> None:
+        def odd(
+            self,
+            d: dict[str, list[int]],
+            text: str = 'a, "b")=é\n',
+            pair: tuple[int, bool] = (-1, True),
+            low: float = -float("inf"),
+        ) -> None:
             print(d, text, pair, low)
 
     torch.jit.save(torch.jit.script(Net()), "m.pt")
@@ -50,7 +56,9 @@ def test_signatures_equal_torchs_schemas(module):
 
 def test_fake_types():
     assert ArgumentDef("x", "Optional[List[SymInt]]").fake_type == "Optional[List[int]]"
-    assert ArgumentDef("x", "Tuple[ScalarType, SymFloat, my.Layout]").fake_type == "Tuple[int, float, my.Layout]"
+    assert (
+        ArgumentDef("x", "Tuple[ScalarType, SymFloat, my.Layout]").fake_type == "Tuple[int, float, my.Layout]"
+    )
 
 
 @pytest.mark.parametrize("version", [8, 7, 6, 5, 4])
@@ -63,11 +71,15 @@ def test_bytecode(torch, module, version):
     code, operators = found["forward"], mobile._get_model_ops_and_info(f"{version}.ptl")
     assert {name for name in ("forward", "odd") for name in found[name].operators} == set(operators)
     if version >= 6:
-        assert code.op_to_num_specified_args == {name: operators[name].num_schema_args for name in code.operators}
+        assert code.op_to_num_specified_args == {
+            name: operators[name].num_schema_args for name in code.operators
+        }
     else:
         assert code.op_to_num_specified_args is None
     assert code.instructions[0] == ("STOREN", 1, code.num_inputs) and code.instructions[-1] == ("RET", 0, 0)
-    assert code.register_size == max(x + max(n - 1, 0) for op, x, n in code.instructions if op.startswith("STORE"))
+    assert code.register_size == max(
+        x + max(n - 1, 0) for op, x, n in code.instructions if op.startswith("STORE")
+    )
     assert len(code.constant_table) == 1 + max(x for op, x, _ in code.instructions if op == "LOADC")
     assert "List[int]" in code.type_table
 
@@ -77,7 +89,10 @@ def test_a_modules_tensors_and_constants(torch, module):
         assert_same(dict(source), {key: tensor.numpy() for key, tensor in module.state_dict().items()})
     frozen = torch.jit.freeze(torch.jit.script(torch.nn.Linear(2, 3).eval()))
     frozen._save_for_lite_interpreter("frozen.ptl")
-    weights = sorted((a for a in methods("frozen.ptl")["forward"].constant_table if hasattr(a, "shape")), key=lambda a: -a.ndim)
+    weights = sorted(
+        (a for a in methods("frozen.ptl")["forward"].constant_table if hasattr(a, "shape")),
+        key=lambda a: -a.ndim,
+    )
     assert_same(dict(bundle.open("frozen.ptl")), {"CONSTANTS.c0": weights[0], "CONSTANTS.c1": weights[1]})
     assert_same(frozen(torch.zeros(2)).numpy(), weights[1])
 

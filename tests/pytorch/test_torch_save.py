@@ -22,36 +22,64 @@ pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
 
 def every_dtype(names):
     rng = np.random.default_rng(0)
-    return {name: [convert(random_array(rng, name, shape), "torch") for shape in ((2, 3), (), (0, 2))] for name in names}
+    return {
+        name: [convert(random_array(rng, name, shape), "torch") for shape in ((2, 3), (), (0, 2))]
+        for name in names
+    }
 
 
 def plain_values():
-    return {"none": None, 3: [True, 1.5, -(2**70), 2**31], "text": "é", "bytes": b"\0\xff", "t": ((), (1,)), "c": Counter({2: 1})}
+    return {
+        "none": None,
+        3: [True, 1.5, -(2**70), 2**31],
+        "text": "é",
+        "bytes": b"\0\xff",
+        "t": ((), (1,)),
+        "c": Counter({2: 1}),
+    }
 
 
 def archive(pickled, storages=(), compression=zipfile.ZIP_STORED, **records):
     with zipfile.ZipFile("m.pt", "w", compression) as file:
-        records |= {"data.pkl": pickled, "version": "3\n", **{f"data/{n}": data for n, data in enumerate(storages)}}
+        records |= {
+            "data.pkl": pickled,
+            "version": "3\n",
+            **{f"data/{n}": data for n, data in enumerate(storages)},
+        }
         for name, data in records.items():
             file.writestr(f"m/{name}", data)
     return "m.pt"
 
 
 def view(offset, shape, strides, count=4):
-    storage = pickles.Pickled(pickles.emit(("storage", pickles.named("torch.FloatStorage"), "0", "cpu", count)) + b"Q")
-    tensor = pickles.call("torch._utils._rebuild_tensor_v2", storage, offset, shape, strides, False, OrderedDict())
+    storage = pickles.Pickled(
+        pickles.emit(("storage", pickles.named("torch.FloatStorage"), "0", "cpu", count)) + b"Q"
+    )
+    tensor = pickles.call(
+        "torch._utils._rebuild_tensor_v2", storage, offset, shape, strides, False, OrderedDict()
+    )
     return pickles.document(pickles.emit({"w": tensor}))
 
 
-@pytest.mark.parametrize("options", [{}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}], ids=str
+)
 def test_we_read_what_torch_wrote(torch, here, options):
     base, waves = torch.arange(600_000.0).reshape(1000, 600), torch.randn(4, dtype=torch.complex64)
     tagged = torch.ones(2)
     tagged.note = "an attribute"
     state = {
         "dtypes": every_dtype(TYPED_STORAGES if "_use_new_zipfile_serialization" in options else STORAGES),
-        "views": [base, base, base[400:], base[:9].T, base[1::200, 3:9:2], base[5, :3].expand(2, 3), base[3, 3]],
-        "flags": [waves.conj(), waves.conj().imag, torch._neg_view(base[0, :3].bfloat16())],
+        "views": [
+            base,
+            base,
+            base[400:],
+            base[:9].T,
+            base[1::200, 3:9:2],
+            base[5, :3].expand(2, 3),
+            base[3, 3],
+        ],
+        "flags": [waves.conj(), waves.clone().conj().imag, torch._neg_view(base[0, :3].bfloat16())],
         "wrapped": [torch.nn.Parameter(torch.ones(2)), tagged],
         "numpy": [np.float64(0.25), np.arange(6, dtype=np.uint32).reshape(2, 3).T.copy("F"), np.bool_(True)],
         "model": torch.nn.BatchNorm1d(2).state_dict(),
@@ -110,7 +138,13 @@ def test_what_cannot_be_read_is_named_and_hides_nothing(torch, here, cli):
     }
     torch.save(state, "m.pt")
     listing = cli("ls", "m.pt").stdout
-    for text in ("a sparse tensor", "a quantized tensor", "argparse.Namespace", "linear.Linear", "module/_parameters/weight"):
+    for text in (
+        "a sparse tensor",
+        "a quantized tensor",
+        "argparse.Namespace",
+        "linear.Linear",
+        "module/_parameters/weight",
+    ):
         assert text in listing
     with pytest.warns(bundle.Notice, match="argparse.Namespace"):
         assert_same(bundle.load("m.pt")["w"], state["w"])
@@ -150,7 +184,11 @@ def test_no_flip_or_cut_gives_a_wrong_value():
     storage, state = Simulated(), {"w": np.arange(3.0), "step": (7,)}
     bundle.save(storage / "m.pt", state)
     data = storage.image()["/m.pt"]
-    copies = [data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :] for at in range(len(data)) for bit in range(8)]
+    copies = [
+        data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
+        for at in range(len(data))
+        for bit in range(8)
+    ]
     refused = 0
     for copy in copies + [data[:size] for size in range(len(data))]:
         try:
@@ -164,17 +202,34 @@ def test_deflated_and_big_endian_archives(here):
     data = np.arange(4, dtype=">f4").tobytes()
     for compression in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         for layout, expected in (((1, (3,), (1,)), [1, 2, 3]), ((0, (2, 2), (1, 2)), [[0, 2], [1, 3]])):
-            assert bundle.open(archive(view(*layout), [data], compression, byteorder="big"))["w"].tolist() == expected
+            assert (
+                bundle.open(archive(view(*layout), [data], compression, byteorder="big"))["w"].tolist()
+                == expected
+            )
 
 
 def test_nothing_that_a_pickle_names_is_imported_or_called(here):
-    calls = {"a": pickles.call("os.mkdir", "ran"), "b": pickles.named("this.s"), "c": pickles.call("builtins.eval", "1/0")}
+    calls = {
+        "a": pickles.call("os.mkdir", "ran"),
+        "b": pickles.named("this.s"),
+        "c": pickles.call("builtins.eval", "1/0"),
+    }
     with pytest.warns(bundle.Notice, match="os.mkdir"):
         assert bundle.load(archive(pickles.document(pickles.emit(calls)))) == dict.fromkeys("abc")
     assert os.listdir() == ["m.pt"] and "this" not in sys.modules
 
 
-@pytest.mark.parametrize("layout", [(1, (4,), (1,)), (0, (2, 2), (3, 1)), (-1, (1,), (1,)), (3, (2,), (-1,)), (0, (5,), (1,), 5), (0, (2,), ())])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        (1, (4,), (1,)),
+        (0, (2, 2), (3, 1)),
+        (-1, (1,), (1,)),
+        (3, (2,), (-1,)),
+        (0, (5,), (1,), 5),
+        (0, (2,), ()),
+    ],
+)
 def test_a_view_must_lie_inside_its_storage(here, layout):
     with pytest.raises(bundle.CorruptError, match="'w'"):
         bundle.load(archive(view(*layout), [bytes(16)]))

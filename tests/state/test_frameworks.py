@@ -18,7 +18,10 @@ def test_torch_tensors(torch, here):
         "conj": torch.randn(3, dtype=torch.complex64).conj(),
         "scalar": torch.tensor(3),
         "rng": torch.get_rng_state(),
-        **{name: base.detach().to(getattr(torch, name)).T for name in ("bfloat16", "float8_e4m3fn", "float16")},
+        **{
+            name: base.detach().to(getattr(torch, name)).T
+            for name in ("bfloat16", "float8_e4m3fn", "float16")
+        },
     }
     bundle.save("m", state)
     assert_same(bundle.load("m"), state)
@@ -107,7 +110,11 @@ def test_jax_never_narrows_a_dtype(jax, here):
 
 
 def test_tensorflow_tensors(tf, here):
-    arrays = {name: random_array(np.random.default_rng(0), name, (3,)) for name in BUNDLE_DTYPES if name != "variant"}
+    arrays = {
+        name: random_array(np.random.default_rng(0), name, (3,))
+        for name in BUNDLE_DTYPES
+        if name != "variant"
+    }
     bundle.save("m", {name: convert(array, "tensorflow") for name, array in arrays.items()})
     assert all(tensor.dtype.name == name for name, tensor in bundle.load("m").items())
     assert_same(bundle.load("m", framework="numpy"), arrays)
@@ -119,10 +126,19 @@ def test_tensorflow_tensors(tf, here):
 
 
 def test_tensorflow_restores_our_object_graph_by_attribute_name(tf, here):
-    state = {"model": {"dense.0": {"kernel": np.ones(2, np.float32)}, "layers": [np.int32(4), np.int32(5)]}, "step": 7, "name": "x"}
+    state = {
+        "model": {"dense.0": {"kernel": np.ones(2, np.float32)}, "layers": [np.int32(4), np.int32(5)]},
+        "step": 7,
+        "name": "x",
+    }
     bundle.save("m", state, object_graph=True)
-    kernel, layers, step = tf.Variable([0.0, 0.0]), [tf.Variable(0), tf.Variable(0)], tf.Variable(0, dtype=tf.int64)
+    kernel, layers, step = (
+        tf.Variable([0.0, 0.0]),
+        [tf.Variable(0), tf.Variable(0)],
+        tf.Variable(0, dtype=tf.int64),
+    )
     model = tf.train.Checkpoint(layers=layers, **{"dense.0": tf.train.Checkpoint(kernel=kernel)})
     tf.train.Checkpoint(model=model, step=step).restore("m").assert_consumed()
+    tf.train.Checkpoint(model=model, step=step).read("m").assert_consumed()
     assert [v.numpy().tolist() for v in (kernel, *layers, step)] == [[1, 1], 4, 5, 7]
     assert_same(bundle.load("m"), state)

@@ -22,7 +22,14 @@ arrays = st.builds(
     st.sampled_from([(), (0,), (2, 3)]),
 )
 plain = st.one_of(
-    st.none(), st.booleans(), st.integers(), st.just(-(2**2000)), st.floats(), st.text(), st.binary(), st.just("\udc80")
+    st.none(),
+    st.booleans(),
+    st.integers(),
+    st.just(-(2**2000)),
+    st.floats(),
+    st.text(),
+    st.binary(),
+    st.just("\udc80"),
 )
 states = st.recursive(
     plain | arrays | st.just(np.float32(1.5)),
@@ -46,7 +53,9 @@ def test_any_tree_round_trips(name, state):
     assert_same(bundle.load(storage / "copy"), state)
 
 
-@pytest.mark.parametrize("state", [None, 10**5000, np.ones(2), [], (1, [np.ones(1)])], ids=lambda s: type(s).__name__)
+@pytest.mark.parametrize(
+    "state", [None, 10**5000, np.ones(2), [], (1, [np.ones(1)])], ids=lambda s: type(s).__name__
+)
 def test_the_top_need_not_be_a_dict(here, state):
     bundle.save("m", state)
     assert_same(bundle.load("m"), state)
@@ -131,7 +140,12 @@ def test_into_reports_every_mismatch_and_changes_nothing(here):
     template = {"fits": np.zeros(2), "shape": np.zeros(3), "dtype": np.zeros(2, int), "absent": np.zeros(2)}
     with pytest.raises(bundle.BundleError) as raised:
         bundle.load("m", into=template)
-    for line in ("unexpected: state['extra']", "missing: state['absent']", "mismatched: state['shape']", "mismatched: state['dtype']"):
+    for line in (
+        "unexpected: state['extra']",
+        "missing: state['absent']",
+        "mismatched: state['shape']",
+        "mismatched: state['dtype']",
+    ):
         assert line in str(raised.value)
     assert not template["fits"].any()
     partial = bundle.load("m", into={key: template[key] for key in ("fits", "absent")}, strict=False)

@@ -95,7 +95,9 @@ def test_checkpoints_are_saved_and_overwritten(folder, name, options, count):
         state = {"w": np.arange(3 << 18, dtype=np.float32).reshape(3, -1) + step, "step": np.array(step)}
         bundle.save(folder / name, state, **options)
         assert_same(bundle.load(folder / name), state)
-        assert len(folder.names()) in (count, count - 1) and not any(n.startswith(".") for n in folder.names())
+        assert len(folder.names()) in (count, count - 1) and not any(
+            n.startswith(".") for n in folder.names()
+        )
 
 
 def test_a_dropped_writer_publishes_nothing(folder):

@@ -78,7 +78,14 @@ def held(storage, name):
     if not any((storage / name + suffix).exists() for suffix in ("", ".index", ".index.json")):
         return None
     with bundle.open(storage / name) as source:
-        return {key: fingerprint([source.lookup_slice(key, s) for s in source.info(key).slices] if partial(source, key) else source[key]) for key in source}
+        return {
+            key: fingerprint(
+                [source.lookup_slice(key, s) for s in source.info(key).slices]
+                if partial(source, key)
+                else source[key]
+            )
+            for key in source
+        }
 
 
 def partial(source, key):
@@ -114,7 +121,11 @@ def check_and_recover(scenario, storage, before, after):
         assert all(held(storage, name) == held(before, name) for name in scenario.inputs)
     # With every input gone and the result in place, the move was complete.
     others = [name for name in scenario.inputs if name != scenario.target]
-    if not (others and found == new and not any("/p" in path or path.endswith(".moving") for path in storage.files)):
+    if not (
+        others
+        and found == new
+        and not any("/p" in path or path.endswith(".moving") for path in storage.files)
+    ):
         scenario.run(storage)
     assert held(storage, scenario.target) == new
     if not storage.is_store:  # A store has no locks, so its debris is cleared only by age.
@@ -149,7 +160,9 @@ def test_the_simulation_notices_a_missing_sync():
             held(Simulated(image), "d/m")
 
 
-@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
+@pytest.mark.parametrize(
+    "error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr
+)
 @every_kind
 @every_scenario
 def test_a_failure_at_any_call_loses_nothing(scenario, kind, error):
@@ -171,7 +184,9 @@ def test_a_failure_at_any_call_loses_nothing(scenario, kind, error):
             break
         if held(storage, scenario.target) == held(before, scenario.target):
             assert not returned
-            assert storage.is_store or storage.image() == before.image(), f"litter after {calls[: failing + 1]}"
+            assert storage.is_store or storage.image() == before.image(), (
+                f"litter after {calls[: failing + 1]}"
+            )
         check_and_recover(scenario, storage, before, after)
     assert failing > 3
 
@@ -179,7 +194,9 @@ def test_a_failure_at_any_call_loses_nothing(scenario, kind, error):
 @pytest.mark.parametrize("name", ["one over one", "three over three", "one over two", "move over two"])
 def test_tensorflow_reads_whatever_a_crash_leaves(tf, tmp_path, name):
     images = outcomes(SCENARIOS[name], "links")[2]
-    visible = {frozenset((path, data) for path, data in image.items() if path.startswith("/d/m")) for image in images}
+    visible = {
+        frozenset((path, data) for path, data in image.items() if path.startswith("/d/m")) for image in images
+    }
     seen = set()
     for number, image in enumerate(visible):
         for path, data in image:

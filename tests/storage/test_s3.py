@@ -64,7 +64,11 @@ for step in range(4):
 
 def test_reads_fetch_only_what_they_need(s3, cli):
     prefix = f"{s3.folder()}/m"
-    bundle.save(prefix, {"large": LARGE, **{f"t{n}": np.full(1000, n) for n in range(300)}}, storage_options=s3.options)
+    bundle.save(
+        prefix,
+        {"large": LARGE, **{f"t{n}": np.full(1000, n) for n in range(300)}},
+        storage_options=s3.options,
+    )
     puts = [request for request in s3.requests if request.startswith(("PUT", "POST"))]
     assert puts[-1].endswith("m.index")
     s3.requests.clear()
@@ -105,7 +109,9 @@ def test_an_upload_that_keeps_failing_publishes_nothing(s3, name):
         bundle.save(f"{folder}/{name}", {"w": LARGE}, storage_options=s3.options)
     s3.mend()
     gc.collect()
-    assert names(s3, folder) == before and not any(folder[12:] in upload["Key"] for upload in open_uploads(s3))
+    assert names(s3, folder) == before and not any(
+        folder[12:] in upload["Key"] for upload in open_uploads(s3)
+    )
     assert_same(bundle.load(f"{folder}/{name}", storage_options=s3.options), {"w": np.ones(2)})
 
 
@@ -137,7 +143,9 @@ def test_bad_credentials_are_not_taken_for_an_empty_folder(s3):
         bundle.CheckpointManager(s3.folder(), storage_options=s3.options | {"secret": "wrong"}).restore()
 
 
-@pytest.mark.parametrize(("url", "module", "extra"), [("s3://b/m", "s3fs", "s3"), ("gs://b/m", "gcsfs", "gcs")])
+@pytest.mark.parametrize(
+    ("url", "module", "extra"), [("s3://b/m", "s3fs", "s3"), ("gs://b/m", "gcsfs", "gcs")]
+)
 def test_the_missing_extra_is_named(url, module, extra):
     script = f"import sys; sys.modules[{module!r}] = None; from bundle._cli import main; main()"
     assert f"tensorbundle[{extra}]" in python("-c", script, "ls", url, exits=1).stderr

@@ -21,7 +21,9 @@ def write_index(prefix, table, **options):
 
 
 def entry(dtype, shape, **fields):
-    return pb.Entry(dtype=entries.CODES[dtype], shape=entries.encode_shape(shape), **fields).SerializeToString()
+    return pb.Entry(
+        dtype=entries.CODES[dtype], shape=entries.encode_shape(shape), **fields
+    ).SerializeToString()
 
 
 def edit_entry(prefix, key, **fields):

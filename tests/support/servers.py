@@ -16,7 +16,9 @@ _KEY, _SECRET = "dummy-key", "dummy-secret"
 
 def free_ports(count):
     with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
+        return [
+            stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)
+        ]
 
 
 @dataclass
@@ -50,7 +52,11 @@ class S3:
 
 @contextmanager
 def seaweed(program, folder):
-    identity = {"name": "tests", "credentials": [{"accessKey": _KEY, "secretKey": _SECRET}], "actions": ["Admin"]}
+    identity = {
+        "name": "tests",
+        "credentials": [{"accessKey": _KEY, "secretKey": _SECRET}],
+        "actions": ["Admin"],
+    }
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = free_ports(len(names))
@@ -68,7 +74,10 @@ def seaweed(program, folder):
         "volume.minFreeSpace": 0,
     }
     command = [program, "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
-    with open(folder / "log", "wb") as log, subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as process:
+    with (
+        open(folder / "log", "wb") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as process,
+    ):
         try:
             server = S3(ports[0])
             _wait_until_writable(server, process, folder / "log")

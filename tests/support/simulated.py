@@ -103,7 +103,9 @@ class Simulated(Storage):
             choices = list(itertools.product((False, True), repeat=count))
         else:
             rng = random.Random(count)
-            choices = [[(at == one) == alone for at in range(count)] for one in range(-1, count) for alone in (0, 1)]
+            choices = [
+                [(at == one) == alone for at in range(count)] for one in range(-1, count) for alone in (0, 1)
+            ]
             choices += [[rng.random() < 0.5 for _ in range(count)] for _ in range(24)]
         for kept in choices:
             names = dict(self._durable)

@@ -7,7 +7,9 @@ from bundle._table import Table, build_table, varint
 from tests.support.handmade import snappy_table
 from tests.support.simulated import Simulated
 
-keys = st.one_of(st.binary(max_size=6), st.text("ab\0\xff", max_size=300).map(lambda text: text.encode("latin-1")))
+keys = st.one_of(
+    st.binary(max_size=6), st.text("ab\0\xff", max_size=300).map(lambda text: text.encode("latin-1"))
+)
 tables = st.dictionaries(keys, st.binary(max_size=200), max_size=60)
 
 

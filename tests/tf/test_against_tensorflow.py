@@ -10,20 +10,36 @@ from bundle._core import dtypes
 from bundle._storage import resolve
 from bundle._table import Table
 from bundle._tf.entries import TENSORFLOW_JOINS
-from tests.support.samples import BUNDLE_DTYPES, assert_same, files, python, random_array, random_grid, random_shape
+from tests.support.samples import (
+    BUNDLE_DTYPES,
+    assert_same,
+    files,
+    python,
+    random_array,
+    random_grid,
+    random_shape,
+)
 
 PLAIN_DTYPES = [name for name in BUNDLE_DTYPES if name != "variant"]
-V1_DTYPES = "float32 float64 int8 int16 int32 int64 uint8 uint16 bool complex64 complex128 float16 string qint8".split()
+V1_DTYPES = ["float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "bool", "complex64", "complex128", "float16", "string", "qint8"]
 
 
 def to_tf(tf, array):
     name = dtypes.from_numpy(array.dtype).name
-    return tf.bitcast(array, tf.as_dtype(name)) if name.startswith("q") else tf.constant(array, tf.as_dtype(name))
+    return (
+        tf.bitcast(array, tf.as_dtype(name))
+        if name.startswith("q")
+        else tf.constant(array, tf.as_dtype(name))
+    )
 
 
 def from_tf(tensor):
     name = tensor.dtype.name
-    return np.array(tensor.numpy(), object) if name == "string" else np.asarray(tensor.numpy()).view(dtypes.BY_NAME[name].numpy)
+    return (
+        np.array(tensor.numpy(), object)
+        if name == "string"
+        else np.asarray(tensor.numpy()).view(dtypes.BY_NAME[name].numpy)
+    )
 
 
 def spec(shape, region):
@@ -54,7 +70,9 @@ def save_both(tf, name, items):
     tf.raw_ops.SaveV2(prefix=f"theirs/{name}", tensor_names=keys, shape_and_slices=specs, tensors=tensors)
     with bundle.BundleWriter(f"ours/{name}", durable=False) as writer:
         for key, array, region in items:
-            writer.add(key, array) if region is None else writer.add_slice(key, array.shape, region, array[region])
+            writer.add(key, array) if region is None else writer.add_slice(
+                key, array.shape, region, array[region]
+            )
 
 
 def check_both_read(tf, name, items):
@@ -64,7 +82,10 @@ def check_both_read(tf, name, items):
         dtype = dtypes.from_numpy(array.dtype).name
         asked = None if dtype in TENSORFLOW_JOINS else region
         (tensor,) = tf.raw_ops.RestoreV2(
-            prefix=f"ours/{name}", tensor_names=[key], shape_and_slices=[spec(array.shape, asked)], dtypes=[tf.as_dtype(dtype)]
+            prefix=f"ours/{name}",
+            tensor_names=[key],
+            shape_and_slices=[spec(array.shape, asked)],
+            dtypes=[tf.as_dtype(dtype)],
         )
         assert_same(from_tf(tensor), piece(array, asked))
 
@@ -93,7 +114,9 @@ def test_merge_in_two_stages(tf, here, seed):
     for worker in range(5):
         save_both(tf, f"p{worker}", items[worker::5])
     for inputs, dest in ((["p3", "p0", "p1"], "stage"), (["p2", "stage", "p4"], "m")):
-        tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=[f"theirs/{n}" for n in inputs], destination_prefix=f"theirs/{dest}")
+        tf.raw_ops.MergeV2Checkpoints(
+            checkpoint_prefixes=[f"theirs/{n}" for n in inputs], destination_prefix=f"theirs/{dest}"
+        )
         bundle.merge([f"ours/{n}" for n in inputs], f"ours/{dest}", move=True, allow_missing=dest == "stage")
         assert files("ours") == files("theirs")
     check_both_read(tf, "m", items)
@@ -118,7 +141,12 @@ def test_tensorflow_reads_padded_data(tf, here):
 
 
 def test_overlapping_slices_from_tensorflow_are_refused(tf, here):
-    tf.raw_ops.SaveV2(prefix="./m", tensor_names=["w", "w"], shape_and_slices=["4 0,3", "4 2,2"], tensors=[[1, 2, 3], [4, 5]])
+    tf.raw_ops.SaveV2(
+        prefix="./m",
+        tensor_names=["w", "w"],
+        shape_and_slices=["4 0,3", "4 2,2"],
+        tensors=[[1, 2, 3], [4, 5]],
+    )
     with pytest.raises(bundle.SliceError, match="overlap"):
         bundle.load("m")
 
@@ -138,7 +166,9 @@ def test_v1_checkpoints(tf, here, cli, seed, shards):
             shapes_and_slices=[spec(a.shape, r) for a, r in zip(arrays, regions, strict=True)],
             data=[to_tf(tf, piece(a, r)) for a, r in zip(arrays, regions, strict=True)],
         )
-    Path("checkpoint").write_text('model_checkpoint_path: "%s"' % ("m" if shards == 1 else "m-?????-of-00003"))
+    Path("checkpoint").write_text(
+        'model_checkpoint_path: "%s"' % ("m" if shards == 1 else "m-?????-of-00003")
+    )
     expected = {key: array for key, array, _ in items}
     assert_same(bundle.load("m"), expected)
     assert_same(bundle.load(here), expected)
@@ -150,5 +180,7 @@ def test_v1_checkpoints(tf, here, cli, seed, shards):
 
 @pytest.mark.parametrize("order", ["bundle, tensorflow", "tensorflow, bundle"])
 def test_the_schemas_import_beside_tensorflows(tf, here, order):
-    script = f"import {order}; bundle.save('m', {{'a': tensorflow.ones(2)}}); print(bundle.load('m')['a'].numpy())"
+    script = (
+        f"import {order}; bundle.save('m', {{'a': tensorflow.ones(2)}}); print(bundle.load('m')['a'].numpy())"
+    )
     assert python("-c", script).stdout == "[1. 1.]\n"

@@ -37,7 +37,9 @@ def test_unrelated_bundles_are_listed(here):
         bundle.open("d")
 
 
-@pytest.mark.parametrize("state", [None, "", 'model_checkpoint_path: "m-9"', 'model_checkpoint_path: "m-11"', "\0junk"])
+@pytest.mark.parametrize(
+    "state", [None, "", 'model_checkpoint_path: "m-9"', 'model_checkpoint_path: "m-11"', "\0junk"]
+)
 def test_the_latest_is_the_highest_step_whatever_the_state_file_says(here, state):
     save("d/m-9", "d/m-10")
     if state is not None:

@@ -23,10 +23,14 @@ def test_four_workers_for_every_dtype(here):
     for worker in range(4):
         with bundle.BundleWriter(f"p{worker}") as writer:
             for key, array in tensors.items():
-                writer.add_slice(key, array.shape, np.s_[2 * worker : 2 * worker + 2], array[2 * worker :][:2])
+                writer.add_slice(
+                    key, array.shape, np.s_[2 * worker : 2 * worker + 2], array[2 * worker :][:2]
+                )
     before = files(here)
     bundle.merge([f"p{worker}" for worker in range(4)], "out/m")
-    assert before.items() <= files(here).items() and os.path.samefile("p0" + DATA, "out/m.data-00000-of-00004")
+    assert before.items() <= files(here).items() and os.path.samefile(
+        "p0" + DATA, "out/m.data-00000-of-00004"
+    )
     for key, array in tensors.items():
         assert_same(bundle.open("out/m").lookup_slice(key, np.s_[1:7, 1:]), array[1:7, 1:])
 
@@ -36,7 +40,11 @@ def test_four_workers_for_every_dtype(here):
     [
         (lambda: "absent", FileNotFoundError, "absent"),
         (lambda: part("b", 8, 10), bundle.SliceError, r"'w'.*\[6:8, 0:2\].*/a.*/b"),
-        (lambda: part("b", 5, 10), bundle.SliceError, r"'w'.*\[0:6, 0:2\] in .*/a overlaps \[5:10, 0:2\] in .*/b"),
+        (
+            lambda: part("b", 5, 10),
+            bundle.SliceError,
+            r"'w'.*\[0:6, 0:2\] in .*/a overlaps \[5:10, 0:2\] in .*/b",
+        ),
         (lambda: part("b", 0, 6, W + 1), bundle.SliceError, r"\[0:6, 0:2\] of tensor 'w' differs.*/a.*/b"),
         (lambda: part("b", 0, 10), bundle.SliceError, r"'w' is whole in .*/b"),
         (lambda: part("b", 6, 10, W.astype(int)), bundle.SliceError, r"'w' is float64 .*/a.* int64 .*/b"),

@@ -13,7 +13,15 @@ from bundle._core.checksum import crc32c, mask
 from bundle._protos import bundle_pb as pb
 from bundle._tf import entries, slice_key
 from tests.support import handmade
-from tests.support.samples import BUNDLE_DTYPES, DATA, assert_same, flip, random_array, random_shape, save_sliced
+from tests.support.samples import (
+    BUNDLE_DTYPES,
+    DATA,
+    assert_same,
+    flip,
+    random_array,
+    random_shape,
+    save_sliced,
+)
 from tests.support.simulated import Simulated
 
 A = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -130,7 +138,9 @@ def test_big_endian(here):
         else:
             payload = covered = array.byteswap().tobytes()
         place = {"offset": len(data), "size": len(payload), "crc32c": mask(crc32c(covered))}
-        table[key.encode()] = handmade.entry("string" if key == "s" else array.dtype.name, array.shape, **place)
+        table[key.encode()] = handmade.entry(
+            "string" if key == "s" else array.dtype.name, array.shape, **place
+        )
         data += payload
     handmade.write_index("m", table)
     Path("m" + DATA).write_bytes(data)
@@ -143,7 +153,13 @@ def test_big_endian(here):
 
 @pytest.mark.parametrize(
     ("version", "accepted"),
-    [({}, True), ({"producer": 99}, True), ({"producer": -1}, False), ({"min_consumer": 2}, False), ({"bad_consumers": [1]}, False)],
+    [
+        ({}, True),
+        ({"producer": 99}, True),
+        ({"producer": -1}, False),
+        ({"min_consumer": 2}, False),
+        ({"bad_consumers": [1]}, False),
+    ],
 )
 def test_the_version_check(here, version, accepted):
     bundle.save("m", {"a": A})

@@ -38,7 +38,16 @@ def test_every_dtype_round_trips_and_keeps_its_type_through_a_copy(here, name):
 @pytest.mark.parametrize("base", [A, np.arange(600_000.0).reshape(1000, 600)], ids=["small", "large"])
 def test_any_strides_and_byte_order(here, base):
     swapped = base.astype(base.dtype.newbyteorder(">"))
-    views = [base.T, base[::-1], base[:, ::2], np.broadcast_to(base[0], base.shape), swapped, swapped.T, base, base]
+    views = [
+        base.T,
+        base[::-1],
+        base[:, ::2],
+        np.broadcast_to(base[0], base.shape),
+        swapped,
+        swapped.T,
+        base,
+        base,
+    ]
     bundle.save("m", {str(n): view for n, view in enumerate(views)})
     assert_same(bundle.load("m"), {str(n): view.astype(base.dtype) for n, view in enumerate(views)})
 
@@ -47,7 +56,10 @@ def test_text_is_stored_as_utf_8(here):
     with bundle.BundleWriter("m") as writer:
         writer.add("array", np.array(["é", ""]))
         writer.add("bytes", b"ends in zero\0")
-    assert {k: v.tolist() for k, v in bundle.load("m").items()} == {"array": ["é".encode(), b""], "bytes": b"ends in zero\0"}
+    assert {k: v.tolist() for k, v in bundle.load("m").items()} == {
+        "array": ["é".encode(), b""],
+        "bytes": b"ends in zero\0",
+    }
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,11 @@ def torch_alone(directory, fatal_step):
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Dropout(), torch.nn.Linear(16, 1))
     optimizer = torch.optim.AdamW(model.parameters())
-    parts = {"model": model, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 3)}
+    parts = {
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 3),
+    }
     with bundle.CheckpointManager(directory) as manager:
         if found := manager.restore():
             print("resumed", found.step)
@@ -44,7 +48,10 @@ def torch_alone(directory, fatal_step):
             model(torch.randn(4, 8)).square().mean().backward()
             optimizer.step()
             parts["scheduler"].step()
-            manager.save(step, {name: part.state_dict() for name, part in parts.items()} | {"rng": torch.get_rng_state()})
+            manager.save(
+                step,
+                {name: part.state_dict() for name, part in parts.items()} | {"rng": torch.get_rng_state()},
+            )
 
 
 def jax_alone(directory, fatal_step):
@@ -95,7 +102,12 @@ def fsdp(directory, action):
 
     def state_of(model, optimizer, seed):
         columns = distribute_tensor(torch.arange(20.0).reshape(4, 5) + seed, mesh, [Shard(1 - seed)])
-        extras = {"columns": columns, "replicated": torch.full((3,), seed), "none": torch.zeros(0, 2), "epoch": 5 + seed}
+        extras = {
+            "columns": columns,
+            "replicated": torch.full((3,), seed),
+            "none": torch.zeros(0, 2),
+            "epoch": 5 + seed,
+        }
         return dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True)) | extras
 
     def whole(node):
@@ -146,11 +158,15 @@ def jax_ranks(directory, action, port, size, rank):
     from jax.sharding import NamedSharding, PartitionSpec
 
     address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(address, int(size), int(rank), coordinator_bind_address=address, cluster_detection_method="deactivate")
+    jax.distributed.initialize(
+        address, int(size), int(rank), coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
 
     def spread(array, *axes):
-        return jax.make_array_from_callback(array.shape, NamedSharding(mesh, PartitionSpec(*axes)), array.__getitem__)
+        return jax.make_array_from_callback(
+            array.shape, NamedSharding(mesh, PartitionSpec(*axes)), array.__getitem__
+        )
 
     w = np.arange(36, dtype=np.float32).reshape(6, 6)
     manager = bundle.CheckpointManager(directory)
@@ -160,8 +176,13 @@ def jax_ranks(directory, action, port, size, rank):
                 die_while_saving(3)
             manager.save(step, {"w": spread(w + step, "x"), "mu": (spread(w[0] * step),), "step": step})
     else:
-        found = manager.restore(into={"w": spread(w * 0, None, "x"), "mu": (spread(w[0] * 0, "x"),), "step": 0})
-        for array, expected in ((found.state["w"], w + found.step), (found.state["mu"][0], w[0] * found.step)):
+        found = manager.restore(
+            into={"w": spread(w * 0, None, "x"), "mu": (spread(w[0] * 0, "x"),), "step": 0}
+        )
+        for array, expected in (
+            (found.state["w"], w + found.step),
+            (found.state["mu"][0], w[0] * found.step),
+        ):
             (shard,) = array.addressable_shards
             assert shard.data.size < expected.size and np.array_equal(shard.data, expected[shard.index])
         print("resumed", found.step)

@@ -22,13 +22,23 @@ def test_a_loop_killed_mid_save_ends_bit_identical(here, framework):
     python(LOOPS, f"{framework}_alone", "broken", 5, exits=-signal.SIGKILL)
     assert any(name.startswith(".ckpt-5") for name in os.listdir("broken"))
     assert python(LOOPS, f"{framework}_alone", "broken", "never").stdout == "resumed 4\n"
-    assert_same(bundle.load("broken/ckpt-8", framework="numpy"), bundle.load("straight/ckpt-8", framework="numpy"))
+    assert_same(
+        bundle.load("broken/ckpt-8", framework="numpy"), bundle.load("straight/ckpt-8", framework="numpy")
+    )
     assert sorted(os.listdir("broken")) == sorted(os.listdir("straight"))
 
 
 def torchrun(ranks, *arguments, exits=0):
     rendezvous = f"--master-addr={LOOPBACK}", f"--master-port={free_ports(1)[0]}", f"--local-addr={LOOPBACK}"
-    return python("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, LOOPS, *arguments, exits=exits)
+    return python(
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        *rendezvous,
+        LOOPS,
+        *arguments,
+        exits=exits,
+    )
 
 
 def test_fsdp_saves_on_two_ranks_and_resumes_on_three(torch, here):
@@ -38,10 +48,15 @@ def test_fsdp_saves_on_two_ranks_and_resumes_on_three(torch, here):
     for name, key in (("sync", "model.0.weight"), ("async", "model.0.weight"), ("steps", "model/0.weight")):
         assert_same(bundle.load(name), saved)
         with bundle.open(name) as source:
-            assert source.info(key).slices == (np.s_[0:4, :], np.s_[4:7, :]) and not source.info("replicated").slices
+            assert (
+                source.info(key).slices == (np.s_[0:4, :], np.s_[4:7, :])
+                and not source.info("replicated").slices
+            )
     stored = sum(path.stat().st_size for path in here.glob("sync.data*"))
     assert stored == sum(bundle.open("sync").info(key).nbytes for key in bundle.open("sync"))
-    script = "import sys; sys.modules['torch'] = None; import bundle; print(bundle.load('sync')['columns'].sum())"
+    script = (
+        "import sys; sys.modules['torch'] = None; import bundle; print(bundle.load('sync')['columns'].sum())"
+    )
     assert python("-c", script).stdout == "190.0\n"
 
     flip("steps/ckpt-2.data-00001-of-00003", 0)

@@ -43,7 +43,12 @@ def test_save_and_resume(here, directory, blocking):
 def test_save_returns_before_writing_and_later_changes_do_not_reach_the_file():
     storage, proceed = Simulated(), threading.Event()
     storage.on_call = lambda _: proceed.wait()
-    live = {"small": np.ones(3), "large": np.ones((700, 3000)).T, "list": [1], "text": np.array([b"a"], object)}
+    live = {
+        "small": np.ones(3),
+        "large": np.ones((700, 3000)).T,
+        "list": [1],
+        "text": np.array([b"a"], object),
+    }
     with CheckpointManager(storage / "d") as manager:
         manager.save(1, live)
         live["small"][:] = live["large"][:] = live["list"][0] = 0
@@ -65,7 +70,9 @@ def test_extra_memory(here, blocking, copies):
     assert copies <= peak / live["w"].nbytes < copies + 0.2
 
 
-@pytest.mark.parametrize("call", [lambda m: m.save(3, state(3)), lambda m: m.wait(), lambda m: m.restore(), lambda m: m.close()])
+@pytest.mark.parametrize(
+    "call", [lambda m: m.save(3, state(3)), lambda m: m.wait(), lambda m: m.restore(), lambda m: m.close()]
+)
 def test_a_failure_surfaces_once_at_the_next_call(call):
     def full(name):
         if name == "write":
@@ -81,7 +88,9 @@ def test_a_failure_surfaces_once_at_the_next_call(call):
 
 
 def test_a_normal_exit_finishes_the_save_or_says_why_not(here):
-    script = "import bundle, numpy, sys; bundle.CheckpointManager(sys.argv[1]).save(5, {'w': numpy.ones(1 << 23)})"
+    script = (
+        "import bundle, numpy, sys; bundle.CheckpointManager(sys.argv[1]).save(5, {'w': numpy.ones(1 << 23)})"
+    )
     python("-c", script, "d")
     assert CheckpointManager("d").restore().state["w"].all()
     Path("file").touch()
@@ -156,7 +165,10 @@ def test_a_power_loss_at_any_call_leaves_an_intact_step():
     storage, images = Simulated(), {}
     save(storage / "d", [1], max_to_keep=1)
     storage.on_call = lambda _: images.update(
-        {frozenset(image.items()): image for image in itertools.chain([storage.image()], storage.crash_images())}
+        {
+            frozenset(image.items()): image
+            for image in itertools.chain([storage.image()], storage.crash_images())
+        }
     )
     save(storage / "d", [2], max_to_keep=1)
     resumed = set()

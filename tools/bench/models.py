@@ -1,0 +1,37 @@
+"""The data that the suites share."""
+
+from typing import Any
+
+import numpy as np
+
+import bundle
+
+Tensors = dict[str, Any]
+
+
+def transformer(seed: int = 0) -> Tensors:
+    """74 float32 tensors, 512 MB."""
+    width, rng = 1024, np.random.default_rng(seed)
+    shapes = {"embedding": (26_624, width), "final_norm": (width,)}
+    for layer in range(8):
+        block = dict.fromkeys(("q", "k", "v", "o"), (width, width))
+        block |= {"up": (width, 4 * width), "down": (4 * width, width), "up_bias": (4 * width,)}
+        block |= dict.fromkeys(("attention_norm", "mlp_norm"), (width,))
+        shapes |= {f"layer_{layer}/{name}": shape for name, shape in block.items()}
+    return {key: rng.random(shape, np.float32) for key, shape in shapes.items()}
+
+
+def tiny(count: int) -> Tensors:
+    """Tensors of 256 bytes."""
+    rows = np.random.default_rng(0).random((count, 64), np.float32)
+    return {f"model/layer_{n // 10}/weight_{n % 10}": row.copy() for n, row in enumerate(rows)}
+
+
+def write_parts(folder: str, workers: int, tensors: int) -> list[str]:
+    """Each worker holds one row of every tensor."""
+    row = np.ones((1, 16), np.float32)
+    for worker in range(workers):
+        with bundle.BundleWriter(f"{folder}/{worker}/part", durable=False) as writer:
+            for number in range(tensors):
+                writer.add_slice(f"layer_{number}/w", (workers, 16), np.s_[worker : worker + 1], row * worker)
+    return [f"{folder}/{worker}/part" for worker in range(workers)]
