@@ -1,0 +1,20 @@
+"""What tests/fixtures holds."""
+
+from collections import Counter, OrderedDict, namedtuple
+
+import ml_dtypes
+import numpy as np
+
+TENSORS_ONLY = {"model": {"w": np.arange(6, dtype=np.float32).reshape(2, 3)}, "layers": [np.ones(2, ml_dtypes.bfloat16)]}
+METRICS = {"loss": 0.25, "worst": float("inf")}
+
+
+def every_node():
+    state_dict = OrderedDict(weight=np.zeros(1))
+    state_dict._metadata = {"": {"version": 2}}
+    return TENSORS_ONLY | {
+        "model/w": np.int16(-3),
+        7: (None, True, -1, 2**80, 0.1, float("nan"), "é", b"\0\xff"),
+        "named": namedtuple("Moments", "mu nu")(np.ones(1), []),
+        "mappings": [state_dict, OrderedDict(b=1, a=2), Counter({30: 1})],
+    }
