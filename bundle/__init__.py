@@ -4,14 +4,10 @@ import importlib as _importlib
 import typing as _typing
 
 from bundle._api.opening import load, open
-from bundle._api.saving import save
 from bundle._core.errors import BundleError, CorruptError, SliceError, TensorNotFoundError, UnsupportedError
 from bundle._core.reporting import Notice
 from bundle._core.source import Source, TensorInfo
-from bundle._tf.merge import merge
 from bundle._tf.reader import BundleReader
-from bundle._tf.writer import BundleWriter
-from bundle._training.manager import CheckpointManager
 
 __all__ = [
     "BundleError",
@@ -31,14 +27,31 @@ __all__ = [
     "save",
 ]
 
+# Imported on first use: dcp needs torch, and the rest would slow a command that only reads.
+_LAZY_MODULES = ("dcp", "ops", "pytorch")
+_LAZY_NAMES = {
+    "BundleWriter": "_tf.writer",
+    "CheckpointManager": "_training.manager",
+    "merge": "_tf.merge",
+    "save": "_api.saving",
+}
+
 if _typing.TYPE_CHECKING:
     from bundle import dcp as dcp
     from bundle import ops as ops
     from bundle import pytorch as pytorch
+    from bundle._api.saving import save
+    from bundle._tf.merge import merge
+    from bundle._tf.writer import BundleWriter
+    from bundle._training.manager import CheckpointManager
 else:
 
     def __getattr__(name):
-        # On first use: dcp needs torch, and the other two would slow every start.
-        if name not in ("dcp", "ops", "pytorch"):
-            raise AttributeError(f"module 'bundle' has no attribute {name!r}")
-        return _importlib.import_module(f"bundle.{name}")
+        if name in _LAZY_MODULES:
+            return _importlib.import_module(f"bundle.{name}")
+        if name in _LAZY_NAMES:
+            return getattr(_importlib.import_module(f"bundle.{_LAZY_NAMES[name]}"), name)
+        raise AttributeError(f"module 'bundle' has no attribute {name!r}")
+
+    def __dir__():
+        return [*__all__, "ops", "pytorch"]

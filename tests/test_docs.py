@@ -26,7 +26,9 @@ def run_console(block):
     environment = child_environment() | {"PYTHONUTF8": "1", "PYTHON": sys.executable}
     for line, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
         script = f'tensorbundle() {{ "$PYTHON" -m bundle "$@"; }}; {line} 2>&1'
-        result = subprocess.run(["bash", "-c", script], env=environment, stdout=subprocess.PIPE, encoding="utf-8")
+        result = subprocess.run(
+            ["bash", "-c", script], env=environment, stdout=subprocess.PIPE, encoding="utf-8"
+        )
         assert result.stdout == expected if expected else result.returncode == 0, f"{line}\n{result.stdout}"
 
 
@@ -34,7 +36,9 @@ def run_console(block):
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_examples(page, here, request, monkeypatch):
     code, names = "".join(text for _, text in blocks(page)), {}
-    for module in {"torch", "jax", "optax", "tensorflow"} & set(re.findall(r"^import (\w+)", code, re.MULTILINE)):
+    for module in {"torch", "jax", "optax", "tensorflow"} & set(
+        re.findall(r"^import (\w+)", code, re.MULTILINE)
+    ):
         need(module)
     with ExitStack() as stack:
         if "s3://" in code:
@@ -43,7 +47,9 @@ def test_examples(page, here, request, monkeypatch):
             monkeypatch.setenv("AWS_ACCESS_KEY_ID", server.options["key"])
             monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", server.options["secret"])
         if "SCHEDULER" in code:
-            cluster = need("distributed").LocalCluster(n_workers=1, host=LOOPBACK, dashboard_address=f"{LOOPBACK}:0")
+            cluster = need("distributed").LocalCluster(
+                n_workers=1, host=LOOPBACK, dashboard_address=f"{LOOPBACK}:0"
+            )
             monkeypatch.setenv("SCHEDULER", stack.enter_context(cluster).scheduler_address)
         for language, text in blocks(page):
             if language == "console":

@@ -20,7 +20,9 @@ def test_a_stored_version_opens(version, tmp_path):
         assert loaded["mappings"][0]._metadata == {"": {"version": 2}}
     assert_same(bundle.load(folder / "nested.safetensors"), TENSORS_ONLY)
     assert_same(bundle.load(folder / "graph"), TENSORS_ONLY | {"step": 3})
-    with bundle.CheckpointManager(shutil.copytree(folder / "steps", tmp_path / "steps"), max_to_keep=1) as manager:
+    with bundle.CheckpointManager(
+        shutil.copytree(folder / "steps", tmp_path / "steps"), max_to_keep=1
+    ) as manager:
         found = manager.restore()
         assert_same((found.step, found.state, found.metrics), (7, TENSORS_ONLY, METRICS))
         manager.save(8, {})

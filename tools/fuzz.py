@@ -62,8 +62,14 @@ def main() -> None:
         corpus.mkdir()
         for number, seed in enumerate(seed for path in paths if path.is_file() for seed in seeds_from(path)):
             (corpus / str(number)).write_bytes(seed)
-        limits = [f"-max_total_time={arguments.seconds}", f"-rss_limit_mb={arguments.memory_mb}", "-timeout=30"]
-        atheris.Setup([sys.argv[0], str(corpus), f"-artifact_prefix={findings}/", "-max_len=8192", *limits], fuzzing.run)
+        limits = [
+            f"-max_total_time={arguments.seconds}",
+            f"-rss_limit_mb={arguments.memory_mb}",
+            "-timeout=30",
+        ]
+        atheris.Setup(
+            [sys.argv[0], str(corpus), f"-artifact_prefix={findings}/", "-max_len=8192", *limits], fuzzing.run
+        )
         atheris.Fuzz()
 
 

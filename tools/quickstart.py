@@ -20,8 +20,19 @@ def main() -> int:
     requirement, arguments = TASKS[sys.argv[1]]
     if not any(PYTHON.parent.glob("pip*")):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    install = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", requirement]
-    return subprocess.call(install, cwd=ROOT) or subprocess.call([PYTHON, *arguments, *sys.argv[2:]], cwd=ROOT)
+    install = [
+        PYTHON,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--disable-pip-version-check",
+        "--editable",
+        requirement,
+    ]
+    return subprocess.call(install, cwd=ROOT) or subprocess.call(
+        [PYTHON, *arguments, *sys.argv[2:]], cwd=ROOT
+    )
 
 
 if __name__ == "__main__":

@@ -85,6 +85,10 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     return known
 
 
+# NumPy's own dtypes are singletons, so `id` finds one at once, and never takes a tagged dtype for its carrier.
+BUILT_IN = {id(np.dtype(char)): from_numpy(np.dtype(char)) for char in "?bBhHiIlLqQefdFD" if np.little_endian}
+
+
 def as_bytes(array: Array) -> memoryview:
     """The memory of a C-contiguous array. The buffer protocol alone refuses ml_dtypes."""
     return array.reshape(-1).view(np.uint8).data

@@ -107,8 +107,5 @@ def _write_file(file: WriteFile, source: Source, keys: Sequence[str], metadata: 
     appender = Appender(file, None, thread_count())
     appender.write(len(text).to_bytes(8, "little") + text)
     for key, array in in_batches(source, keys):
-        if array is None:
-            appender.write_tensor(source, key, lambda _: None)
-        else:
-            appender.write_array(array)
+        appender.write_tensor(source, key, array, lambda _: None)
     appender.flush()

@@ -13,8 +13,6 @@ from bundle._core.source import Context, Source, TensorInfo, Tree, delivered
 from bundle._frameworks import Adapter, adapter, adapter_for
 from bundle._state.flatten import flatten, is_flat
 
-_NAMES = {char: np.dtype(char).name for char in "?bBhHiIlLqQefdFD"}
-
 
 def _adapt(tensor: Any) -> tuple[Adapter, Any]:
     found = adapter_for(tensor)
@@ -29,6 +27,8 @@ def _adapt(tensor: Any) -> tuple[Adapter, Any]:
 
 def to_array(key: str, tensor: Any) -> tuple[DType, Array]:
     """Any framework's tensor, or anything that NumPy makes one of. Strings become an array of bytes."""
+    if type(tensor) is np.ndarray and (dtype := dtypes.BUILT_IN.get(id(tensor.dtype))):
+        return dtype, tensor
     try:
         found, tensor = _adapt(tensor)
         dtype, _ = found.describe(tensor)
@@ -76,13 +76,10 @@ class MemorySource(Source):
         return TensorInfo(dtype.name, shape, region.volume(region.whole(shape)) * dtype.itemsize)
 
     def _dtype_names(self, keys: Sequence[str]) -> Iterable[tuple[str, str]]:
-        """Without building an info for each of many small arrays."""
         for key in keys:
             tensor = self.tensors[key]
-            is_plain = (
-                type(tensor) is np.ndarray and tensor.dtype.isbuiltin == 1 and tensor.dtype.char in _NAMES
-            )
-            yield key, _NAMES[tensor.dtype.char] if is_plain else self.info(key).dtype_name
+            dtype = dtypes.BUILT_IN.get(id(tensor.dtype)) if type(tensor) is np.ndarray else None
+            yield key, dtype.name if dtype else self.info(key).dtype_name
 
     def __getitem__(self, key: str) -> Array:
         return to_array(key, self.tensors[key])[1]

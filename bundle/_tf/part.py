@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from bundle._state.memory import to_array
 from bundle._storage import Location, WriteFile
 from bundle._storage.staging import fresh_name
 from bundle._table import build_table
-from bundle._tf import entries, payloads, slice_key
+from bundle._tf import bulk, entries, payloads, slice_key
 from bundle._tf.index import data_file
 from bundle._tf.slice_key import WHOLE_AXIS, Extents
 from bundle._transfer.appender import Appender, in_batches
@@ -87,15 +88,39 @@ class Part:
 
     def add_source(self, source: Source, keys: Sequence[str]) -> None:
         """Whole tensors. The source is in use until `index` returns."""
-        for key, array in in_batches(source, keys):
-            if array is not None:
-                self.add(key, array)
+        for is_small, items in groupby(in_batches(source, keys), bulk.is_small):
+            while is_small and (batch := list(islice(items, 1000))):
+                if len(batch) < bulk.MIN_COUNT or not self._add_in_bulk(*zip(*batch, strict=True)):
+                    self._add_each(source, batch)
+            self._add_each(source, items)
+
+    def _add_in_bulk(self, keys: Sequence[str], arrays: Sequence[Array]) -> bool:
+        """False, with nothing done, unless every key is new and ordinary."""
+        if not all(keys) or not "".join(keys).isprintable():
+            return False
+        names = list(map(str.encode, keys))
+        if self._alignment > 1 or not self._entries.keys().isdisjoint(names):
+            return False
+        data, values = bulk.encode_small(arrays, self.appender.offset)
+        self.appender.write(data)
+        self._entries.update(zip(names, values, strict=True))
+        return True
+
+    def _add_each(self, source: Source, items: Iterable[tuple[str, Array | None]]) -> None:
+        for key, array in items:
+            name = self._new_name(key)
+            if array is None:
+                info = source.info(key)
+                dtype, shape, size = dtypes.BY_NAME[info.dtype_name], info.shape, info.nbytes
+            else:
+                dtype, shape, size = dtypes.from_numpy(array.dtype), array.shape, array.nbytes
+            code = entries.code_of(key, dtype)
+            if array is not None and not dtype.itemsize:
+                self._write(name, code, dtype, array)
                 continue
-            info, name = source.info(key), self._new_name(key)
-            code = entries.code_of(key, dtypes.BY_NAME[info.dtype_name])
             self._entries[name] = b""
-            done = partial(self._record, name, code, info.shape, self.appender.offset, info.nbytes)
-            self.appender.write_tensor(source, key, done)
+            done = partial(self._record, name, code, shape, self.appender.offset, size)
+            self.appender.write_tensor(source, key, array, done)
 
     def index(self, shards: int = 1) -> bytes:
         """Complete the data, and return an index in which this file is the first of `shards`."""

@@ -17,7 +17,7 @@ from bundle._protos import bundle_pb as pb
 from bundle._state import record
 from bundle._state.record import RECORD_KEY, Record
 from bundle._storage import Location, Options, PathLike, ReadFile, resolve
-from bundle._tf import entries, locate, payloads, slice_key
+from bundle._tf import bulk, entries, locate, payloads, slice_key
 from bundle._tf.entries import MALFORMED, Form
 from bundle._tf.index import Index
 from bundle._transfer.fetcher import Piece
@@ -185,6 +185,14 @@ class BundleReader(StoredSource):
         array = super()._read(key, box, None) if view is None else view
         array.flags.writeable = False
         return array
+
+    def _read_all(self, keys: Sequence[str]) -> dict[str, Array]:
+        is_native = self._big_endian != np.little_endian
+        if len(keys) < bulk.MIN_COUNT or self._location.storage.is_store or not is_native:
+            return super()._read_all(keys)
+        arrays = bulk.read_small(keys, self._list(), self._index.shards, self._file)
+        arrays.update(super()._read_all([key for key in keys if key not in arrays]))
+        return {key: arrays[key] for key in keys}
 
     def _mapped(self, key: str, box: Box) -> Array | None:
         stored, parts = self._checked_parts(key, box)

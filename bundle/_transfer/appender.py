@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 from bundle._core import region
 from bundle._core.checksum import Crc
@@ -15,6 +17,15 @@ _SMALL = 256 << 10  # Anything up to this size is copied into a batch.
 _BATCH_SIZE = 1 << 20
 _CHUNK_SIZE = 512 << 10  # Written while its checksum has left it in the processor's cache.
 _JOB_SIZE = 2 << 20
+_MAX_HELD = 128 << 20  # Bounds the host copies of an accelerator's tensors that are alive at once.
+
+_Job = Callable[[], tuple[int, int]]  # Gives the CRC and the size of what it wrote.
+
+
+class _Deferred(NamedTuple):
+    jobs: list[_Job]
+    done: Callable[[int], bytes | None]
+    end: int
 
 
 class Appender:
@@ -23,7 +34,8 @@ class Appender:
         self._threads = threads if file.positional else 1
         self._batch: list[bytes] = []
         self._batch_start = 0
-        self._deferred: list[Callable[[], None]] = []
+        self._deferred: list[_Deferred] = []
+        self._held = 0
         self.offset = 0
 
     def write(self, data: bytes) -> None:
@@ -38,45 +50,59 @@ class Appender:
             data = (array if is_little_endian(array.dtype) else stored_form(array)).tobytes()
             self.write(data)
             return self._crc.update(data, 0) if self._crc else 0
-        offset = self._reserve(array.nbytes)
-        jobs, sizes = [], []
+        jobs = self._array_jobs(self._reserve(array.nbytes), array)
+        return self._joined(run_all(jobs, self._threads))
+
+    def write_stream(self, size: int, chunks: Iterable[Array]) -> int:
+        """Write `size` bytes as they are produced, and return their CRC."""
+        return self._write_chunks(self._reserve(size), chunks)[0]
+
+    def write_tensor(
+        self,
+        source: Source,
+        key: str,
+        array: Array | None,
+        done: Callable[[int], bytes | None],
+        trailer: int = 0,
+    ) -> None:
+        """Write what `in_batches` gave, by the end of the next `flush`, so that threads span tensors.
+
+        `done` gets the CRC, and returns the `trailer` bytes that follow the tensor.
+        """
+        size = source.info(key).nbytes if array is None else array.nbytes
+        if array is not None and size <= _SMALL:
+            self.write(done(self.write_array(array)) or b"")
+            return
+        offset = self._reserve(size + trailer)
+        if array is not None:
+            jobs = self._array_jobs(offset, array)
+            self._held += size
+        else:
+            jobs = [lambda: self._write_chunks(offset, source._chunks(key, source._chunk_count(key)))]
+        self._deferred.append(_Deferred(jobs, done, offset + size))
+        if self._threads == 1 or self._held > _MAX_HELD:
+            self.flush()
+
+    def flush(self) -> None:
+        self._write_batch()
+        deferred, self._deferred, self._held = self._deferred, [], 0
+        runs = iter(run_all([job for tensor in deferred for job in tensor.jobs], self._threads))
+        for jobs, done, end in deferred:
+            if trailer := done(self._joined(list(islice(runs, len(jobs))))):
+                self._file.write_at(end, memoryview(trailer))
+
+    def _array_jobs(self, offset: int, array: Array) -> list[_Job]:
+        jobs: list[_Job] = []
         if array.flags.c_contiguous:
             array = array.reshape(-1)
         for block in region.blocks(region.whole(array.shape), _JOB_SIZE // array.itemsize):
             part = array[region.index(block)]
             jobs.append(partial(self._write_chunks, offset, [part]))
-            sizes.append(part.nbytes)
             offset += part.nbytes
-        crcs = run_all(jobs, self._threads)
-        return self._crc.join(zip(crcs, sizes, strict=True)) if self._crc else 0
+        return jobs
 
-    def write_stream(self, size: int, chunks: Iterable[Array]) -> int:
-        """Write `size` bytes as they are produced, and return their CRC."""
-        return self._write_chunks(self._reserve(size), chunks)
-
-    def write_tensor(
-        self, source: Source, key: str, done: Callable[[int], bytes | None], trailer: int = 0
-    ) -> None:
-        """Write a tensor of a source, by the end of the next `flush`.
-
-        `done` gets the CRC, and returns the `trailer` bytes that follow the tensor.
-        """
-        size = source.info(key).nbytes
-        offset = self._reserve(size + trailer)
-
-        def job() -> None:
-            after = done(self._write_chunks(offset, source._chunks(key, source._chunk_count(key))))
-            self._file.write_at(offset + size, memoryview(after or b""))
-
-        if self._threads == 1:
-            job()
-        else:
-            self._deferred.append(job)
-
-    def flush(self) -> None:
-        self._write_batch()
-        jobs, self._deferred = self._deferred, []
-        run_all(jobs, self._threads)
+    def _joined(self, runs: list[tuple[int, int]]) -> int:
+        return self._crc.join(runs) if self._crc else 0
 
     def _reserve(self, size: int) -> int:
         self._write_batch()
@@ -91,8 +117,8 @@ class Appender:
         self._batch_start = self.offset
         advance(len(data))
 
-    def _write_chunks(self, offset: int, chunks: Iterable[Array]) -> int:
-        crc = 0
+    def _write_chunks(self, offset: int, chunks: Iterable[Array]) -> tuple[int, int]:
+        crc = size = 0
         for chunk in chunks:
             stop_if_cancelled()
             data = as_bytes(stored_form(chunk))
@@ -100,15 +126,15 @@ class Appender:
                 part = data[start : start + _CHUNK_SIZE]
                 if self._crc:
                     crc = self._crc.update(part, crc)
-                self._file.write_at(offset + start, part)
-            offset += len(data)
+                self._file.write_at(offset + size + start, part)
+            size += len(data)
             advance(len(data))
-        return crc
+        return crc, size
 
 
 def in_batches(source: Source, keys: Sequence[str]) -> Iterator[tuple[str, Array | None]]:
-    """Each key, with its array if that is small or holds strings, and None if it should be streamed."""
-    if not source._has_location:
+    """Each key, with its array; or with None if it is large, and so should be streamed from storage."""
+    if not source._has_location:  # Tensors leave an accelerator on the caller's thread, and so on its stream.
         yield from ((key, source[key]) for key in keys)
         return
     batch, size = [], 0

@@ -74,6 +74,10 @@ def _expect_alike(sources: list[Source]) -> None:
         raise BundleError(bullets("the inputs cannot be averaged:", problems))
 
 
+def _accumulator(dtype: DType, count: int) -> Array:
+    return np.empty(count, _WIDE.get(dtype.name, np.float64))
+
+
 class _Average(Rekeyed):
     def __init__(self, sources: list[Source], shares: list[float]) -> None:
         last = sources[-1]
@@ -87,25 +91,22 @@ class _Average(Rekeyed):
         dtype = dtypes.BY_NAME[self.info(key).dtype_name]
         return dtype if dtype.family in ("float", "complex") else None
 
-    def _mean(self, dtype: DType, arrays: Iterable[Array]) -> Array:
+    def _mean(self, dtype: DType, arrays: Iterable[Array], sums: Array) -> Array:
         """Takes one input's array at a time, so memory does not grow with the number of inputs."""
-        total: Array | None = None
         with np.errstate(all="ignore"):
-            for array, (_, share) in zip(arrays, self._terms, strict=True):
-                if total is None:
-                    total = array.astype(_WIDE.get(dtype.name, np.float64), order="C")
-                    if share != 1:
-                        total *= share
-                    continue
-                sums, values = total.reshape(-1), array.reshape(-1)
+            for number, (array, (_, share)) in enumerate(zip(arrays, self._terms, strict=True)):
+                values = array.reshape(-1)
+                sums = sums[: len(values)]
                 for start in range(0, len(values), _STEP):
-                    term = values[start : start + _STEP].astype(sums.dtype)
+                    term, total = values[start : start + _STEP], sums[start : start + _STEP]
                     if share != 1:
-                        term *= share
-                    sums[start : start + _STEP] += term
-            assert total is not None
-            total /= np.sum([share for _, share in self._terms], dtype=total.real.dtype)
-        return rounded(total, dtype)
+                        term = term.astype(sums.dtype) * share
+                    if number:
+                        total += term.astype(sums.dtype, copy=False)
+                    else:
+                        total[...] = term
+            sums /= np.sum([share for _, share in self._terms], dtype=sums.real.dtype)
+        return rounded(sums, dtype).reshape(array.shape)
 
     def _find(self, key: str) -> TensorInfo | None:
         info = super()._find(key)
@@ -114,7 +115,8 @@ class _Average(Rekeyed):
     def _read(self, key: str, box: Box, out: Array | None) -> Array:
         if (dtype := self._averaged(key)) is None:
             return super()._read(key, box, out)
-        return delivered(self._mean(dtype, (source._read(key, box, None) for source, _ in self._terms)), out)
+        arrays = (source._read(key, box, None) for source, _ in self._terms)
+        return delivered(self._mean(dtype, arrays, _accumulator(dtype, region.volume(box))), out)
 
     def _read_all(self, keys: Sequence[str]) -> dict[str, Array]:
         return {key: self[key] for key in keys}
@@ -123,8 +125,9 @@ class _Average(Rekeyed):
         if (dtype := self._averaged(key)) is None:
             return super()._chunks(key, count)
         streams = [source._chunks(key, count) for source, _ in self._terms]
-        blocks = region.blocks(region.whole(self.info(key).shape), count)
-        return (self._mean(dtype, map(next, streams)) for _ in blocks)
+        whole = region.whole(self.info(key).shape)
+        sums = _accumulator(dtype, min(count, region.volume(whole)))
+        return (self._mean(dtype, map(next, streams), sums) for _ in region.blocks(whole, count))
 
     def _check(self, keys: Sequence[str]) -> None:
         super()._check(keys)

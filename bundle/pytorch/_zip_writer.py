@@ -62,10 +62,7 @@ class ZipWriter:
         """As `data/0`, `data/1` and so on."""
         for number, (key, array) in enumerate(in_batches(source, keys)):
             member = self._begin(f"data/{number}", source.info(key).nbytes if array is None else array.nbytes)
-            if array is None:
-                self._appender.write_tensor(source, key, member.descriptor, len(member.descriptor(0)))
-            else:
-                self._appender.write(member.descriptor(self._appender.write_array(array)))
+            self._appender.write_tensor(source, key, array, member.descriptor, len(member.descriptor(0)))
 
     def finish(self) -> None:
         self._appender.flush()

@@ -19,7 +19,15 @@ from tests.support.samples import DATA
 from tests.support.simulated import Simulated
 
 SEPARATOR = b"\xfe\xfe\xfd"
-RECORDS = ("data.pkl", "data/0", "tensorbundle.json", "constants.pkl", "constants/0", "code/__torch__.py", "bytecode.pkl")
+RECORDS = (
+    "data.pkl",
+    "data/0",
+    "tensorbundle.json",
+    "constants.pkl",
+    "constants/0",
+    "code/__torch__.py",
+    "bytecode.pkl",
+)
 TARGETS = ("file", "index", "v1", "snappy", "zip", "record", "state file")
 _MAX_READ = 1 << 24
 
@@ -34,12 +42,19 @@ def _files(target, body):
         case "file":
             return {"/m": body}
         case "index":
-            return {"/m" + DATA: first, "/m.index": build_table(dict(zip(rest[::2], rest[1::2], strict=False)))}
+            return {
+                "/m" + DATA: first,
+                "/m.index": build_table(dict(zip(rest[::2], rest[1::2], strict=False))),
+            }
         case "v1":
             return {"/m": build_table(dict(zip(fields[::2], fields[1::2], strict=False)))}
         case "snappy":
             blocks = iter([body])
-            return {"/m.index": snappy_table({b"\xff": b""}, lambda data: next(blocks, bytes([len(data), len(data) - 1 << 2]) + data))}
+            return {
+                "/m.index": snappy_table(
+                    {b"\xff": b""}, lambda data: next(blocks, bytes([len(data), len(data) - 1 << 2]) + data)
+                )
+            }
         case "zip":
             with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
                 for name, data in (("version", b"3"), *zip(RECORDS, fields, strict=False)):

@@ -5,7 +5,10 @@ from collections import Counter, OrderedDict, namedtuple
 import ml_dtypes
 import numpy as np
 
-TENSORS_ONLY = {"model": {"w": np.arange(6, dtype=np.float32).reshape(2, 3)}, "layers": [np.ones(2, ml_dtypes.bfloat16)]}
+TENSORS_ONLY = {
+    "model": {"w": np.arange(6, dtype=np.float32).reshape(2, 3)},
+    "layers": [np.ones(2, ml_dtypes.bfloat16)],
+}
 METRICS = {"loss": 0.25, "worst": float("inf")}
 
 

@@ -10,6 +10,7 @@ from bundle._core import dtypes
 from bundle._storage import resolve
 from bundle._table import Table
 from bundle._tf.entries import TENSORFLOW_JOINS
+from tests.support import handmade
 from tests.support.samples import (
     BUNDLE_DTYPES,
     assert_same,
@@ -20,8 +21,24 @@ from tests.support.samples import (
     random_shape,
 )
 
+ZERO_MASKED_CRC = bytes.fromhex("45a3e71f")
 PLAIN_DTYPES = [name for name in BUNDLE_DTYPES if name != "variant"]
-V1_DTYPES = ["float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "bool", "complex64", "complex128", "float16", "string", "qint8"]
+V1_DTYPES = [
+    "float32",
+    "float64",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "bool",
+    "complex64",
+    "complex128",
+    "float16",
+    "string",
+    "qint8",
+]
 
 
 def to_tf(tf, array):
@@ -104,6 +121,20 @@ def test_an_index_of_several_blocks(tf, here, seed):
     items.append(("large", rng.random((1200, 700)), None))
     save_both(tf, "m", items)
     assert Table(resolve("ours/m.index").open()).block_count > 2
+    check_both_read(tf, "m", items)
+
+
+def test_many_small_tensors(tf, here):
+    rng = np.random.default_rng(0)
+    names = (
+        ["float32", "bool", "int64", "complex64"] * 600 + ["qint8", "bfloat16", "string"] + ["uint8"] * 200
+    )
+    tensors = {f"t{n}": random_array(rng, name, random_shape(rng)) for n, name in enumerate(names)}
+    tensors["t9"] = np.frombuffer(ZERO_MASKED_CRC, np.uint8)
+    items = [(key, array, None) for key, array in tensors.items()]
+    save_both(tf, "m", items)
+    bundle.save("ours/m", tensors)
+    assert b"\x35" not in handmade.records("ours/m")[b"t9"][-5:]
     check_both_read(tf, "m", items)
 
 

@@ -75,6 +75,16 @@ def test_verify_reports_every_bad_tensor_and_the_rest_stay_readable(here):
         assert_same(bundle.open("m")[key], tensors[key])
 
 
+def test_damage_among_many_small_tensors(here):
+    bundle.save("m", {f"t{n}": np.full(10, n) for n in range(500)})
+    flip("m" + DATA, 80 * 321)
+    with pytest.raises(bundle.CorruptError, match="'t321' fails"):
+        bundle.load("m")
+    os.truncate("m" + DATA, 80 * 300)
+    with pytest.raises(bundle.CorruptError, match="'t300' needs"):
+        bundle.load("m")
+
+
 def test_a_damaged_index_block_hides_only_its_own_tensors(here):
     bundle.save("m", {f"t{n:03}": np.full(2, n) for n in range(200)})
     handmade.write_index("m", handmade.records("m"), block_size=500)

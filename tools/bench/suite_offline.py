@@ -1,13 +1,13 @@
 """Averaging and converting: time, and the peak memory of the whole process."""
 
 import itertools
+import subprocess
+import sys
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-import tensorflow as tf
 from models import transformer
-from peers import restore_v2, save_v2
 from timing import OURS, Row, against, fresh_folder, peak_mib, race, verb
 
 import bundle
@@ -15,27 +15,41 @@ import bundle
 INPUTS = [f"in/m{seed}" for seed in range(4)]
 
 
-def average_in_tensorflow(keys: list[str]) -> None:
-    """Its import is not timed."""
-    models = [restore_v2(prefix, keys)() for prefix in INPUTS]
-    save_v2("out/m", {key: tf.add_n([model[key] for model in models]) / len(models) for key in keys})()
+TENSORFLOW_SCRIPT = f"""
+import tensorflow as tf
+keys = [key for key, _ in tf.train.list_variables({INPUTS[0]!r})]
+names = dict(tensor_names=keys, shape_and_slices=[""] * len(keys))
+models = [tf.raw_ops.RestoreV2(prefix=prefix, dtypes=[tf.float32] * len(keys), **names) for prefix in {INPUTS!r}]
+means = [tf.add_n(tensors) / len(tensors) for tensors in zip(*models)]
+tf.raw_ops.SaveV2(prefix="out/m", tensors=means, **names)
+"""
 
 
 def run() -> Iterator[Row]:
     for seed, prefix in enumerate(INPUTS):
         bundle.save(prefix, transformer(seed))
-    keys = list(bundle.open(INPUTS[0]))
     expected = np.mean([bundle.open(prefix)["embedding"] for prefix in INPUTS], 0)
     contenders = {
         OURS: lambda: bundle.save("out/m", bundle.ops.average(INPUTS), durable=False),
-        "TensorFlow": partial(average_in_tensorflow, keys),
+        "a TensorFlow script": lambda: exec(TENSORFLOW_SCRIPT, {}),
     }
 
     def check(*_: object) -> None:
         np.testing.assert_allclose(bundle.open("out/m")["embedding"], expected, rtol=1e-6)
 
     times = race(contenders, partial(fresh_folder, "out"), check, runs=5, warm=3300 << 20)
-    yield from against("Average four of 512 MB, not durable", times, {"TensorFlow": 0.5})
+    yield from against(
+        "Average four of 512 MB, imports aside, not durable", times, {"a TensorFlow script": 0.5}
+    )
+    commands = {
+        OURS: ["-m", "bundle", "average", *INPUTS, "-o", "out/m"],
+        "a TensorFlow script": ["-c", TENSORFLOW_SCRIPT],
+    }
+    contenders = {
+        name: partial(subprocess.check_output, [sys.executable, *line]) for name, line in commands.items()
+    }
+    times = race(contenders, partial(fresh_folder, "out"), check, runs=2, warm=3300 << 20)
+    yield from against("Average four of 512 MB, whole process", times, {"a TensorFlow script": 0.5})
 
     suffixes = ("", ".pt", ".safetensors")
     for suffix in suffixes[1:]:

@@ -51,14 +51,13 @@ def growth() -> Iterator[Row]:
             loads, check=lambda name, found, inputs=inputs: expect_equal(found, inputs[name]), **options
         )
         yield from against(f"Load {work}", times, {})
-    for work, code in (("load", "loaded = bundle.load('out/{}')"), ("save", "bundle.save('out/m', loaded)")):
-        setup = (
-            "loaded = bundle.load('out/{}'); loaded = {{k: v.copy() for k, v in loaded.items()}}"
-            if work == "save"
-            else "pass"
-        )
-        ours, tenth = (peak_mib(code.format(name), setup.format(name)) for name in (OURS, TENTH))
-        yield Row(f"Memory to {work} 200,000 small tensors", "MiB", ours, TENTH, tenth)
+    ours, tenth = (peak_mib(f"bundle.load('out/{name}')", "pass") for name in (OURS, TENTH))
+    yield Row("Memory to load 200,000 small tensors, with the result", "MiB", ours, TENTH, tenth)
+    setup = "state = {{f'layer_{{n}}/weight': np.ones(64, 'f4') for n in range({})}}"
+    ours, tenth = (
+        peak_mib("bundle.save('out/m', state)", setup.format(count)) for count in (200_000, 20_000)
+    )
+    yield Row("Extra memory to save 200,000 small tensors", "MiB", ours, TENTH, tenth)
 
 
 def committing() -> Iterator[Row]:
