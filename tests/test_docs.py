@@ -1,4 +1,4 @@
-"""Runs each page's `python` and `console` blocks in order, in an empty folder. `.ci/run` runs the `sh` ones."""
+"""Runs each page's `python` and `console` blocks in order. `.ci/run` runs the `sh` ones."""
 
 import os
 import re

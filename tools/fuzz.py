@@ -20,6 +20,8 @@ with atheris.instrument_imports(include=["bundle"]):
     import numpy as np
 
     import bundle
+    import bundle._api.saving
+    import bundle._api.sniffing
     import bundle.ops
     import bundle.pytorch
     from bundle._state.record import RECORD_KEY

@@ -1,4 +1,4 @@
-"""Run the example or the tests in .venv, creating it first: quickstart.py example | test [PYTEST OPTION...]"""
+"""Run the example or the tests in .venv, creating it first: quickstart.py example | test [OPTION...]"""
 
 import os
 import subprocess

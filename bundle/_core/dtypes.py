@@ -85,7 +85,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     return known
 
 
-# NumPy's own dtypes are singletons, so `id` finds one at once, and never takes a tagged dtype for its carrier.
+# NumPy's own dtypes are singletons, so `id` finds one at once, and never mistakes a tagged one.
 BUILT_IN = {id(np.dtype(char)): from_numpy(np.dtype(char)) for char in "?bBhHiIlLqQefdFD" if np.little_endian}
 
 

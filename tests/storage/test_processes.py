@@ -41,7 +41,13 @@ def test_a_stopped_writer_leaves_a_whole_version(here, how, shard_size):
 
 
 def test_debris_is_no_checkpoint_and_a_live_writer_is_spared(here):
-    script = "import bundle, numpy; w = bundle.BundleWriter('dead'); w.add('a', numpy.zeros(1 << 20)); print(flush=True); input()"
+    script = """
+import bundle, numpy
+writer = bundle.BundleWriter("dead")
+writer.add("a", numpy.zeros(1 << 20))
+print(flush=True)
+input()
+"""
     with start_python("-c", script, stdin=-1) as dead:
         dead.stdout.readline()
         dead.kill()

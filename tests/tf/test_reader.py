@@ -17,6 +17,7 @@ from tests.support.samples import (
     BUNDLE_DTYPES,
     DATA,
     assert_same,
+    fingerprint,
     flip,
     random_array,
     random_shape,
@@ -38,7 +39,7 @@ def test_any_region_of_any_grid_equals_numpy_indexing(seed, name, read_size):
         assert_same(reader["t"], array)
         assert_same(bundle.load(storage / "m"), {"t": array})
         streamed = [chunk.ravel() for chunk in reader._chunks("t", int(rng.integers(1, 30)))]
-        assert_same(np.array(np.concatenate(streamed), array.dtype), array.ravel())
+        assert fingerprint(np.concatenate(streamed))[1:] == fingerprint(array.ravel())[1:]
         for _ in range(4):
             region = tuple(slice(*sorted(rng.integers(0, size + 1, 2))) for size in array.shape)
             expected = array[(*region, ...)]

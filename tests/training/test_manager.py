@@ -141,7 +141,7 @@ def test_restore_falls_back_to_the_newest_intact_step(here, damage):
         manager.save(20, state(20))
         assert manager.restore().step == 20 and manager.steps() == [20]
     damage("d/ckpt-20")
-    with pytest.raises(bundle.CorruptError, match="no checkpoint .* is intact"), pytest.warns(bundle.Notice):
+    with pytest.raises(bundle.CorruptError, match=r"no checkpoint .* is intact"), pytest.warns(bundle.Notice):
         CheckpointManager("d").restore()
 
 

@@ -21,7 +21,8 @@ def table(rows: list[Row]) -> str:
     for row in rows:
         target = ""
         if row.target is not None:
-            target = f"{row.target:g}{'' if row.theirs else ' ' + row.unit}, {'met' if ratio(row) <= row.target else '**missed**'}"
+            verdict = "met" if ratio(row) <= row.target else "**missed**"
+            target = f"{row.target:g}{'' if row.theirs else ' ' + row.unit}, {verdict}"
         shown = f"{ratio(row):.2f}" if row.theirs else ""
         cells = (
             row.work,

@@ -19,7 +19,7 @@ TENSORFLOW_SCRIPT = f"""
 import tensorflow as tf
 keys = [key for key, _ in tf.train.list_variables({INPUTS[0]!r})]
 names = dict(tensor_names=keys, shape_and_slices=[""] * len(keys))
-models = [tf.raw_ops.RestoreV2(prefix=prefix, dtypes=[tf.float32] * len(keys), **names) for prefix in {INPUTS!r}]
+models = [tf.raw_ops.RestoreV2(prefix=p, dtypes=[tf.float32] * len(keys), **names) for p in {INPUTS!r}]
 means = [tf.add_n(tensors) / len(tensors) for tensors in zip(*models)]
 tf.raw_ops.SaveV2(prefix="out/m", tensors=means, **names)
 """
