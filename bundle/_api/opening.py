@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bundle._core.errors import BundleError
 from bundle._core.source import Source
 from bundle._state.restore import restore
 from bundle._storage import Options, PathLike, resolve
@@ -14,6 +15,12 @@ def open(path: PathLike, *, storage_options: Options = None) -> Source:
     location = resolve(path, storage_options)
     found = locate.find(location)
     if found is not None and (found + ".index").exists():
+        if (
+            found == location
+            and location.name.endswith((".pt", ".pth", ".safetensors"))
+            and location.exists()
+        ):
+            raise BundleError(f"{location} is both a file and the prefix of a bundle; rename one of them")
         return BundleReader(found)
     from bundle._api.sniffing import open_other  # The other formats' readers take time to import.
 

@@ -1,22 +1,25 @@
 """Plans a save from metadata, and then carries it out."""
 
-import operator
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bundle._api.formats import fitted, format_of
+from bundle._core.reporting import notify
 from bundle._core.source import Source
 from bundle._safetensors import writer as safetensors
 from bundle._safetensors.layout import INDEX_SUFFIX
 from bundle._state.memory import MemorySource
 from bundle._state.record import Record
 from bundle._storage import Location, Options, PathLike, resolve
+from bundle._tf import locate, sharding
 from bundle._tf import object_graph as graphs
-from bundle._tf import sharding
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+_OTHER_FORMATS = (".bin", ".gguf", ".h5", ".keras", ".npy", ".npz", ".onnx", ".pkl", ".tar")
 
 
 class SavePlan(NamedTuple):
@@ -41,7 +44,7 @@ def save(
 
     A path ending in .pt, .pth or .safetensors picks that format; any other is a bundle's prefix.
     """
-    target = resolve(path, storage_options)
+    target = locate.destination(resolve(path, storage_options))
     source = state if isinstance(state, Source) else MemorySource.of(state, numbers_as_tensors=object_graph)
     if object_graph:
         if format_of(target) != "bundle":
@@ -60,8 +63,10 @@ def plan_save(
     executor: "Executor | None",
 ) -> SavePlan:
     form = format_of(target)
-    if max_shard_size is not None and operator.index(max_shard_size) < 1:
-        raise ValueError(f"the shard size must be at least 1 byte, not {max_shard_size}")
+    if max_shard_size is not None and not (isinstance(max_shard_size, Integral) and max_shard_size > 0):
+        raise ValueError(f"max_shard_size must be a positive number of bytes, not {max_shard_size!r}")
+    if target.name.endswith(_OTHER_FORMATS):
+        notify(f"{target} will be a bundle's prefix; only .pt, .pth and .safetensors pick another format")
     if max_shard_size and form == "torch":
         raise ValueError(f"{target} is a single file, so it cannot take a shard size")
     source = fitted(source, target, allow_loss)

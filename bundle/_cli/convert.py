@@ -35,13 +35,7 @@ def _rules(_: object, __: object, texts: tuple[str, ...]) -> list[tuple[str, str
     "--rename", multiple=True, metavar="OLD=NEW", callback=_rules, help="Substitute a regular expression."
 )
 @click.option("--cast", metavar="DTYPE", help="Give floating-point tensors this dtype.")
-@options.max_shard_size
-@options.split_any_dtype
-@options.allow_loss
-@options.force
-@options.dry_run
-@options.scheduler
-@options.storage_options
+@options.writing
 def convert(
     path: str,
     strip_optimizer: bool,

@@ -4,8 +4,8 @@ from bundle._api.formats import format_of
 from bundle._cli import options, output
 from bundle._cli.writing import refuse_existing
 from bundle._storage import Options, resolve
+from bundle._tf import locate, move_journal
 from bundle._tf import merge as merging
-from bundle._tf import move_journal
 
 
 @click.command()
@@ -26,7 +26,8 @@ def merge(
     storage_options: Options,
 ) -> None:
     """Join workers' bundles into one, linking their data files."""
-    target, sources = resolve(dest, storage_options), [resolve(path, storage_options) for path in inputs]
+    target = locate.destination(resolve(dest, storage_options))
+    sources = [resolve(path, storage_options) for path in inputs]
     if format_of(target) != "bundle":
         raise ValueError(f"merge writes a bundle; convert it afterwards to get {dest}")
     is_resuming = move and move_journal.interrupted(target, sources) is not None

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
@@ -60,6 +60,13 @@ max_shard_size = click.option(
 split_any_dtype = click.option(
     "--split-any-dtype", is_flag=True, help="Also slice the tensors whose slices TensorFlow cannot join."
 )
+
+
+def writing(command: Callable[..., None]) -> Callable[..., None]:
+    """What `writing.write` takes, besides `dest`."""
+    for option in (storage_options, scheduler, dry_run, force, allow_loss, split_any_dtype, max_shard_size):
+        command = option(command)
+    return command
 
 
 @contextmanager

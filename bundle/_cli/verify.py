@@ -6,7 +6,8 @@ import click
 from bundle._api import opening
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
-from bundle._storage import Options
+from bundle._storage import Options, resolve
+from bundle._tf.locate import bundles_among
 from bundle.ops import _verify
 
 if TYPE_CHECKING:
@@ -38,7 +39,10 @@ def _check(path: str, executor: "Executor | None", storage_options: Options) -> 
             opening.open(path, storage_options=storage_options) as source,
             output.progress("verifying", None),
         ):
-            return _verify.verify(source, executor=executor)
+            report = _verify.verify(source, executor=executor)
+        if (len(bundles := bundles_among(resolve(path, storage_options).names()))) > 1:
+            report.notes.append(f"of the folder's {len(bundles)} bundles, only {source._name} was checked")
+        return report
     except (BundleError, OSError) as error:
         return _verify.Verification(problems=[output.describe(error)])
 

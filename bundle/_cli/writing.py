@@ -9,6 +9,7 @@ from bundle._cli.ls import list_tensors
 from bundle._core.source import Source
 from bundle._safetensors.layout import INDEX_SUFFIX
 from bundle._storage import Location, Options, resolve
+from bundle._tf import locate
 
 
 def refuse_existing(target: Location, force: bool) -> None:
@@ -30,7 +31,7 @@ def write(
     scheduler: str | None,
     storage_options: Options,
 ) -> None:
-    target = resolve(dest, storage_options)
+    target = locate.destination(resolve(dest, storage_options))
     refuse_existing(target, force)
     with options.executor_at(scheduler) as executor:
         plan = plan_save(target, source, True, max_shard_size, split_any_dtype, allow_loss, executor)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _MAX_DEFAULT_THREADS = 8  # Bounds the scratch memory on large machines.
-_failures: contextvars.ContextVar[list[BaseException]] = contextvars.ContextVar("failures")
+_stopped: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stopped", default=None)
 
 
 class _Cancelled(Exception):
@@ -28,7 +28,7 @@ def thread_count(requested: int | None = None) -> int:
 
 def stop_if_cancelled() -> None:
     """Called by long jobs, so that they end soon after a Ctrl-C or another job's failure."""
-    if _failures.get(None):
+    if (stopped := _stopped.get()) and stopped.is_set():
         raise _Cancelled
 
 
@@ -39,41 +39,43 @@ def run_all(jobs: Sequence[Callable[[], T]], threads: int) -> list[T]:
     results: list[Any] = [None] * len(jobs)
     failures: list[BaseException] = []
     numbers = iter(range(len(jobs)))
-    taking = threading.Lock()
+    taking, stopped = threading.Lock(), threading.Event()
+    # Each thread holds one while it works. A Ctrl-C in `Thread.join` can mark a live thread as ended.
+    working = [threading.Lock() for _ in range(min(threads, len(jobs)))]
 
-    def work() -> None:
-        _failures.set(failures)
-        try:
-            while not failures:
-                with taking:
-                    number = next(numbers, None)
-                if number is None:
-                    return
-                results[number] = jobs[number]()
-        except BaseException as error:
-            failures.append(error)
+    def work(lock: "threading.Lock") -> None:
+        _stopped.set(stopped)
+        with lock:
+            try:
+                while not stopped.is_set():
+                    with taking:
+                        number = next(numbers, None)
+                    if number is None:
+                        return
+                    results[number] = jobs[number]()
+            except BaseException as error:
+                failures.append(error)
+                stopped.set()
 
-    helpers = []
     try:
         # Python may refuse new threads while it exits; the caller's thread then does the work.
         with suppress(RuntimeError):
-            for _ in range(min(threads, len(jobs)) - 1):
-                helpers.append(threading.Thread(target=contextvars.copy_context().run, args=(work,)))
-                helpers[-1].start()
-        contextvars.copy_context().run(work)
-        _join(helpers)
+            for lock in working[1:]:
+                threading.Thread(target=contextvars.copy_context().run, args=(work, lock)).start()
+        contextvars.copy_context().run(work, working[0])
     except BaseException as error:
         failures.insert(0, error)
-        _join(helpers)
+        stopped.set()
+    while len(working) > 1:
+        try:
+            with working[-1]:
+                working.pop()
+        except BaseException as error:
+            failures.insert(0, error)
+            stopped.set()
     if failures:
         try:
             raise failures[0]
         finally:
             failures.clear()  # The traceback refers to this list; the cycle would keep files open.
     return results
-
-
-def _join(threads: list[threading.Thread]) -> None:
-    for thread in threads:
-        if thread.is_alive():
-            thread.join()

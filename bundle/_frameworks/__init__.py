@@ -31,7 +31,7 @@ def adapter_for(value: object) -> Adapter | None:
     """None unless `value` is a tensor."""
     if isinstance(value, np.ndarray | np.generic):
         return adapter("numpy")
-    for framework in FRAMEWORKS[1:]:
+    for framework in (*FRAMEWORKS[1:], "keras"):
         if sys.modules.get(framework) is not None and adapter(framework).owns(value):
             return adapter(framework)
     return None

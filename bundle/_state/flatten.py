@@ -58,8 +58,8 @@ def flatten(state: Any, numbers_as_tensors: bool = False) -> Flattened:
         items = trees.children(node)
         if items is None:
             raise UnsupportedTypeError(
-                f"cannot save {where(path)}: a {type(node).__qualname__} is not a tensor, dict, list, tuple, "
-                "None, bool, int, float, str or bytes"
+                f"cannot save {where(path)}: a {type(node).__module__}.{type(node).__qualname__} is not a "
+                "tensor, dict, list, tuple, None, bool, int, float, str or bytes; turn it into those"
             )
         if id(node) in ancestors:
             raise ValueError(f"cannot save {where(path)}: it contains itself")

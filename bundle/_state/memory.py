@@ -7,11 +7,13 @@ import numpy as np
 
 from bundle._core import dtypes, region
 from bundle._core.dtypes import Array, DType
-from bundle._core.errors import UnsupportedTypeError
+from bundle._core.errors import BundleError, UnsupportedTypeError
 from bundle._core.region import Box
 from bundle._core.source import Context, Source, TensorInfo, Tree, delivered
 from bundle._frameworks import Adapter, adapter, adapter_for
+from bundle._state import record
 from bundle._state.flatten import flatten, is_flat
+from bundle._state.record import RECORD_KEY
 
 
 def _adapt(tensor: Any) -> tuple[Adapter, Any]:
@@ -53,9 +55,19 @@ class MemorySource(Source):
     @classmethod
     def of(cls, state: Any, numbers_as_tensors: bool = False) -> "MemorySource":
         if is_flat(state):
-            return cls(state)
+            return cls._with_stored_record(state) if RECORD_KEY in state else cls(state)
         root, tensors = flatten(state, numbers_as_tensors)
         return cls(tensors, Tree(root))
+
+    @classmethod
+    def _with_stored_record(cls, state: Mapping[str, Any]) -> "MemorySource":
+        """For a dict made from a reader's items, which may since have lost some of them."""
+        tensors = {key: tensor for key, tensor in state.items() if key != RECORD_KEY}
+        try:
+            data = b"".join(dtypes.byte_strings(np.asarray(state[RECORD_KEY])))
+            return cls(tensors, record.reconcile(record.decode(data, cls._name).root, tensors, cls._name))
+        except BundleError as error:
+            raise ValueError(f"{error}; leave out the key {RECORD_KEY!r}, or edit with bundle.ops") from None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.tensors)

@@ -46,7 +46,7 @@ def moved(root: Any, renames: Mapping[str, str], rename_path: Callable[[str], st
                 or depth >= MAX_DEPTH
             ):
                 raise ValueError(
-                    f"renaming {old!r} to {new!r} would collide with another value in the nested state"
+                    f"after the renaming, {new!r} would collide with another value in the nested state"
                 )
         branch.children[new_path[-1]] = Leaf(new, value.kind) if isinstance(value, Leaf) else value
     return _build(top)

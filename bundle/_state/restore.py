@@ -13,6 +13,9 @@ from bundle._state.flatten import where
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.tree import DROP, MAX_DEPTH, PLAIN, Leaf, Path
 
+_VARIABLE_ENDING = "/.ATTRIBUTES/VARIABLE_VALUE"
+_SAVE_COUNTER = "save_counter" + _VARIABLE_ENDING  # tf.train.Checkpoint adds it unasked.
+
 
 class MismatchError(BundleError, ValueError):
     """The template does not fit the checkpoint."""
@@ -66,6 +69,8 @@ class _Filler:
         self._compare(template, saved, ())
         if self._problems:
             raise MismatchError(bullets(f"{self._source._name} does not fit the template:", self._problems))
+        if not self._targets and any(adapter_for(value) for _, value in trees.terminals(template)):
+            raise MismatchError(f"{self._source._name} has none of the template's tensors")
         for leaf, target in self._targets:
             adapter = adapter_for(target)
             for box in adapter.local_boxes(target) if adapter else [()]:
@@ -74,18 +79,22 @@ class _Filler:
 
     def _arranged_like(self, template: Any) -> Any:
         """A flat checkpoint has no tree; its key "a/b" stands for the template's ["a"]["b"]."""
-        unused = dict.fromkeys(self._source._tensor_keys())
+        unused = {key: key for key in self._source._tensor_keys() if key != OBJECT_GRAPH_KEY}
+        if OBJECT_GRAPH_KEY in self._source:
+            unused = {_variable_path(key): key for key in unused}
 
         def arrange(node: Any, path: Path) -> Any:
             if (items := trees.children(node)) is not None:
                 return {
                     key: found for key, child in items if (found := arrange(child, (*path, key))) is not DROP
                 }
-            return Leaf(trees.label(path)) if unused.pop(trees.label(path), DROP) is None else DROP
+            return Leaf(unused.pop(trees.label(path))) if trees.label(path) in unused else DROP
 
         saved = arrange(template, ())
         if self._strict:
-            self._problems += [f"unexpected: {where((key,))}" for key in unused if key != OBJECT_GRAPH_KEY]
+            self._problems += [
+                f"unexpected: {where((key,))}" for key in unused if unused[key] != _SAVE_COUNTER
+            ]
         return {} if saved is DROP else saved
 
     def _compare(self, template: Any, saved: Any, path: Path) -> None:
@@ -97,6 +106,8 @@ class _Filler:
             if self._strict:
                 self._problems += [f"missing: {where((*path, key))}" for key, _ in wanted if key not in pairs]
                 self._problems += [f"unexpected: {where((*path, key))}" for key in unexpected]
+            elif not wanted and trees.leaves(saved):  # As in an optimizer that has not yet taken a step.
+                notify(f"{where(path)} is empty in the template, so the tensors saved there are not loaded")
             for key, child in wanted:
                 if key in pairs:
                     self._compare(child, pairs[key], (*path, key))
@@ -142,6 +153,10 @@ class _Filler:
         if trees.is_named_tuple(template):
             return trees.rebuild(template, items)
         return type(template)(dict(items) if isinstance(template, Mapping) else [value for _, value in items])
+
+
+def _variable_path(key: str) -> str:
+    return key.removesuffix(_VARIABLE_ENDING).replace("..", ".")
 
 
 def _check_depth(node: Any, depth: int) -> None:

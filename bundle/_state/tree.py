@@ -120,6 +120,8 @@ def union(first: Any, second: Any, conflict: Callable[[Path], None], path: Path 
     if ours is not None and theirs is not None and [key for key, _ in ours] == [key for key, _ in theirs]:
         pairs = zip(ours, theirs, strict=True)
         return rebuild(first, [(key, union(a, b, conflict, (*path, key))) for (key, a), (_, b) in pairs])
+    if (first is None and leaves(second)) or (second is None and leaves(first)):
+        return second if first is None else first  # A worker marks what it does not hold with None.
     if not is_same(first, second):
         conflict(path)
     return first
@@ -145,6 +147,12 @@ def plain_values(source: Source) -> dict[str, Any]:
     tree = source._context.tree
     found = terminals(tree.root) if tree else ()
     return {label(path): v for path, v in found if not isinstance(v, Leaf) and children(v) is None}
+
+
+def python_numbers(source: Source) -> set[str]:
+    """The keys of plain values that were stored as tensors for TensorFlow's sake."""
+    tree = source._context.tree
+    return {leaf.key for leaf in leaves(tree.root) if leaf.kind == "numpy:python"} if tree else set()
 
 
 class KeyMaker:

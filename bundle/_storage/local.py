@@ -60,6 +60,8 @@ class _LocalWriteFile(WriteFile):
         self._close.atexit = False
 
     def write_at(self, offset: int, data: memoryview) -> None:
+        if not self._close.alive:  # Its descriptor's number may be another file's by now.
+            raise ValueError(f"{self._path} is closed")
         first = offset
         with _naming(self._path):
             while data:

@@ -35,7 +35,7 @@ class Staging:
     """Owns every name made from its lease, and removes them all when closed or collected."""
 
     def __init__(self, target: Location, durable: bool) -> None:
-        if not target.name:
+        if target.name in ("", ".", ".."):
             raise ValueError(f"{target} names a folder; add a name for the checkpoint inside it")
         self.target, self.durable = target, durable
         storage = target.storage

@@ -42,7 +42,11 @@ def find(path: Location) -> Location | None:
     if path.exists():
         if prefix != path:
             raise FileNotFoundError(errno.ENOENT, "The bundle's index is missing", str(prefix + ".index"))
-        return _in_folder(path.folder) if path.name == "checkpoint" and _is_text(path) else path
+        return (
+            _in_folder(path.folder)
+            if path.name == "checkpoint" and not state_file.is_foreign(path.folder)
+            else path
+        )
     if (path / "variables" / "variables.index").exists():
         return path / "variables" / "variables"
     return _in_folder(path) or _first_v1_shard(prefix, prefix.folder.names())
@@ -52,10 +56,11 @@ def not_found(path: Location) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "No checkpoint at", str(path))
 
 
-def _is_text(path: Location) -> bool:
-    """Tells the state file from a checkpoint that happens to be called `checkpoint`."""
-    file = path.open()
-    return b"\0" not in file.read(0, min(file.size, 64))
+def destination(path: Location) -> Location:
+    """The prefix to write, so that a file of an existing bundle stands for it as it does in reading."""
+    prefix = without_suffix(path)
+    is_its_file = prefix != path and (prefix + ".index").exists() and not (path + ".index").exists()
+    return prefix if is_its_file else path
 
 
 def _first_v1_shard(prefix: Location, names: list[str]) -> Location | None:

@@ -4,8 +4,7 @@ import errno
 import os
 from collections.abc import Iterable, Sequence
 
-from bundle._core.errors import BundleError, SliceError, UnsupportedError
-from bundle._core.reporting import some
+from bundle._core.errors import BundleError, UnsupportedError
 from bundle._state import record
 from bundle._state import tree as trees
 from bundle._state.flatten import where
@@ -13,7 +12,7 @@ from bundle._state.record import RECORD_KEY, Record
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.commit import Data, commit
 from bundle._storage.staging import Staging, locked, sweep
-from bundle._tf import move_journal
+from bundle._tf import locate, move_journal
 from bundle._tf.index import BundleFiles, stage, tidy
 from bundle._tf.merge_plan import MergePlan
 from bundle._tf.part import staged_part
@@ -36,7 +35,8 @@ def merge(
     """
     if isinstance(inputs, str | bytes | os.PathLike):
         raise TypeError("inputs must be a list of paths, not one path")
-    target, sources = resolve(dest, storage_options), [resolve(path, storage_options) for path in inputs]
+    target = locate.destination(resolve(dest, storage_options))
+    sources = [resolve(path, storage_options) for path in inputs]
     if not sources:
         raise ValueError("there is nothing to merge: inputs is empty")
     removals = move_journal.interrupted(target, sources) if move else None
@@ -74,8 +74,8 @@ def plan_merge(sources: Sequence[Location], allow_missing: bool) -> tuple[MergeP
     if plan.big_endian:
         raise UnsupportedError(f"{plan.left_out[0]} is big-endian and holds nested state; convert it first")
     joined = _join_records(plan.left_out)
-    if not allow_missing:
-        record.reconcile(joined.root, plan.tensor_keys(), "the merged bundle")
+    awaited = [leaf.key for leaf in trees.leaves(joined.root) if allow_missing]
+    record.reconcile(joined.root, {*plan.tensor_keys(), *awaited}, "the merged bundle")
     return plan, joined
 
 
@@ -109,8 +109,7 @@ def commit_parts(staging: Staging, parts: Iterable[Location], state: Record | No
         plan.add(prefix)
     plan.check_coverage(allow_missing=False)
     if state:
-        if absent := [leaf.key for leaf in trees.leaves(state.root) if not plan.holds(leaf.key)]:
-            raise SliceError(f"{staging.target}: no worker wrote {some(absent)}")
+        record.reconcile(state.root, plan.tensor_keys(), f"the new {staging.target}")
         plan.add(_record_part(staging, state))
     with locked(staging.target):
         _commit(staging, plan)

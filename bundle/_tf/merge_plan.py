@@ -162,10 +162,10 @@ class MergePlan:
                 _check_layout(decode_key(key), sliced, allow_missing)
                 sound.add(layout)
 
-    def holds(self, key: str) -> bool:
-        return entries.encode_key(key) in self._holders
-
     def tensor_keys(self) -> list[str]:
+        names = [key for key in self._holders if not key.startswith(b"\0")]
+        if len(self._holders) - len(names) == sum(len(sliced.slices) for sliced in self._sliced.values()):
+            return list(map(decode_key, names))  # No tensor's own key starts as a slice's does.
         pieces = {
             slice_key.head(key) + entries.parse_slice(data, sliced.form.info.shape).key_tail
             for key, sliced in self._sliced.items()

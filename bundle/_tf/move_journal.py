@@ -4,6 +4,8 @@
 """
 
 import json
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +13,11 @@ from bundle._storage import Location
 from bundle._storage.base import Version
 from bundle._storage.staging import locked, replacing
 from bundle._tf import locate
-from bundle._tf.index import BundleFiles
+from bundle._tf.index import DATA_SUFFIX
 from bundle._tf.merge_plan import Input
 
 _VERSION = 1
+_DATA_FILE = re.compile(f"(.+){DATA_SUFFIX}", re.DOTALL)
 Removals = list[tuple[Location, Version]]
 
 
@@ -58,13 +61,27 @@ def interrupted(dest: Location, inputs: Sequence[Location]) -> Removals | None:
 
 
 def finish(dest: Location, removals: Removals, durable: bool) -> None:
+    folders: dict[Location, dict[str, Version]] = defaultdict(dict)
     for prefix, version in removals:
-        if not _is_dest(prefix, dest) and prefix.folder.names():
-            with locked(prefix):
-                if (prefix + ".index").version() in (None, version):  # Not if it has been saved anew.
-                    BundleFiles(prefix).remove(durable)
-            if durable:  # Or a power loss could bring the input back, and not the journal.
-                prefix.storage.sync_folder(prefix.folder.path)
+        if not _is_dest(prefix, dest):
+            folders[prefix.folder][prefix.name] = version
+    for folder, versions in folders.items():
+        data: dict[str, list[str]] = defaultdict(list)
+        names = folder.names()  # Once, as a folder may hold thousands of inputs.
+        for name in names:
+            if match := _DATA_FILE.fullmatch(name):
+                data[match[1]].append(name)
+        for name, version in versions.items() if names else ():
+            with locked(folder / name):
+                index = folder / f"{name}.index"
+                if index.version() in (None, version):  # Not if it has been saved anew.
+                    index.remove()
+                    if durable:  # Or a power loss could leave the index without its data.
+                        folder.storage.sync_folder(folder.path)
+                    for file in data[name]:
+                        (folder / file).remove()
+        if durable and names:  # Or a power loss could bring an input back, and not the journal.
+            folder.storage.sync_folder(folder.path)
     _journal(dest).remove()
 
 

@@ -194,6 +194,20 @@ class BundleReader(StoredSource):
         arrays.update(super()._read_all([key for key in keys if key not in arrays]))
         return {key: arrays[key] for key in keys}
 
+    def _check(self, keys: Sequence[str]) -> None:
+        super()._check(keys)
+        if self._crc is None:  # These tensors are about to get new checksums, or be relied on.
+            for key in keys:
+                self._verify(key, region.whole(self.info(key).shape))
+
+    def _verify(self, key: str, box: Box) -> None:
+        """With checksums, even if reads go without."""
+        verifying = self
+        if self._crc is None:
+            verifying = object.__new__(BundleReader)
+            vars(verifying).update(vars(self), _crc=CRC32C)
+        StoredSource._verify(verifying, key, box)
+
     def _mapped(self, key: str, box: Box) -> Array | None:
         stored, parts = self._checked_parts(key, box)
         if stored.encoded or len(parts) != 1 or self._big_endian == np.little_endian:

@@ -3,6 +3,7 @@
 import re
 
 from bundle._core.errors import CorruptError
+from bundle._core.reporting import notify
 from bundle._protos import checkpoint_pb as pb
 from bundle._storage import Location
 from bundle._storage.staging import replacing
@@ -13,13 +14,22 @@ _MAX_SIZE = 64 << 20
 _BACKSLASH = re.compile(r"""(\\["']|\\[0-3][0-7]{2})|\\\\?""")
 
 
+def is_foreign(folder: Location) -> bool:
+    """Whether the name is taken by a binary file, such as a checkpoint that happens to be called so."""
+    if not (folder / _NAME).exists():
+        return False
+    file = (folder / _NAME).open()
+    start = file.read(0, min(file.size, 64))
+    return b"\0" in start and any(start)  # A power loss can leave a state file full of zeros.
+
+
 def read(folder: Location) -> list[str]:
     """The checkpoints that it names, the latest first; none if there is no file.
 
     Only base names are returned: a folder that was moved must not lead back to where it was.
     """
     location = folder / _NAME
-    if not location.exists():
+    if not location.exists() or is_foreign(folder):
         return []
     from google.protobuf import text_format
 
@@ -39,6 +49,11 @@ def write(folder: Location, names: list[str]) -> None:
     """`names` has the latest last."""
     from google.protobuf import text_format
 
+    if is_foreign(folder):
+        notify(
+            f"{folder / _NAME} is not a state file, so it stays, and TensorFlow will not find the latest step"
+        )
+        return
     state = pb.CheckpointState(model_checkpoint_path=names[-1], all_model_checkpoint_paths=names)
     with replacing(folder / _NAME, durable=True) as file:
         file.write_at(0, memoryview(text_format.MessageToString(state, as_utf8=True).encode()))

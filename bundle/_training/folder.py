@@ -1,5 +1,6 @@
 """The steps in a manager's folder: finding them, and deleting those that are no longer kept."""
 
+import fnmatch
 import re
 from collections.abc import Mapping
 
@@ -20,6 +21,7 @@ class StepFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.damaged: set[int] = set()
+        self._known_later: set[int] = set()
         self._metrics: dict[str, Mapping[str, float] | None] = {}
 
     def prefix(self, step: int) -> Location:
@@ -28,11 +30,7 @@ class StepFolder:
     def steps(self) -> dict[int, str]:
         """Each step's name, in rising order."""
         files = self.location.names()
-        try:
-            listed = state_file.read(self.location)
-        except CorruptError as error:
-            notify(f"ignoring {error}")
-            listed = []
+        listed = self._listed()
         # Data with no index is a dead writer's debris, unless the state file says that it was committed.
         with_data = {re.sub(DATA_SUFFIX + r"\Z", "", name) for name in files if ".data-" in name}
         names = [*bundles_among(files), *with_data.intersection(listed)]
@@ -50,6 +48,29 @@ class StepFolder:
         )
         return {step: name for step, _, name in ordered}
 
+    def _listed(self) -> list[str]:
+        try:
+            return state_file.read(self.location)
+        except CorruptError as error:
+            notify(f"ignoring {error}")
+            return []
+
+    def explain_emptiness(self) -> None:
+        """For a folder with no step: a run must not start afresh beside an overlooked checkpoint."""
+        files = self.location.names()
+        others = bundles_among(files)
+        named = [
+            name
+            for name in self._listed()
+            if name in others or fnmatch.filter(files, name.replace("[", "[[]"))
+        ]
+        if named:
+            raise BundleError(
+                f"{self.location / named[0]} is not a numbered bundle; read it with `bundle.load`"
+            )
+        if others:
+            notify(f"{self.location} holds no step, only the unnumbered bundles {some(others)}")
+
     def after_saving(self, saved: int, metrics: Mapping[str, float], retention: Retention) -> None:
         """Called once the step is durable. Later steps stay: they are not this run's past."""
         self.damaged.discard(saved)
@@ -61,7 +82,10 @@ class StepFolder:
             if step <= saved and (found := self._own_metrics(name)) is not None
         }
         kept = retention.kept({step: found for step, found in ours.items() if step not in self.damaged})
-        expired = ours.keys() - kept - {saved}
+        expired = ours.keys() - kept - retention.kept(ours) - {saved}  # Damage may pass, or be mended.
+        if later := [step for step in steps if step > saved and step not in self.damaged | self._known_later]:
+            self._known_later.update(later)
+            notify(f"{self.location} holds the later steps {some(later)}, which `restore` prefers to {saved}")
         # First, so that the state file never names a step that is gone.
         state_file.write(
             self.location, [name for step, name in steps.items() if step not in expired | self.damaged]

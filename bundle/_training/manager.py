@@ -98,6 +98,7 @@ class CheckpointManager:
             finish = JointWrite(job, self._ranks).begin(state)
         if self._snapshot:
             self._background = Background(finish)
+            self._background.start()
         else:
             finish()
         return True
@@ -108,6 +109,9 @@ class CheckpointManager:
         wanted = self._retention.best_metric
         if metrics and self._retention.keep_best and wanted not in metrics:
             notify(f"this step cannot be kept as a best one: its metrics {list(metrics)} lack {wanted!r}")
+        for name, value in metrics.items():
+            if not hasattr(value, "__float__"):
+                raise TypeError(f"the metric {name!r} must be a number, not a {type(value).__name__}")
         return {str(name): float(v.item() if hasattr(v, "item") else v) for name, v in metrics.items()}
 
     def wait(self) -> None:
@@ -147,6 +151,7 @@ class CheckpointManager:
             notify(f"skipped the damaged {skipped[-1]}")
         if skipped:
             raise CorruptError(bullets(f"no checkpoint in {self._folder.location} is intact:", skipped))
+        self._folder.explain_emptiness()
         return None
 
     def _load(self, step: int, name: str, **options: Any) -> Checkpoint:
@@ -164,6 +169,7 @@ class CheckpointManager:
 
         if damage := self._ranks.consult(read, lambda found: next(filter(None, found), None)):
             raise damage
+        self._folder.damaged.discard(step)
         return loaded[0]
 
     def close(self) -> None:
@@ -179,6 +185,8 @@ class CheckpointManager:
 
 
 def _step_number(step: SupportsIndex) -> int:
+    if not hasattr(step, "__index__"):
+        raise TypeError(f"a step must be an integer, not {step!r}")
     number = operator.index(step)
     if not 0 <= number < 1 << 63:
         raise ValueError(f"a step must be from 0 to 2**63 - 1, not {number}")

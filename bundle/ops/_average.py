@@ -11,6 +11,7 @@ from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.region import Box
 from bundle._core.reporting import bullets, some
 from bundle._core.source import Source, TensorInfo, delivered
+from bundle._state import tree as trees
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.view import Rekeyed
 from bundle.ops._inputs import Input, as_source
@@ -82,14 +83,14 @@ class _Average(Rekeyed):
     def __init__(self, sources: list[Source], shares: list[float]) -> None:
         last = sources[-1]
         super().__init__(last, {key: key for key in last._tensor_keys()}, last._context)
-        self._sources = sources
+        self._sources, self._plain = sources, trees.python_numbers(last)
         # An input of weight zero is left out, or an infinity in it would make a NaN.
         self._terms = [(source, share) for source, share in zip(sources, shares, strict=True) if share]
         self._has_location = all(source._has_location for source in sources)
 
     def _averaged(self, key: str) -> DType | None:
         dtype = dtypes.BY_NAME[self.info(key).dtype_name]
-        return dtype if dtype.family in ("float", "complex") else None
+        return dtype if dtype.family in ("float", "complex") and key not in self._plain else None
 
     def _mean(self, dtype: DType, arrays: Iterable[Array], sums: Array) -> Array:
         """Takes one input's array at a time, so memory does not grow with the number of inputs."""

@@ -10,6 +10,7 @@ from bundle._core.dtypes import Array, DType
 from bundle._core.region import Box
 from bundle._core.reporting import notify
 from bundle._core.source import Source, TensorInfo, delivered
+from bundle._state import tree as trees
 from bundle._state.view import Rekeyed
 from bundle.ops._inputs import Input, as_source
 from bundle.ops._rounding import rounded
@@ -29,14 +30,15 @@ def cast(source: Input, dtype: Any) -> Source:
 class _Cast(Rekeyed):
     def __init__(self, source: Source, dtype: DType) -> None:
         super().__init__(source, {key: key for key in source._tensor_keys()}, source._context)
-        self._dtype = dtype
+        self._dtype, self._plain = dtype, trees.python_numbers(source)
 
-    def _changes(self, info: TensorInfo) -> bool:
-        return info.dtype_name in FLOATS and info.dtype_name != self._dtype.name
+    def _changes(self, key: str) -> bool:
+        name = self._source.info(key).dtype_name
+        return name in FLOATS and name != self._dtype.name and key not in self._plain
 
     def _find(self, key: str) -> TensorInfo | None:
         info = super()._find(key)
-        if info is None or not self._changes(info):
+        if info is None or not self._changes(key):
             return info
         return replace(info, dtype_name=self._dtype.name, nbytes=prod(info.shape) * self._dtype.itemsize)
 
@@ -59,14 +61,10 @@ class _Cast(Rekeyed):
         return str(rounded(np.array(np.inf), self._dtype))
 
     def _converted(self, key: str, values: Array) -> Array:
-        return (
-            next(self._convert(key, iter([values]), values.size))
-            if self._changes(self._source.info(key))
-            else values
-        )
+        return next(self._convert(key, iter([values]), values.size)) if self._changes(key) else values
 
     def _read(self, key: str, box: Box, out: Array | None) -> Array:
-        if not self._changes(self._source.info(key)):
+        if not self._changes(key):
             return super()._read(key, box, out)
         return delivered(self._converted(key, super()._read(key, box, None)), out)
 
@@ -75,4 +73,4 @@ class _Cast(Rekeyed):
 
     def _chunks(self, key: str, count: int) -> Iterator[Array]:
         chunks, info = super()._chunks(key, count), self._source.info(key)
-        return self._convert(key, chunks, prod(info.shape)) if self._changes(info) else chunks
+        return self._convert(key, chunks, prod(info.shape)) if self._changes(key) else chunks

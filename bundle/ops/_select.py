@@ -5,6 +5,7 @@ from bundle._core.reporting import some
 from bundle._core.source import Source
 from bundle._state import tree as trees
 from bundle._state.record import OBJECT_GRAPH_KEY
+from bundle._state.tree import Leaf
 from bundle._tf import object_graph
 from bundle.ops._inputs import Input, as_source
 
@@ -18,23 +19,32 @@ def select(source: Input, *, include: str | Iterable[str] = (), exclude: str | I
     source = as_source(source)
     included, excluded = ([given] if isinstance(given, str) else list(given) for given in (include, exclude))
     keys = source._tensor_keys()
-    names = {*keys, *trees.plain_values(source), *source._context.omitted}
-    for pattern in (*included, *excluded):
-        if not any(_matches(name, pattern, names) for name in names):
-            raise ValueError(
-                f"the pattern {pattern!r} matches nothing in {source._name}; "
-                f"a pattern must match a whole key, such as {some(keys, 3)}"
-            )
+    tree = source._context.tree
+    paths = (
+        [trees.label(path) for path, v in trees.terminals(tree.root) if not isinstance(v, Leaf)]
+        if tree
+        else []
+    )
+    names = {*keys, *paths, *source._context.omitted}
+    wanted, unwanted = _matching(included, names, source), _matching(excluded, names, source)
 
     def keeps(name: str) -> bool:
         if name == OBJECT_GRAPH_KEY:
             return name not in excluded
-        is_included = not included or any(_matches(name, pattern, names) for pattern in included)
-        return is_included and not any(_matches(name, pattern, names) for pattern in excluded)
+        return name not in unwanted and (not included or name in wanted)
 
     return object_graph.edited(source, {key: key for key in keys if keeps(key)}, keeps)
 
 
-def _matches(name: str, pattern: str, names: set[str]) -> bool:
-    """A key such as `x[0]` stands for itself, and not for `x0`."""
-    return name == pattern if pattern in names else fnmatchcase(name, pattern)
+def _matching(patterns: list[str], names: set[str], source: Source) -> set[str]:
+    found: set[str] = set()
+    for pattern in patterns:
+        # A key such as `x[0]` stands for itself, and not for `x0`.
+        matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+        if not matches:
+            raise ValueError(
+                f"the pattern {pattern!r} matches nothing in {source._name}; "
+                f"a pattern must match a whole key, such as {some(sorted(names), 3)}"
+            )
+        found.update(matches)
+    return found

@@ -34,8 +34,8 @@ _OPTIMIZER_SIGNS = [
     {"iter", "learning_rate", "decay"},
 ]
 _EDGES_TO_WEIGHTS = ("_trainable_variables", "inner_optimizer")
-_OPTIMIZER_NAME = re.compile(r"opt|optim|optimi[sz]ers?|(?:opt|optim|optimi[sz]er)_states?(?:_dict)?")
-_MODEL_NAME = re.compile(r"model|net|network|params|weights|(?:model_)?state_dict|model_state")
+_OPTIMIZER_NAME = re.compile(r"(?:opt|optim|optimi[sz]ers?)(?:_states?(?:_dict)?|_variables)?")
+_MODEL_NAME = re.compile(r"model|net|network|params|weights|target|(?:model_)?state_dict|trainable_variables")
 
 
 def strip_optimizer(source: Input) -> Source:
@@ -106,9 +106,14 @@ def _optimizer_values(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if is_torch or is_optax:
         yield from trees.terminals(node, path)
         return
-    children = trees.children(node) or []
-    # By name only beside a model: on its own, an "optimizer" may hold the weights, as Flax's did.
-    has_model = any(_MODEL_NAME.fullmatch(str(key)) and trees.leaves(child) for key, child in children)
-    for key, child in children:
-        is_named = has_model and _OPTIMIZER_NAME.fullmatch(str(key))
+    # By name only beside a model: an "optimizer" may hold the weights, as Flax's did, or be a layer.
+    by_name = _has_model(node) and not any(_MODEL_NAME.fullmatch(str(step)) for step in path)
+    for key, child in trees.children(node) or ():
+        is_named = by_name and _OPTIMIZER_NAME.fullmatch(str(key)) and not _has_model(child)
         yield from (trees.terminals if is_named else _optimizer_values)(child, (*path, key))
+
+
+def _has_model(node: Any) -> bool:
+    return any(
+        _MODEL_NAME.fullmatch(str(key)) and trees.leaves(child) for key, child in trees.children(node) or ()
+    )

@@ -22,6 +22,10 @@ class Archive(Container):
         self._headers: dict[str, tuple[int, bytes]] = {}
         self._offsets: dict[str, int] = {}
         members = _members(file)
+        if members and not any(
+            "data.pkl" in m.orig_filename or "version" in m.orig_filename for m in members
+        ):
+            raise UnsupportedError(f"{file.name} is a zip file, but not a PyTorch archive")
         top = members[0].orig_filename.partition("/")[0] + "/" if members else ""
         for member in members:
             self._add(member, top)
@@ -31,7 +35,7 @@ class Archive(Container):
                 self.offset(record)
         found = self.find(".data/version") or self.find("version")
         if found is None:
-            raise file.damaged("a zip file, but not a PyTorch archive: it has no version record")
+            raise file.damaged("it has no version record")
         text = self.read(found).strip()
         if not (text.isdigit() and len(text) < 10):
             raise file.damaged("its version record is not a number")

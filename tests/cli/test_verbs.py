@@ -216,3 +216,13 @@ def test_progress_shows_only_on_a_terminal(here):
     for descriptor in (reading, terminal):
         os.close(descriptor)
     assert b"writing" in drawn and b"96/96" in drawn
+
+
+def test_what_a_shell_pattern_or_a_folder_stands_for_is_said(cli, here):
+    bundle.save("d/m-9", {"w": W * 0})
+    bundle.save("d/m-10", {"w": W * 2}, max_shard_size=24)
+    notes = cli("average", *sorted(here.glob("d/*")), "-o", "mean").stderr
+    assert "count once" in notes and "order 10, 9" in notes
+    assert_same(bundle.load("mean"), {"w": W})
+    assert "only input" in cli("average", "d", "-o", "one").stderr
+    assert "m-10 was checked" in cli("verify", "d").stdout

@@ -1,3 +1,7 @@
+import signal
+import threading
+import time
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -56,3 +60,22 @@ def test_a_failed_job_is_raised_only_when_none_is_running():
     with pytest.raises(ZeroDivisionError):
         run_all([lambda n=n: job(n) for n in range(40)], 4)
     assert not running
+
+
+def test_ctrl_c_is_raised_only_when_no_job_is_running():
+    started, finished = threading.Event(), []
+
+    def job():
+        if threading.current_thread() is threading.main_thread():
+            started.wait()
+            return
+        started.set()
+        for _ in range(2):
+            time.sleep(0.05)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.05)
+        finished.append(True)
+
+    with pytest.raises(KeyboardInterrupt):
+        run_all([job, job], 2)
+    assert finished

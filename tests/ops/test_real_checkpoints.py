@@ -196,5 +196,11 @@ def test_nested_state(torch, jax, here):
 
 def test_a_name_counts_only_beside_a_model():
     assert list(ops.strip_optimizer({"model": {"w": ONE}, "optimizer": {"m": ONE}})) == ["model/w"]
-    with pytest.warns(bundle.Notice, match="no optimizer state"):
-        assert list(ops.strip_optimizer({"optimizer": {"target": ONE}})) == ["optimizer/target"]
+    assert len(ops.strip_optimizer({"trainable_variables": [ONE], "optimizer_variables": [ONE]})) == 1
+    for state in (
+        {"optimizer": {"w": ONE}},
+        {"optimizer": {"target": ONE}, "model_state": ONE, "model": ONE},
+        {"params": {"model": ONE, "opt": ONE}},
+    ):
+        with pytest.warns(bundle.Notice, match="no optimizer state"):
+            assert ops.diff(ops.strip_optimizer(state), state).equal

@@ -249,3 +249,10 @@ def test_diff_finds_every_kind_of_change():
     assert [key for key, tensor in found.tensors.items() if tensor.equal] == ["odd"]
     assert np.isnan(found.tensors["nan"].max_abs) and found.tensors["inf"].max_rel == np.inf
     assert found.tensors["big"].max_abs == 1 and ops.diff(a, a).equal and not found.equal
+
+
+def test_python_numbers_stored_as_tensors_are_neither_cast_nor_averaged(here):
+    for name, rate in (("a", 1.0), ("b", 1e-9)):
+        bundle.save(name, {"w": ONE, "rate": rate}, object_graph=True)
+    bundle.save("m", ops.cast(ops.average(["a", "b"]), "float16"))
+    assert_same(bundle.load("m"), {"w": ONE.astype(np.float16), "rate": 1e-9})

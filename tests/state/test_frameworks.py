@@ -142,3 +142,11 @@ def test_tensorflow_restores_our_object_graph_by_attribute_name(tf, here):
     tf.train.Checkpoint(model=model, step=step).read("m").assert_consumed()
     assert [v.numpy().tolist() for v in (kernel, *layers, step)] == [[1, 1], 4, 5, 7]
     assert_same(bundle.load("m"), state)
+
+
+def test_keras_variables(tf, here):
+    source, target = (tf.keras.Sequential([tf.keras.Input((3,)), tf.keras.layers.Dense(2)]) for _ in range(2))
+    bundle.save("m", {"weights": source.weights})
+    bundle.load("m", into={"weights": target.weights})
+    assert_same(target.get_weights(), source.get_weights())
+    assert tf.is_tensor(bundle.load("m")["weights"][0])

@@ -121,7 +121,8 @@ def test_loading_imports_nothing_that_a_file_names(here):
     ids=["newer", "dangling", "unknown", "deep"],
 )
 def test_a_bad_record_is_refused(here, record, error):
-    bundle.save("m", {RECORD_KEY: np.array(record)})
+    with bundle.BundleWriter("m") as writer:
+        writer.add(RECORD_KEY, record)
     with pytest.raises(error, match="nested"):
         bundle.load("m")
     assert not bundle.ops.verify("m").ok
@@ -159,3 +160,21 @@ def test_into_changes_nothing_when_a_tensor_is_damaged(here):
     with pytest.raises(bundle.CorruptError):
         bundle.load("m", into=template)
     assert not template["a"].any()
+
+
+def test_a_dict_of_a_readers_items_keeps_its_record_true(here):
+    bundle.save("m", state := {"a": [np.ones(1)], "b": np.ones(1), "step": 1})
+    items = dict(bundle.open("m"))
+    bundle.save("m", items)
+    del items["b"]
+    with pytest.raises(ValueError, match=f"'b'; leave out the key '{RECORD_KEY}'"):
+        bundle.save("m", items)
+    assert_same(bundle.load("m"), state)
+
+
+def test_a_lenient_template_cannot_quietly_load_nothing(here):
+    bundle.save("m", {"w": np.ones(1), "moments": {0: np.ones(1)}})
+    with pytest.raises(ValueError, match="none of the template's tensors"):
+        bundle.load("m", into={"other": np.zeros(1)}, strict=False)
+    with pytest.warns(bundle.Notice, match="'moments'.* is empty"):
+        bundle.load("m", into={"w": np.zeros(1), "moments": {}}, strict=False)

@@ -6,16 +6,20 @@ Most targets wrap the fields in a container with true checksums, so that mutatio
 import io
 import zipfile
 from contextlib import suppress
+from pathlib import Path
 
+import cramjam
 import numpy as np
 
 import bundle
 from bundle._core.reporting import listening, on_notice
 from bundle._state.record import RECORD_KEY
-from bundle._table import build_table
+from bundle._storage import resolve
+from bundle._table import MAGIC, Table, build_table
 from bundle._tf import state_file
 from tests.support.handmade import snappy_table
-from tests.support.samples import DATA
+from tests.support.oracles import ROOT
+from tests.support.samples import DATA, random_array, save_sliced
 from tests.support.simulated import Simulated
 
 SEPARATOR = b"\xfe\xfe\xfd"
@@ -34,6 +38,35 @@ _MAX_READ = 1 << 24
 
 def pack(target, fields):
     return bytes([TARGETS.index(target)]) + SEPARATOR.join(fields)
+
+
+def _seeds_from(path):
+    data = path.read_bytes()
+    if data.endswith(MAGIC):
+        fields = [part for pair in Table(resolve(path).open()).records().items() for part in pair]
+        if path.suffix != ".index":
+            yield pack("v1", fields)
+            return
+        yield pack("index", [Path(str(path.with_suffix("")) + DATA).read_bytes(), *fields])
+        yield pack("snappy", [bytes(cramjam.snappy.compress_raw(data[: -48 - 40]))])
+        if RECORD_KEY in (source := bundle.open(path)):
+            yield pack("record", [source[RECORD_KEY].item().replace(b"model/w", b"w")])
+    elif zipfile.is_zipfile(path):
+        archive = zipfile.ZipFile(path)
+        records = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+        yield pack("zip", [records.get(name, b"") for name in RECORDS])
+    yield pack("state file" if path.name == "checkpoint" else "file", [data])
+
+
+def seeds(scratch, more=()):
+    rng = np.random.default_rng(0)
+    save_sliced(
+        f"{scratch}/sliced",
+        {name: random_array(rng, name, (2, 2)) for name in ("float32", "string", "variant")},
+        rng,
+    )
+    paths = [Path(scratch, "sliced.index"), *sorted(ROOT.glob("tests/fixtures/v*/**/*")), *more]
+    return [seed for path in paths if path.is_file() for seed in _seeds_from(path)]
 
 
 def _files(target, body):
@@ -62,7 +95,9 @@ def _files(target, body):
                         archive.writestr(f"m/{name}", data)
             return {"/m": stream.getvalue()}
         case "record":
-            bundle.save((storage := Simulated()) / "m", {"w": np.ones(1), RECORD_KEY: np.array(body, object)})
+            with bundle.BundleWriter((storage := Simulated()) / "m") as writer:
+                writer.add("w", np.ones(1))
+                writer.add(RECORD_KEY, body)
             return storage.image()
     return {"/d/checkpoint": body}
 

@@ -53,6 +53,7 @@ def test_every_way_of_reading_a_large_tensor_is_verified(here, position):
         lambda: source["w"],
         lambda: source.lookup_slice("w", np.s_[500:501]),
         lambda: bundle.save("copy", source),
+        lambda: bundle.save("copy", bundle.ops.select(bundle.BundleReader("m", verify=False))),
         lambda: bundle.save("copy", source, max_shard_size=1 << 20),
         lambda: bundle.save("copy.pt", bundle.ops.cast(source, "float32")),
         lambda: bundle.save("copy.safetensors", bundle.ops.average([source, source])),

@@ -81,3 +81,20 @@ def test_what_is_missing_is_named(here):
     assert list(bundle.open("n")) == ["name"]
     with pytest.raises(FileNotFoundError, match="'name'.*n" + DATA):
         bundle.load("n")
+
+
+def test_a_file_of_a_bundle_stands_for_it_as_a_destination(here):
+    save("m", "m.index")
+    assert found("m") == "m.index" and len(os.listdir()) == 2
+    for folder in (".", "..", "d/"):
+        with pytest.raises(ValueError, match="names a folder"):
+            save(folder)
+    with pytest.warns(bundle.Notice, match="will be a bundle"):
+        save("pytorch_model.bin")
+
+
+def test_a_file_beside_a_bundle_of_the_same_name_is_ambiguous(here):
+    bundle.BundleWriter("m.pt").finish()
+    bundle.save("m.pt", {})
+    with pytest.raises(bundle.BundleError, match="both a file and"):
+        bundle.load("m.pt")

@@ -107,3 +107,13 @@ def test_nested_states_are_joined(here):
     bundle.save("b", {"step": 4})
     with pytest.raises(bundle.BundleError, match=r"\['step'\] differs between .*/a and .*/b"):
         bundle.merge(["a", "b"], "m")
+
+
+def test_none_stands_for_what_another_worker_holds(here):
+    bundle.save("a", {"body": W, "head": None})
+    bundle.save("b", {"body": None, "head": [W]})
+    bundle.merge(["a", "b"], "m")
+    assert_same(bundle.load("m"), {"body": W, "head": [W]})
+    bundle.save("flat", {"head": W})
+    with pytest.raises(bundle.BundleError, match="no place for the tensors 'head'"):
+        bundle.merge(["a", "flat"], "m", allow_missing=True, move=True)

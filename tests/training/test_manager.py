@@ -152,7 +152,7 @@ def test_a_damaged_step_does_not_count_among_those_kept(here):
         with pytest.warns(bundle.Notice):
             manager.restore()
         manager.save(30, state(30))
-        assert manager.steps() == [10, 30]
+        assert manager.steps() == [10, 20, 30]
 
 
 def test_a_template_that_does_not_fit_is_no_reason_to_fall_back(here):
@@ -193,3 +193,66 @@ def test_sharing_a_folder_with_tensorflows_manager(tf, here, name):
     assert tf.train.latest_checkpoint("d") == "d/ckpt-12"
     tf.train.Checkpoint(w=w).restore("d/ckpt-12").expect_partial().assert_existing_objects_matched()
     assert w[0] == 12
+    w.assign(np.zeros(100))
+    assert CheckpointManager("d").restore(10, into={"w": w}).step == 10 and w[0] == 1
+
+
+def test_ctrl_c_while_waiting_harms_no_save(here):
+    script = """
+import os, signal, threading, time, numpy as np, bundle
+from bundle._storage import local
+write, interrupting = local._LocalWriteFile.write_at, threading.Lock()
+
+def slowly(*arguments):
+    time.sleep(0.2)
+    if interrupting.acquire(blocking=False):
+        os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(0.2)
+    write(*arguments)
+
+local._LocalWriteFile.write_at = slowly
+state = {str(n): np.ones(40_000) for n in range(3)}
+with bundle.CheckpointManager("d") as manager:
+    manager.save(1, state)
+    state = {key: 2 * array for key, array in state.items()}
+    try:
+        time.sleep(0.1)
+        manager.save(2, state)
+    except KeyboardInterrupt:
+        manager.save(3, state)
+"""
+    python("-c", script)
+    for step, value in ((1, 1), (3, 2)):
+        assert all((array == value).all() for array in CheckpointManager("d").restore(step).state.values())
+
+
+def test_a_step_that_was_only_out_of_reach_is_kept(here):
+    save("d", [1, 2])
+    os.rename("d/ckpt-2" + DATA, "away")
+    with CheckpointManager("d", max_to_keep=None) as manager:
+        with pytest.warns(bundle.Notice):
+            manager.restore()
+        os.rename("away", "d/ckpt-2" + DATA)
+        manager.save(3, state(3))
+        assert manager.restore(2).step == 2
+
+
+def test_a_checkpoint_called_checkpoint_is_not_overwritten(here):
+    bundle.save("d/m.pt", state(0))
+    os.rename("d/m.pt", "d/checkpoint")
+    with pytest.warns(bundle.Notice, match="not a state file"):
+        save("d", [1], blocking=True)
+    assert_same(bundle.load("d/checkpoint"), state(0))
+
+
+def test_what_a_new_run_might_overlook_is_named(here):
+    bundle.save("d/model.ckpt", state(0))
+    with pytest.warns(bundle.Notice, match="'model.ckpt'"):
+        assert CheckpointManager("d").restore() is None
+    Path("d/checkpoint").write_text('model_checkpoint_path: "model.ckpt"')
+    with pytest.raises(bundle.BundleError, match=r"model\.ckpt is not a numbered bundle"):
+        CheckpointManager("d").restore()
+    save("e", [30])
+    with pytest.warns(bundle.Notice, match="later steps 30") as notices:
+        assert save("e", [1, 2], blocking=True) == [1, 2, 30]
+    assert len(notices) == 1
