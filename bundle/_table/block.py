@@ -28,7 +28,8 @@ def encode(
     records: list[bytes] = []
     restarts: list[int] = []
     size, room, stop = 0, max(size_limit - 4, 1), start
-    while stop < len(keys) and size < room:
+    count = len(keys)
+    while stop < count and size < room:
         key, value, common = keys[stop], values[stop], shared[stop]
         if not (stop - start) % restart_interval:
             restarts.append(size)

@@ -113,7 +113,8 @@ class Appender:
 
     def _write_batch(self) -> None:
         data, self._batch = b"".join(self._batch), []
-        self._file.write_at(self._batch_start, memoryview(data))
+        if data:
+            self._file.write_at(self._batch_start, memoryview(data))
         self._batch_start = self.offset
         advance(len(data))
 
