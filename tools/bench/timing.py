@@ -33,6 +33,9 @@ class Row:
 def warm_memory(size: int = 1200 * MIB) -> None:
     """On a virtual machine, the first touch of a page costs more than the I/O that fills it."""
     np.ones(size, np.uint8)
+    # malloc sorts freed blocks during later calls, which would charge one contender for another's frees.
+    for _ in range(200):
+        bytearray(100_000)
 
 
 def fresh_folder(name: str) -> None:
