@@ -44,11 +44,8 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
     """Each rank writes its shards as slices; the coordinator checks them and commits one bundle."""
 
     def __init__(self, prefix: PathLike, *, durable: bool = True, storage_options: Options = None) -> None:
-        self._prefix, self._durable, self._options = (
-            resolve(prefix, storage_options),
-            durable,
-            storage_options,
-        )
+        self._prefix = resolve(prefix, storage_options)
+        self._durable, self._options = durable, storage_options
         self._staging: Staging | None = None
 
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
@@ -85,17 +82,12 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
                     values.update(root)
                     for key, tensor in tensors.items():
                         part.add(key, tensor)
-                else:
-                    shape, chunk = tuple(item.tensor_data.size), item.tensor_data.chunk
-                    if math.prod(chunk.sizes) or not math.prod(
-                        shape
-                    ):  # An empty shard may start past the end.
-                        part.add_box(
-                            item.index.fqn,
-                            shape,
-                            _box(chunk.offsets, chunk.sizes),
-                            planner.resolve_data(item),
-                        )
+                    continue
+                shape, chunk = tuple(item.tensor_data.size), item.tensor_data.chunk
+                # An empty shard may start past the tensor's end.
+                if math.prod(chunk.sizes) or not math.prod(shape):
+                    box = _box(chunk.offsets, chunk.sizes)
+                    part.add_box(item.index.fqn, shape, box, planner.resolve_data(item))
         return _done([WriteResult(meta.MetadataIndex(""), 0, (prefix.path, record.encode(Record(values))))])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:

@@ -33,9 +33,8 @@ def find(path: Location) -> Location | None:
     if not singles:
         return None
     (name,) = singles
-    return path / (
-        name if name in names else name + INDEX_SUFFIX
-    )  # transformers prefers the single file too.
+    # transformers prefers the single file too.
+    return path / (name if name in names else name + INDEX_SUFFIX)
 
 
 class SafetensorsReader(StoredSource):

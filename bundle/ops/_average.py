@@ -51,9 +51,8 @@ def _shares(count: int, weights: Sequence[float] | None, ema: float | None) -> l
         raise ValueError(f"there are {len(shares)} weights for {count} inputs")
     if not all(0 <= share < math.inf for share in shares) or not any(shares):
         raise ValueError(f"weights must be finite, not negative, and not all zero: {shares}")
-    scale = (
-        -math.frexp(max(shares))[1] + 1
-    )  # By a power of two, which is exact; the sums then cannot overflow.
+    # Scaled by a power of two, which is exact, so that a large weight cannot overflow the sums.
+    scale = 1 - math.frexp(max(shares))[1]
     return [math.ldexp(share, scale) for share in shares]
 
 

@@ -19,12 +19,8 @@ def select(source: Input, *, include: str | Iterable[str] = (), exclude: str | I
     source = as_source(source)
     included, excluded = ([given] if isinstance(given, str) else list(given) for given in (include, exclude))
     keys = source._tensor_keys()
-    tree = source._context.tree
-    paths = (
-        [trees.label(path) for path, v in trees.terminals(tree.root) if not isinstance(v, Leaf)]
-        if tree
-        else []
-    )
+    terminals = trees.terminals(source._context.tree.root) if source._context.tree else ()
+    paths = [trees.label(path) for path, value in terminals if not isinstance(value, Leaf)]
     names = {*keys, *paths, *source._context.omitted}
     wanted, unwanted = _matching(included, names, source), _matching(excluded, names, source)
 

@@ -78,18 +78,12 @@ def held(storage, name):
     if not any((storage / name + suffix).exists() for suffix in ("", ".index", ".index.json")):
         return None
     with bundle.open(storage / name) as source:
+        regions = {key: source.info(key).slices for key in source}
+        # A merge's input holds one slice of each tensor.
         return {
-            key: fingerprint(
-                [source.lookup_slice(key, s) for s in source.info(key).slices]
-                if partial(source, key)
-                else source[key]
-            )
-            for key in source
+            key: fingerprint(source.lookup_slice(key, slices[0] if len(slices) == 1 else ...))
+            for key, slices in regions.items()
         }
-
-
-def partial(source, key):
-    return len(source.info(key).slices) == 1
 
 
 def prepared(scenario, kind):
