@@ -14,6 +14,7 @@ from bundle._core.source import Source, TensorInfo, delivered
 from bundle._state import tree as trees
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.view import Rekeyed
+from bundle._storage import Options
 from bundle.ops._inputs import Input, as_source
 from bundle.ops._rounding import rounded
 
@@ -22,7 +23,11 @@ _STEP = 1 << 15  # Elements added at a time, which keeps the wide temporaries in
 
 
 def average(
-    sources: Iterable[Input], *, weights: Sequence[float] | None = None, ema: float | None = None
+    sources: Iterable[Input],
+    *,
+    weights: Sequence[float] | None = None,
+    ema: float | None = None,
+    storage_options: Options = None,
 ) -> Source:
     """The mean of each floating-point tensor; everything else comes from the last input.
 
@@ -31,7 +36,7 @@ def average(
     """
     if isinstance(sources, str | os.PathLike | Mapping):
         raise TypeError("sources must be a list of checkpoints, not one checkpoint")
-    opened = [as_source(source) for source in sources]
+    opened = [as_source(source, storage_options) for source in sources]
     shares = _shares(len(opened), weights, ema)
     _expect_alike(opened)
     return _Average(opened, shares)

@@ -12,6 +12,7 @@ from bundle._core.reporting import notify
 from bundle._core.source import Source, TensorInfo, delivered
 from bundle._state import tree as trees
 from bundle._state.view import Rekeyed
+from bundle._storage import Options
 from bundle.ops._inputs import Input, as_source
 from bundle.ops._rounding import rounded
 
@@ -19,12 +20,12 @@ FLOATS = [name for name, dtype in dtypes.BY_NAME.items() if dtype.family == "flo
 _FLOAT4_MAX = 6  # It has neither infinity nor NaN, so it saturates.
 
 
-def cast(source: Input, dtype: Any) -> Source:
+def cast(source: Input, dtype: Any, *, storage_options: Options = None) -> Source:
     """Give every real floating-point tensor this dtype. A notice names each tensor that overflows."""
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     if name not in FLOATS:
         raise ValueError(f"cannot cast to {name!r}; choose from {', '.join(FLOATS)}")
-    return _Cast(as_source(source), dtypes.BY_NAME[name])
+    return _Cast(as_source(source, storage_options), dtypes.BY_NAME[name])
 
 
 class _Cast(Rekeyed):

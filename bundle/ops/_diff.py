@@ -11,6 +11,7 @@ from bundle._core.parallel import run_all, stop_if_cancelled, thread_count
 from bundle._core.reporting import advance, notify, some
 from bundle._core.source import Source, TensorInfo
 from bundle._state import tree as trees
+from bundle._storage import Options
 from bundle.ops._inputs import Input, as_source
 
 _CHUNK_ELEMENTS = 1 << 18
@@ -44,11 +45,13 @@ class Diff:
         return alike and all(tensor.equal for tensor in self.tensors.values())
 
 
-def diff(a: Input, b: Input, *, atol: float = 0.0, rtol: float = 0.0) -> Diff:
+def diff(
+    a: Input, b: Input, *, atol: float = 0.0, rtol: float = 0.0, storage_options: Options = None
+) -> Diff:
     """Compare two checkpoints. Values agree if `|a - b| <= atol + rtol * max(|a|, |b|)`, or both are NaN."""
     if not (atol >= 0 and rtol >= 0):
         raise ValueError(f"atol and rtol must not be negative: {atol}, {rtol}")
-    first, second = as_source(a), as_source(b)
+    first, second = as_source(a, storage_options), as_source(b, storage_options)
     for source in (first, second):
         if source._context.omitted:
             notify(

@@ -7,6 +7,7 @@ from bundle._core.reporting import notify
 from bundle._core.source import Source, Tree
 from bundle._state.moving import moved
 from bundle._state.record import OBJECT_GRAPH_KEY, RECORD_KEY
+from bundle._storage import Options
 from bundle._tf import object_graph
 from bundle._tf.object_graph import ATTRIBUTES, VARIABLE
 from bundle.ops._inputs import Input, as_source
@@ -15,13 +16,17 @@ _UNNAMED = re.compile(r"((.*/)?[Vv]ariable(_\d+)?)?")
 
 
 def rename(
-    source: Input, rules: Mapping[str, str] | Iterable[tuple[str, str]] = (), *, readable: bool = False
+    source: Input,
+    rules: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+    *,
+    readable: bool = False,
+    storage_options: Options = None,
 ) -> Source:
     """Apply each (regular expression, replacement) rule to every key, in order, as `re.sub` does.
 
     With `readable`, an object checkpoint's keys first become its variables' names.
     """
-    source = as_source(source)
+    source = as_source(source, storage_options)
     pairs = list(rules.items() if isinstance(rules, Mapping) else rules)
     unused = dict.fromkeys(old for old, _ in pairs)
 

@@ -6,17 +6,24 @@ from bundle._core.source import Source
 from bundle._state import tree as trees
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.tree import Leaf
+from bundle._storage import Options
 from bundle._tf import object_graph
 from bundle.ops._inputs import Input, as_source
 
 
-def select(source: Input, *, include: str | Iterable[str] = (), exclude: str | Iterable[str] = ()) -> Source:
+def select(
+    source: Input,
+    *,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    storage_options: Options = None,
+) -> Source:
     """Keep what matches any of `include`, or everything if that is empty, less what matches `exclude`.
 
     A pattern is a key, or a shell-style pattern for a whole key, in which `*` also crosses "/".
     The object graph stays, true to what is left, unless `exclude` gives its exact key.
     """
-    source = as_source(source)
+    source = as_source(source, storage_options)
     included, excluded = ([given] if isinstance(given, str) else list(given) for given in (include, exclude))
     keys = source._tensor_keys()
     terminals = trees.terminals(source._context.tree.root) if source._context.tree else ()

@@ -9,6 +9,7 @@ from bundle._core.source import Source
 from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
 from bundle._state.tree import Leaf, Path
+from bundle._storage import Options
 from bundle._tf import object_graph
 from bundle._tf.object_graph import ATTRIBUTES
 from bundle.ops._inputs import Input, as_source
@@ -38,9 +39,9 @@ _OPTIMIZER_NAME = re.compile(r"(?:opt|optim|optimi[sz]ers?)(?:_states?(?:_dict)?
 _MODEL_NAME = re.compile(r"model|net|network|params|weights|target|(?:model_)?state_dict|trainable_variables")
 
 
-def strip_optimizer(source: Input) -> Source:
+def strip_optimizer(source: Input, *, storage_options: Options = None) -> Source:
     """Drop optimizer state from a TF1, TF2 or Keras checkpoint, or from nested state."""
-    source = as_source(source)
+    source = as_source(source, storage_options)
     keys, tree, graph = source._tensor_keys(), source._context.tree, object_graph.read(source)
     renames, dropped_nodes = _strip_graph(graph, keys) if graph else ({key: key for key in keys}, set())
     dropped_values = set()

@@ -8,6 +8,7 @@ from bundle._core.errors import BundleError, CorruptError, OverwrittenError
 from bundle._core.reporting import advance
 from bundle._core.source import Source
 from bundle._core.tasks import run_tasks, task_size
+from bundle._storage import Options
 from bundle.ops._inputs import Input, as_source
 
 if TYPE_CHECKING:
@@ -27,10 +28,12 @@ class Verification:
         return not (self.bad_tensors or self.problems)
 
 
-def verify(source: Input, *, executor: "Executor | None" = None) -> Verification:
+def verify(
+    source: Input, *, executor: "Executor | None" = None, storage_options: Options = None
+) -> Verification:
     """Check every checksum and every tensor's coverage. Damage is reported, not raised."""
     try:
-        source = as_source(source)
+        source = as_source(source, storage_options)
     except CorruptError as error:
         return Verification(problems=[str(error)])
     keys, problems = source._salvage()

@@ -44,6 +44,7 @@ def test_save_merge_average_and_convert(s3, cli, here):
     cli("convert", f"{folder}/a", "-o", f"{folder}/a.pt", *s3.flags)
     cli("diff", f"{folder}/a", f"{folder}/a.pt", *s3.flags)
     cli("verify", f"{folder}/a", *s3.flags)
+    assert bundle.ops.diff(bundle.ops.average([f"{folder}/a"], **options), f"{folder}/a.pt", **options).equal
     assert json.loads(cli("show", f"{folder}/a", "w", "--json", *s3.flags).stdout)["min"] == 1
     assert_same(bundle.load(f"{folder}/a.pt", **options), {"w": w + 1})
 
