@@ -43,11 +43,13 @@ class FileSet(ABC):
 
     def tidy(self, durable: bool = True) -> None:
         """Remove the data files that the index does not name. The caller holds the lock."""
-        if unused := self.present() - self.live():
-            if durable:  # An index that is not yet on the disk cannot vouch for a removal.
-                self.index.storage.sync_folder(self.index.folder.path)
-            for name in sorted(unused):
-                (self.index.folder / name).remove()
+        self._remove_data(self.present() - self.live(), durable)
+
+    def _remove_data(self, names: set[str], durable: bool) -> None:
+        if names and durable:  # Until the index's state is on the disk, it cannot vouch for a removal.
+            self.index.storage.sync_folder(self.index.folder.path)
+        for name in sorted(names):
+            (self.index.folder / name).remove()
 
 
 class Data(NamedTuple):

@@ -1,6 +1,7 @@
 """An open `PREFIX.index`, and the names of the files around it."""
 
 import re
+from collections import defaultdict
 
 from bundle._core.errors import BundleError, CorruptError, UnsupportedError
 from bundle._protos import bundle_pb as pb
@@ -11,6 +12,7 @@ from bundle._table import Table
 from bundle._tf import entries
 
 DATA_SUFFIX = r"\.data-\d{5,}-of-\d{5,}"
+_DATA_FILE = re.compile(f"(.+){DATA_SUFFIX}", re.DOTALL)
 
 
 def _data_suffix(shard: int, shards: int) -> str:
@@ -19,6 +21,14 @@ def _data_suffix(shard: int, shards: int) -> str:
 
 def data_file(prefix: Location, shard: int, shards: int) -> Location:
     return prefix + _data_suffix(shard, shards)
+
+
+def data_files_among(names: list[str]) -> defaultdict[str, set[str]]:
+    """The data files in a folder's listing, by the name of their bundle."""
+    found = defaultdict[str, set[str]](set)
+    for match in filter(None, map(_DATA_FILE.fullmatch, names)):
+        found[match[1]].add(match[0])
+    return found
 
 
 class Index:
@@ -70,10 +80,10 @@ class BundleFiles(FileSet):
         name, shards = self._prefix.name, max(count, 1) + attempt
         return [name + _data_suffix(shard, shards) for shard in range(shards)]
 
-    def remove(self, durable: bool) -> None:
+    def remove(self, data: set[str], durable: bool) -> None:
         """The index goes first, so what is left is never a broken bundle. The caller holds the lock."""
         self.index.remove()
-        self.tidy(durable)
+        self._remove_data(data, durable)
 
 
 def tidy(prefix: Location) -> None:

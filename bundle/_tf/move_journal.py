@@ -4,7 +4,6 @@
 """
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +12,10 @@ from bundle._storage import Location
 from bundle._storage.base import Version
 from bundle._storage.staging import locked, replacing
 from bundle._tf import locate
-from bundle._tf.index import DATA_SUFFIX
+from bundle._tf.index import BundleFiles, data_files_among
 from bundle._tf.merge_plan import Input
 
 _VERSION = 1
-_DATA_FILE = re.compile(f"(.+){DATA_SUFFIX}", re.DOTALL)
 Removals = list[tuple[Location, Version]]
 
 
@@ -66,21 +64,15 @@ def finish(dest: Location, removals: Removals, durable: bool) -> None:
         if not _is_dest(prefix, dest):
             folders[prefix.folder][prefix.name] = version
     for folder, versions in folders.items():
-        data: dict[str, list[str]] = defaultdict(list)
-        names = folder.names()  # Once, as a folder may hold thousands of inputs.
-        for name in names:
-            if match := _DATA_FILE.fullmatch(name):
-                data[match[1]].append(name)
-        for name, version in versions.items() if names else ():
+        if not (names := folder.names()):  # Listed once, as a folder may hold thousands of inputs.
+            continue
+        data = data_files_among(names)
+        for name, version in versions.items():
+            files = BundleFiles(folder / name)
             with locked(folder / name):
-                index = folder / f"{name}.index"
-                if index.version() in (None, version):  # Not if it has been saved anew.
-                    index.remove()
-                    if durable:  # Or a power loss could leave the index without its data.
-                        folder.storage.sync_folder(folder.path)
-                    for file in data[name]:
-                        (folder / file).remove()
-        if durable and names:  # Or a power loss could bring an input back, and not the journal.
+                if files.index.version() in (None, version):  # Not if it has been saved anew.
+                    files.remove(data[name], durable)
+        if durable:  # Or a power loss could bring an input back, and not the journal.
             folder.storage.sync_folder(folder.path)
     _journal(dest).remove()
 

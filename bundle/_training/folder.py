@@ -1,7 +1,6 @@
 """The steps in a manager's folder: finding them, and deleting those that are no longer kept."""
 
 import fnmatch
-import re
 from collections.abc import Mapping
 
 from bundle._core.errors import BundleError, CorruptError
@@ -9,7 +8,7 @@ from bundle._core.reporting import notify, some
 from bundle._storage import Location
 from bundle._storage.staging import Staging, locked
 from bundle._tf import state_file
-from bundle._tf.index import DATA_SUFFIX, BundleFiles
+from bundle._tf.index import BundleFiles, data_files_among
 from bundle._tf.locate import bundles_among, series_and_step
 from bundle._tf.reader import BundleReader
 from bundle._training.retention import Retention
@@ -32,8 +31,7 @@ class StepFolder:
         files = self.location.names()
         listed = self._listed()
         # Data with no index is a dead writer's debris, unless the state file says that it was committed.
-        with_data = {re.sub(DATA_SUFFIX + r"\Z", "", name) for name in files if ".data-" in name}
-        names = [*bundles_among(files), *with_data.intersection(listed)]
+        names = [*bundles_among(files), *data_files_among(files).keys() & listed]
         numbered = {name: found for name in names if (found := series_and_step(name))[1] is not None}
         present = {series for series, _ in numbered.values()}
         wanted = present & {_SERIES, *(series_and_step(name)[0] for name in listed)}
@@ -111,7 +109,8 @@ class StepFolder:
             with Staging(prefix, durable=False), locked(prefix):
                 del self._metrics[name]  # Someone else may have written over it since.
                 if self._own_metrics(name) is not None:
-                    BundleFiles(prefix).remove(durable=True)
+                    files = BundleFiles(prefix)
+                    files.remove(files.present(), durable=True)
                     del self._metrics[name]
         except OSError as error:
             notify(f"could not delete the old checkpoint {prefix}: {error}")
