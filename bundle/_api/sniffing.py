@@ -6,7 +6,6 @@ from bundle._storage import Location
 from bundle._table import MAGIC
 from bundle._tf import locate
 from bundle._tf.v1 import V1Reader
-from bundle.pytorch._reader import TorchReader
 
 _LEGACY_TORCH_MAGIC = bytes.fromhex("6cfc9c46f9206aa85019")
 
@@ -22,6 +21,8 @@ def open_other(path: Location, found: Location | None) -> Source:
     if safetensors.has_header(start):
         return safetensors.SafetensorsReader(location)
     if start.startswith(b"PK\x03\x04") or start[4:8] == b"PTMF" or is_legacy_torch:
+        from bundle.pytorch._reader import TorchReader  # The slowest reader to import.
+
         return TorchReader(location)
     if file.size >= len(MAGIC) and file.read(file.size - len(MAGIC), len(MAGIC)) == MAGIC:
         return V1Reader(location)

@@ -5,7 +5,7 @@ import re
 from bundle._core.errors import CorruptError
 from bundle._core.reporting import notify
 from bundle._protos import checkpoint_pb as pb
-from bundle._storage import Location
+from bundle._storage import Location, ReadFile
 from bundle._storage.staging import replacing
 
 _NAME = "checkpoint"
@@ -16,9 +16,10 @@ _BACKSLASH = re.compile(r"""(\\["']|\\[0-3][0-7]{2})|\\\\?""")
 
 def is_foreign(folder: Location) -> bool:
     """Whether the name is taken by a binary file, such as a checkpoint that happens to be called so."""
-    if not (folder / _NAME).exists():
-        return False
-    file = (folder / _NAME).open()
+    return (folder / _NAME).exists() and _is_binary((folder / _NAME).open())
+
+
+def _is_binary(file: ReadFile) -> bool:
     start = file.read(0, min(file.size, 64))
     return b"\0" in start and any(start)  # A power loss can leave a state file full of zeros.
 
@@ -29,11 +30,10 @@ def read(folder: Location) -> list[str]:
     Only base names are returned: a folder that was moved must not lead back to where it was.
     """
     location = folder / _NAME
-    if not location.exists() or is_foreign(folder):
+    if not location.exists() or _is_binary(file := location.open()):
         return []
     from google.protobuf import text_format
 
-    file = location.open()
     if file.size > _MAX_SIZE:
         raise CorruptError(f"{location}: a state file of {file.size} bytes is past the limit of {_MAX_SIZE}")
     try:

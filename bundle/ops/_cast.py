@@ -33,13 +33,12 @@ class _Cast(Rekeyed):
         super().__init__(source, {key: key for key in source._tensor_keys()}, source._context)
         self._dtype, self._plain = dtype, trees.python_numbers(source)
 
-    def _changes(self, key: str) -> bool:
-        name = self._source.info(key).dtype_name
-        return name in FLOATS and name != self._dtype.name and key not in self._plain
+    def _changes(self, key: str, info: TensorInfo) -> bool:
+        return info.dtype_name in FLOATS and info.dtype_name != self._dtype.name and key not in self._plain
 
     def _find(self, key: str) -> TensorInfo | None:
         info = super()._find(key)
-        if info is None or not self._changes(key):
+        if info is None or not self._changes(key, info):
             return info
         return replace(info, dtype_name=self._dtype.name, nbytes=prod(info.shape) * self._dtype.itemsize)
 
@@ -62,16 +61,19 @@ class _Cast(Rekeyed):
         return str(rounded(np.array(np.inf), self._dtype))
 
     def _converted(self, key: str, values: Array) -> Array:
-        return next(self._convert(key, iter([values]), values.size)) if self._changes(key) else values
+        return next(self._convert(key, iter([values]), values.size))
 
     def _read(self, key: str, box: Box, out: Array | None) -> Array:
-        if not self._changes(key):
+        if not self._changes(key, self._source.info(key)):
             return super()._read(key, box, out)
         return delivered(self._converted(key, super()._read(key, box, None)), out)
 
     def _read_all(self, keys: Sequence[str]) -> dict[str, Array]:
-        return {key: self._converted(key, values) for key, values in super()._read_all(keys).items()}
+        return {
+            key: self._converted(key, values) if self._changes(key, self._source.info(key)) else values
+            for key, values in super()._read_all(keys).items()
+        }
 
     def _chunks(self, key: str, count: int) -> Iterator[Array]:
         chunks, info = super()._chunks(key, count), self._source.info(key)
-        return self._convert(key, chunks, prod(info.shape)) if self._changes(key) else chunks
+        return self._convert(key, chunks, prod(info.shape)) if self._changes(key, info) else chunks
