@@ -87,7 +87,7 @@ class Part:
             self._record(name, entries.code_of(key, dtype), region.shape_of(box), offset, size, crc)
 
     def add_source(self, source: Source, keys: Sequence[str]) -> None:
-        """Whole tensors. The source is in use until `index` returns."""
+        """Whole tensors, for a part with no alignment. The source is in use until `index` returns."""
         for is_small, items in groupby(in_batches(source, keys), bulk.is_small):
             while is_small and (batch := list(islice(items, 1000))):
                 if len(batch) < bulk.MIN_COUNT or not self._add_in_bulk(*zip(*batch, strict=True)):
@@ -99,7 +99,7 @@ class Part:
         if not all(keys) or not "".join(keys).isprintable():
             return False
         names = list(map(str.encode, keys))
-        if self._alignment > 1 or not self._entries.keys().isdisjoint(names):
+        if not self._entries.keys().isdisjoint(names):
             return False
         data, values = bulk.encode_small(arrays, self.appender.offset)
         self.appender.write(data)
