@@ -16,6 +16,7 @@ from bundle._state.tree import MAX_DEPTH, Leaf
 
 RECORD_KEY = "_TENSORBUNDLE_STATE"
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+ATTRIBUTES, VARIABLE = "/.ATTRIBUTES/", "VARIABLE_VALUE"  # Together they end a variable's key in that graph.
 
 _VERSION = 1
 MAX_FIELDS = 1000  # Python compiles a constructor for each named tuple class.

@@ -10,11 +10,10 @@ from bundle._core.source import Source
 from bundle._frameworks import FRAMEWORKS, adapter_for, convert, is_installed
 from bundle._state import tree as trees
 from bundle._state.flatten import where
-from bundle._state.record import OBJECT_GRAPH_KEY
+from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, VARIABLE
 from bundle._state.tree import DROP, MAX_DEPTH, PLAIN, Leaf, Path
 
-_VARIABLE_ENDING = "/.ATTRIBUTES/VARIABLE_VALUE"
-_SAVE_COUNTER = "save_counter" + _VARIABLE_ENDING  # tf.train.Checkpoint adds it unasked.
+_SAVE_COUNTER = "save_counter" + ATTRIBUTES + VARIABLE  # tf.train.Checkpoint adds it unasked.
 
 
 class MismatchError(BundleError, ValueError):
@@ -156,7 +155,8 @@ class _Filler:
 
 
 def _variable_path(key: str) -> str:
-    return key.removesuffix(_VARIABLE_ENDING).replace("..", ".")
+    """A "/" inside a name stays escaped as ".S", or ["a/b"] and ["a"]["b"] could take each other's tensor."""
+    return key.removesuffix(ATTRIBUTES + VARIABLE).replace("..", ".")
 
 
 def _check_depth(node: Any, depth: int) -> None:

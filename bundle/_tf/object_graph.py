@@ -12,13 +12,10 @@ from bundle._core.source import Source, Tree
 from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
 from bundle._state import view
-from bundle._state.record import OBJECT_GRAPH_KEY
+from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, VARIABLE
 from bundle._state.tree import Leaf
 from bundle._state.view import Rekeyed
 from bundle._tf.entries import MALFORMED
-
-ATTRIBUTES = "/.ATTRIBUTES/"
-VARIABLE = "VARIABLE_VALUE"
 
 
 class _NotAGraphError(CorruptError):

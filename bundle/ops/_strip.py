@@ -8,10 +8,10 @@ from bundle._core.reporting import notify
 from bundle._core.source import Source
 from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
+from bundle._state.record import ATTRIBUTES
 from bundle._state.tree import Leaf, Path
 from bundle._storage import Options
 from bundle._tf import object_graph
-from bundle._tf.object_graph import ATTRIBUTES
 from bundle.ops._inputs import Input, as_source
 
 _TF1_OPTIMIZERS = (
