@@ -30,10 +30,13 @@ def read(folder: Location) -> list[str]:
     Only base names are returned: a folder that was moved must not lead back to where it was.
     """
     location = folder / _NAME
-    if not location.exists() or _is_binary(file := location.open()):
+    if not location.exists():
         return []
     from google.protobuf import text_format
 
+    file = location.open()
+    if _is_binary(file):
+        raise file.damaged("not a checkpoint state file in UTF-8: it is binary, or text saved as UTF-16")
     if file.size > _MAX_SIZE:
         raise CorruptError(f"{location}: a state file of {file.size} bytes is past the limit of {_MAX_SIZE}")
     try:

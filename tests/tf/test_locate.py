@@ -63,10 +63,13 @@ def test_the_state_file_picks_the_local_series(here, state):
     assert found("d") == found("d/checkpoint") == "d/模型-1"
 
 
-def test_an_unreadable_state_file_is_named_when_it_matters(here):
+@pytest.mark.parametrize(
+    "state", [b'model_checkpoint_path: "a-1', 'model_checkpoint_path: "a-1"'.encode("utf-16")]
+)
+def test_an_unreadable_state_file_is_named_when_it_matters(here, state):
     save("d/a-1", "d/b-1")
-    Path("d/checkpoint").write_text('model_checkpoint_path: "a-1')
-    with pytest.raises(bundle.CorruptError, match="checkpoint"):
+    Path("d/checkpoint").write_bytes(state)
+    with pytest.raises(bundle.CorruptError, match="checkpoint: not a checkpoint state file in UTF-8"):
         bundle.open("d")
 
 

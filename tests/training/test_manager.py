@@ -240,7 +240,7 @@ def test_a_step_that_was_only_out_of_reach_is_kept(here):
 def test_a_checkpoint_called_checkpoint_is_not_overwritten(here):
     bundle.save("d/m.pt", state(0))
     os.rename("d/m.pt", "d/checkpoint")
-    with pytest.warns(bundle.Notice, match="not a state file"):
+    with pytest.warns(bundle.Notice, match="it is binary"), pytest.warns(bundle.Notice, match="so it stays"):
         save("d", [1], blocking=True)
     assert_same(bundle.load("d/checkpoint"), state(0))
 
