@@ -83,7 +83,10 @@ def _in_folder(folder: Location) -> Location | None:
         v1 = {
             match["prefix"] for name in names if (match := V1_SHARD.fullmatch(name)) and not is_staged(name)
         }
-        checkpoints = sorted(v1 | set(state_file.read(folder) if "checkpoint" in names else ()) & set(names))
+        # Only the state file reveals an unsharded V1 checkpoint; shards are found without one.
+        if "checkpoint" in names and not (v1 and state_file.is_foreign(folder)):
+            v1 |= set(state_file.read(folder)) & set(names)
+        checkpoints = sorted(v1)
     if not checkpoints:
         return None
     series = {series_and_step(name)[0] for name in checkpoints}

@@ -209,6 +209,13 @@ def test_v1_checkpoints(tf, here, cli, seed, shards):
     assert_same(dict(bundle.BundleReader("new/m")), expected)
 
 
+def test_v1_shards_open_beside_a_checkpoint_called_checkpoint(tf, here):
+    tf.raw_ops.Save(filename="m-00000-of-00001", tensor_names=["w"], data=[[1, 2]])
+    tf.raw_ops.Save(filename="checkpoint", tensor_names=["w"], data=[[3, 4]])
+    assert bundle.load(here)["w"].tolist() == [1, 2]
+    assert bundle.load("checkpoint")["w"].tolist() == [3, 4]
+
+
 @pytest.mark.parametrize("order", ["bundle, tensorflow", "tensorflow, bundle"])
 def test_the_schemas_import_beside_tensorflows(tf, here, order):
     script = (
