@@ -4,10 +4,10 @@ import importlib as _importlib
 import typing as _typing
 
 from bundle._api.opening import load, open
+from bundle._bundle.reader import BundleReader
 from bundle._core.errors import BundleError, CorruptError, SliceError, TensorNotFoundError, UnsupportedError
 from bundle._core.reporting import Notice
 from bundle._core.source import Source, TensorInfo
-from bundle._tf.reader import BundleReader
 
 __all__ = [
     "BundleError",
@@ -30,9 +30,9 @@ __all__ = [
 # Imported on first use: dcp needs torch, and the rest would slow a command that only reads.
 _LAZY_MODULES = ("dcp", "ops", "pytorch")
 _LAZY_NAMES = {
-    "BundleWriter": "_tf.writer",
+    "BundleWriter": "_bundle.writer",
     "CheckpointManager": "_training.manager",
-    "merge": "_tf.merge",
+    "merge": "_bundle.merge",
     "save": "_api.saving",
 }
 
@@ -41,8 +41,8 @@ if _typing.TYPE_CHECKING:
     from bundle import ops as ops
     from bundle import pytorch as pytorch
     from bundle._api.saving import save
-    from bundle._tf.merge import merge
-    from bundle._tf.writer import BundleWriter
+    from bundle._bundle.merge import merge
+    from bundle._bundle.writer import BundleWriter
     from bundle._training.manager import CheckpointManager
 else:
 

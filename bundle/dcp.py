@@ -14,6 +14,9 @@ from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from bundle._api import opening
+from bundle._bundle.index import stage
+from bundle._bundle.merge import commit_parts
+from bundle._bundle.part import staged_part
 from bundle._core import dtypes
 from bundle._core.errors import OverwrittenError, UnsupportedError
 from bundle._core.region import Box
@@ -27,9 +30,6 @@ from bundle._state.record import Record
 from bundle._state.tree import Leaf
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.staging import Staging
-from bundle._tf.index import stage
-from bundle._tf.merge import commit_parts
-from bundle._tf.part import staged_part
 
 __all__ = ["StorageReader", "StorageWriter"]
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Literal
 
+from bundle._bundle import entries
 from bundle._core.errors import UnsupportedError
 from bundle._core.reporting import bullets, notify, some
 from bundle._core.source import Source
@@ -12,7 +13,6 @@ from bundle._state import tree as trees
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.view import edited
 from bundle._storage import Location
-from bundle._tf import entries
 
 Format = Literal["bundle", "torch", "safetensors"]
 
@@ -26,7 +26,7 @@ def format_of(target: Location) -> Format:
 
 def _dtypes_of(form: Format) -> Collection[str]:
     if form == "torch":
-        from bundle.pytorch._dtypes import STORAGES
+        from bundle._archive.dtypes import STORAGES
 
         return STORAGES
     return entries.CODES if form == "bundle" else layout.CODES
@@ -38,7 +38,7 @@ def _lost_values(source: Source, form: Format) -> dict[str, str]:
     values = trees.plain_values(source)
     if form == "safetensors":
         return {path: f"a value of type {type(value).__name__}" for path, value in values.items()}
-    from bundle.pytorch._pickle import MAX_INT_BITS
+    from bundle._archive.emit import MAX_INT_BITS
 
     huge = [
         path for path, value in values.items() if isinstance(value, int) and value.bit_length() > MAX_INT_BITS

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from bundle._bundle import locate
+from bundle._bundle.reader import BundleReader
 from bundle._core.errors import BundleError
 from bundle._core.source import Source
-from bundle._state.restore import restore
+from bundle._restore import restore
 from bundle._storage import Options, PathLike, resolve
-from bundle._tf import locate
-from bundle._tf.reader import BundleReader
 
 
 def open(path: PathLike, *, storage_options: Options = None) -> Source:

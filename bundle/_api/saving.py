@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bundle._api.formats import fitted, format_of
+from bundle._bundle import locate, sharding
 from bundle._core.reporting import notify
 from bundle._core.source import Source
 from bundle._safetensors import writer as safetensors
@@ -13,8 +14,7 @@ from bundle._safetensors.layout import INDEX_SUFFIX
 from bundle._state.memory import MemorySource
 from bundle._state.record import Record
 from bundle._storage import Location, Options, PathLike, resolve
-from bundle._tf import locate, sharding
-from bundle._tf import object_graph as graphs
+from bundle._tensorflow import object_graph as graphs
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

@@ -1,11 +1,11 @@
 """Tells the formats other than a bundle apart, by content."""
 
+from bundle._bundle import locate
 from bundle._core.source import Source
 from bundle._safetensors import reader as safetensors
 from bundle._storage import Location
 from bundle._table import MAGIC
-from bundle._tf import locate
-from bundle._tf.v1 import V1Reader
+from bundle._v1.reader import V1Reader
 
 _LEGACY_TORCH_MAGIC = bytes.fromhex("6cfc9c46f9206aa85019")
 

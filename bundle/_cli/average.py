@@ -4,12 +4,12 @@ import click
 
 from bundle import ops
 from bundle._api import opening
+from bundle._bundle.locate import series_and_step
 from bundle._cli import options
 from bundle._cli.writing import write
 from bundle._core.reporting import notify, some
 from bundle._core.source import Source
 from bundle._storage import Options
-from bundle._tf.locate import series_and_step
 
 
 def _weights(_: object, __: object, text: str | None) -> list[float] | None:

@@ -1,11 +1,11 @@
 import click
 
 from bundle._api.formats import format_of
+from bundle._bundle import locate, move_journal
+from bundle._bundle import merge as merging
 from bundle._cli import options, output
 from bundle._cli.writing import refuse_existing
 from bundle._storage import Options, resolve
-from bundle._tf import locate, move_journal
-from bundle._tf import merge as merging
 
 
 @click.command()

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 import click
 
 from bundle._api import opening
+from bundle._bundle.locate import bundles_among
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
 from bundle._storage import Options, resolve
-from bundle._tf.locate import bundles_among
 from bundle.ops import _verify
 
 if TYPE_CHECKING:

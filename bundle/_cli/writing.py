@@ -4,12 +4,12 @@ import errno
 
 from bundle._api.formats import format_of
 from bundle._api.saving import plan_save
+from bundle._bundle import locate
 from bundle._cli import options, output
 from bundle._cli.ls import list_tensors
 from bundle._core.source import Source
 from bundle._safetensors.layout import INDEX_SUFFIX
 from bundle._storage import Location, Options, resolve
-from bundle._tf import locate
 
 
 def refuse_existing(target: Location, force: bool) -> None:

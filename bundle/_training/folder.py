@@ -3,14 +3,14 @@
 import fnmatch
 from collections.abc import Mapping
 
+from bundle._bundle.index import BundleFiles, data_files_among
+from bundle._bundle.locate import bundles_among, series_and_step
+from bundle._bundle.reader import BundleReader
 from bundle._core.errors import BundleError, CorruptError
 from bundle._core.reporting import notify, some
 from bundle._storage import Location
 from bundle._storage.staging import Staging, locked
-from bundle._tf import state_file
-from bundle._tf.index import BundleFiles, data_files_among
-from bundle._tf.locate import bundles_among, series_and_step
-from bundle._tf.reader import BundleReader
+from bundle._tensorflow import state_file
 from bundle._training.retention import Retention
 
 _SERIES = "ckpt-"  # TensorFlow's manager uses it too, unless told otherwise.

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
+from bundle._bundle.reader import BundleReader
 from bundle._core.errors import CorruptError, SliceError
 from bundle._core.reporting import bullets, notify
+from bundle._restore import restore
 from bundle._state.record import Record
-from bundle._state.restore import restore
 from bundle._storage import Options, PathLike, resolve
-from bundle._tf.reader import BundleReader
 from bundle._training import ranks
 from bundle._training.background import Background
 from bundle._training.folder import StepFolder

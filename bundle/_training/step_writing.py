@@ -8,6 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bundle._bundle import entries
+from bundle._bundle.index import stage
+from bundle._bundle.merge import commit_parts
+from bundle._bundle.part import staged_part
+from bundle._bundle.sharding import write_bundle
 from bundle._core import region
 from bundle._core.checksum import crc32c
 from bundle._core.dtypes import stored_form
@@ -23,12 +28,7 @@ from bundle._state.memory import MemorySource, to_array
 from bundle._state.record import Record
 from bundle._storage import Location
 from bundle._storage.staging import Staging
-from bundle._tf import entries
-from bundle._tf.index import stage
-from bundle._tf.merge import commit_parts
-from bundle._tf.object_graph import with_object_graph
-from bundle._tf.part import staged_part
-from bundle._tf.sharding import write_bundle
+from bundle._tensorflow.object_graph import with_object_graph
 from bundle._training.ranks import Ranks
 from bundle._training.snapshot import Snapshot
 

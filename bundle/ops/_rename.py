@@ -8,7 +8,7 @@ from bundle._core.source import Source, Tree
 from bundle._state.moving import moved
 from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, RECORD_KEY, VARIABLE
 from bundle._storage import Options
-from bundle._tf import object_graph
+from bundle._tensorflow import object_graph
 from bundle.ops._inputs import Input, as_source
 
 _UNNAMED = re.compile(r"((.*/)?[Vv]ariable(_\d+)?)?")

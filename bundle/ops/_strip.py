@@ -11,7 +11,7 @@ from bundle._state import tree as trees
 from bundle._state.record import ATTRIBUTES
 from bundle._state.tree import Leaf, Path
 from bundle._storage import Options
-from bundle._tf import object_graph
+from bundle._tensorflow import object_graph
 from bundle.ops._inputs import Input, as_source
 
 _TF1_OPTIMIZERS = (

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from bundle._archive.unpickle import Call, Parsed
+from bundle._archive.values import Unpacker
+from bundle._archive.views import View, read_view
+from bundle._archive.zip_reader import Archive
 from bundle._core.errors import UnsupportedError
 from bundle._state import tree as trees
 from bundle._storage import Options
 from bundle.pytorch._reader import parse_record
 from bundle.pytorch._signatures import ArgumentDef, methods_in
 from bundle.pytorch._stream_reader import PathOrFile, open_file
-from bundle.pytorch._unpickle import Call, Parsed
-from bundle.pytorch._values import Unpacker
-from bundle.pytorch._views import View, read_view
-from bundle.pytorch._zip_reader import Archive
 
 _BYTECODE_VERSIONS = range(4, 9)
 

@@ -5,6 +5,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
+from bundle._archive import emit as pickles
+from bundle._archive.dtypes import STORAGES
+from bundle._archive.emit import Pickled
+from bundle._archive.zip_writer import ZipWriter
 from bundle._core.errors import UnsupportedTypeError
 from bundle._frameworks import adapter_for
 from bundle._state.memory import MemorySource
@@ -12,10 +16,6 @@ from bundle._state.tree import MAX_DEPTH
 from bundle._storage import Options, WriteFile, resolve
 from bundle._storage.staging import replacing
 from bundle._storage.stream import CallbackWriteFile
-from bundle.pytorch import _pickle as pickles
-from bundle.pytorch._dtypes import STORAGES
-from bundle.pytorch._pickle import Pickled
-from bundle.pytorch._zip_writer import ZipWriter
 
 _SCALARS = {type(None): "NoneType", bool: "bool", int: "int", float: "float", complex: "complex", str: "str"}
 

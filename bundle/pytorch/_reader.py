@@ -5,6 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from bundle._archive import unpickle, views
+from bundle._archive.legacy import LegacyFile
+from bundle._archive.records import Container
+from bundle._archive.values import Unpacker
+from bundle._archive.views import View
+from bundle._archive.zip_reader import Archive
 from bundle._core import dtypes, region
 from bundle._core.checksum import CRC32
 from bundle._core.dtypes import Array
@@ -16,13 +22,6 @@ from bundle._state.tree import Leaf
 from bundle._storage import Location, ReadFile
 from bundle._transfer.fetcher import Piece
 from bundle._transfer.stored import Stored, StoredSource
-from bundle.pytorch import _unpickle as unpickle
-from bundle.pytorch import _views as views
-from bundle.pytorch._legacy import LegacyFile
-from bundle.pytorch._records import Container
-from bundle.pytorch._values import Unpacker
-from bundle.pytorch._views import View
-from bundle.pytorch._zip_reader import Archive
 
 STATE_RECORD = "tensorbundle.json"
 

@@ -1,13 +1,13 @@
 """Writes a source as a torch.save file."""
 
+from bundle._archive import emit as pickles
+from bundle._archive.zip_writer import ALIGNMENT, ZipWriter
 from bundle._core.source import Source
 from bundle._state import record
 from bundle._state import tree as trees
 from bundle._storage import Location
 from bundle._storage.staging import replacing
-from bundle.pytorch import _pickle as pickles
 from bundle.pytorch._reader import STATE_RECORD
-from bundle.pytorch._zip_writer import ALIGNMENT, ZipWriter
 
 
 def write_torch(source: Source, target: Location, durable: bool) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import bundle
+from bundle._archive.dtypes import STORAGES
 from bundle._frameworks import convert
 from bundle.pytorch import OutputArchive, PyTorchStreamReader
-from bundle.pytorch._dtypes import STORAGES
 from tests.support.oracles import need_program
 from tests.support.samples import assert_same, flip, python, random_array
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import bundle
+from bundle._archive import emit as pickles
+from bundle._archive.dtypes import STORAGES, TYPED_STORAGES
 from bundle._frameworks import convert
-from bundle.pytorch import _pickle as pickles
-from bundle.pytorch._dtypes import STORAGES, TYPED_STORAGES
 from tests.support.samples import assert_same, fingerprint, flip, random_array
 from tests.support.simulated import Simulated
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 import bundle
+from bundle._bundle import entries
 from bundle._core import dtypes
-from bundle._tf import entries
 from tests.support.oracles import ROOT
 
 BUNDLE_DTYPES = list(entries.CODES)

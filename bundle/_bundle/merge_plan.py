@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bundle._bundle import entries, slice_key
+from bundle._bundle.entries import MALFORMED, Form, decode_key
+from bundle._bundle.index import Index, data_file
 from bundle._core import region
 from bundle._core.errors import BundleError, OverwrittenError, SliceError, UnsupportedError
 from bundle._core.region import Shape
@@ -12,9 +15,6 @@ from bundle._protos import bundle_pb as pb
 from bundle._storage import Location
 from bundle._storage.base import Version
 from bundle._table import build_table
-from bundle._tf import entries, slice_key
-from bundle._tf.entries import MALFORMED, Form, decode_key
-from bundle._tf.index import Index, data_file
 
 _COMPARED_AT_ONCE = 4 << 20
 

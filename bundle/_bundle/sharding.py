@@ -5,6 +5,11 @@ from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
+from bundle._bundle import entries
+from bundle._bundle.index import stage
+from bundle._bundle.merge import commit_parts
+from bundle._bundle.part import staged_part
+from bundle._bundle.writer import BundleWriter
 from bundle._core import dtypes, region
 from bundle._core.region import Box
 from bundle._core.reporting import notify, some
@@ -13,11 +18,6 @@ from bundle._core.tasks import run_tasks, task_size
 from bundle._state import record
 from bundle._state.record import RECORD_KEY, Record
 from bundle._storage import Location
-from bundle._tf import entries
-from bundle._tf.index import stage
-from bundle._tf.merge import commit_parts
-from bundle._tf.part import staged_part
-from bundle._tf.writer import BundleWriter
 from bundle._transfer.appender import ElementStream
 
 if TYPE_CHECKING:

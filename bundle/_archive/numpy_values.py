@@ -4,9 +4,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from bundle._archive.unpickle import Call
 from bundle._core import dtypes, region
 from bundle._core.dtypes import Array
-from bundle.pytorch._unpickle import Call
 
 _MODULES = ("numpy.core.multiarray", "numpy._core.multiarray")
 SCALARS = {f"{module}.scalar" for module in _MODULES}

@@ -6,12 +6,12 @@
 There are no checksums.
 """
 
+from bundle._archive import unpickle
+from bundle._archive.records import Container, Record
+from bundle._archive.views import UnknownDType, parse_storage
 from bundle._core.errors import UnsupportedError
 from bundle._storage import ReadFile
 from bundle._storage.stream import Stream
-from bundle.pytorch import _unpickle as unpickle
-from bundle.pytorch._records import Container, Record
-from bundle.pytorch._views import UnknownDType, parse_storage
 
 _MAGIC = 119547037146038801333356
 _VERSION = 1001

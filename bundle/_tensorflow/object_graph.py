@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from bundle._core.errors import CorruptError
 from bundle._core.reporting import notify
 from bundle._core.source import Source, Tree
@@ -15,7 +17,6 @@ from bundle._state import view
 from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, VARIABLE
 from bundle._state.tree import Leaf
 from bundle._state.view import Rekeyed
-from bundle._tf.entries import MALFORMED
 
 
 class _NotAGraphError(CorruptError):
@@ -35,7 +36,7 @@ def read(source: Source) -> pb.ObjectGraph | None:
         return None
     try:
         graph = pb.ObjectGraph.FromString(source[OBJECT_GRAPH_KEY].item())
-    except (*MALFORMED, TypeError):
+    except (DecodeError, ValueError, TypeError):
         raise _NotAGraphError(f"{source._name}: tensor {OBJECT_GRAPH_KEY!r} is not an object graph") from None
     ids = [0]
     for node in graph.nodes:

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from bundle._bundle import bulk, entries, payloads, slice_key
+from bundle._bundle.index import data_file
+from bundle._bundle.slice_key import WHOLE_AXIS, Extents
 from bundle._core import dtypes, region
 from bundle._core.checksum import CRC32C, mask
 from bundle._core.dtypes import Array, DType
@@ -23,9 +26,6 @@ from bundle._state.memory import to_array
 from bundle._storage import Location, WriteFile
 from bundle._storage.staging import fresh_name
 from bundle._table import build_table
-from bundle._tf import bulk, entries, payloads, slice_key
-from bundle._tf.index import data_file
-from bundle._tf.slice_key import WHOLE_AXIS, Extents
 from bundle._transfer.appender import Appender, in_batches
 
 

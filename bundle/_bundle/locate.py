@@ -3,12 +3,12 @@
 import errno
 import re
 
+from bundle._bundle.index import DATA_SUFFIX
 from bundle._core.errors import BundleError
 from bundle._core.reporting import some
 from bundle._storage import Location
 from bundle._storage.staging import is_staged
-from bundle._tf import state_file
-from bundle._tf.index import DATA_SUFFIX
+from bundle._tensorflow import state_file
 
 V1_SHARD = re.compile(r"(?P<prefix>.+)(?<!\.data)-(?:\d{5}|\?{5})-of-(?P<count>\d{5})", re.DOTALL)
 _SUFFIX = re.compile(rf"(?:\.index|\.meta|{DATA_SUFFIX})\Z")

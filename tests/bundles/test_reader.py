@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bundle
+from bundle._bundle import entries, slice_key
 from bundle._core import tiling
 from bundle._core.checksum import crc32c, mask
 from bundle._protos import bundle_pb as pb
-from bundle._tf import entries, slice_key
 from tests.support import handmade
 from tests.support.samples import (
     BUNDLE_DTYPES,

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bundle._archive.dtypes import ELEMENTS, STORAGES
+from bundle._archive.records import DATA_ALLOWANCE, Container, Record
+from bundle._archive.unpickle import PERSISTENT, Call, Global
 from bundle._core import dtypes, region
 from bundle._core.dtypes import Array, DType
 from bundle._core.region import Shape
-from bundle.pytorch._dtypes import ELEMENTS, STORAGES
-from bundle.pytorch._records import DATA_ALLOWANCE, Container, Record
-from bundle.pytorch._unpickle import PERSISTENT, Call, Global
 
 REBUILDERS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 

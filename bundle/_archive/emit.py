@@ -6,10 +6,10 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from bundle._archive.dtypes import STORAGES, TYPED_STORAGES
+from bundle._archive.views import row_major_strides
 from bundle._core import dtypes
 from bundle._core.source import TensorInfo
-from bundle.pytorch._dtypes import STORAGES, TYPED_STORAGES
-from bundle.pytorch._views import row_major_strides
 
 MAX_INT_BITS = 8 * 255 - 1  # LONG4 is refused by torch.load(weights_only=True).
 

@@ -3,13 +3,13 @@
 import re
 from collections import defaultdict
 
+from bundle._bundle import entries
 from bundle._core.errors import BundleError, CorruptError, UnsupportedError
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location
 from bundle._storage.commit import FileSet
 from bundle._storage.staging import Staging, sweep
 from bundle._table import Table
-from bundle._tf import entries
 
 DATA_SUFFIX = r"\.data-\d{5,}-of-\d{5,}"
 _DATA_FILE = re.compile(f"(.+){DATA_SUFFIX}", re.DOTALL)

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from bundle._bundle import entries, slice_key
+from bundle._bundle.entries import MALFORMED, Form
+from bundle._bundle.locate import V1_SHARD
 from bundle._core import region
 from bundle._core.checksum import CRC32C
 from bundle._core.dtypes import Array
@@ -18,9 +21,6 @@ from bundle._core.source import TensorInfo
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location, ReadFile
 from bundle._table import Table
-from bundle._tf import entries, slice_key
-from bundle._tf.entries import MALFORMED, Form
-from bundle._tf.locate import V1_SHARD
 from bundle._transfer.fetcher import Piece
 from bundle._transfer.open_files import OpenFiles
 from bundle._transfer.stored import Stored, StoredSource, tile

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from bundle._bundle import bulk, entries, locate, payloads, slice_key
+from bundle._bundle.entries import MALFORMED, Form
+from bundle._bundle.index import Index
 from bundle._core import region
 from bundle._core.checksum import CRC32C, unmask
 from bundle._core.dtypes import STRING, Array
@@ -17,9 +20,6 @@ from bundle._protos import bundle_pb as pb
 from bundle._state import record
 from bundle._state.record import RECORD_KEY, Record
 from bundle._storage import Location, Options, PathLike, ReadFile, resolve
-from bundle._tf import bulk, entries, locate, payloads, slice_key
-from bundle._tf.entries import MALFORMED, Form
-from bundle._tf.index import Index
 from bundle._transfer.fetcher import Piece
 from bundle._transfer.open_files import OpenFiles
 from bundle._transfer.stored import Stored, StoredSource, tile

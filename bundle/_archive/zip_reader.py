@@ -3,10 +3,10 @@
 import struct
 import zipfile
 
+from bundle._archive.records import Container, Record
 from bundle._core.errors import UnsupportedError
 from bundle._storage import ReadFile
 from bundle._storage.stream import Stream
-from bundle.pytorch._records import Container, Record
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from bundle._bundle import entries
 from bundle._core import dtypes
 from bundle._core.checksum import crc32c, mask
 from bundle._core.dtypes import Array
@@ -19,7 +20,6 @@ from bundle._core.errors import BundleError
 from bundle._core.region import Shape
 from bundle._protos import bundle_pb as pb
 from bundle._storage import ReadFile
-from bundle._tf import entries
 
 MIN_COUNT = 100
 MAX_SIZE = 8 << 10

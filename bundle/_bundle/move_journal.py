@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from bundle._bundle import locate
+from bundle._bundle.index import BundleFiles, data_files_among
+from bundle._bundle.merge_plan import Input
 from bundle._storage import Location
 from bundle._storage.base import Version
 from bundle._storage.staging import locked, replacing
-from bundle._tf import locate
-from bundle._tf.index import BundleFiles, data_files_among
-from bundle._tf.merge_plan import Input
 
 _VERSION = 1
 Removals = list[tuple[Location, Version]]

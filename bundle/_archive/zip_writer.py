@@ -8,12 +8,12 @@ import struct
 import zlib
 from dataclasses import dataclass
 
+from bundle._archive.zip_reader import LOCAL_SIGNATURE
 from bundle._core.checksum import CRC32
 from bundle._core.parallel import thread_count
 from bundle._core.source import Source
 from bundle._storage import WriteFile
 from bundle._transfer.appender import Appender, in_batches
-from bundle.pytorch._zip_reader import LOCAL_SIGNATURE
 
 ALIGNMENT = 64
 _TOP = b"archive/"

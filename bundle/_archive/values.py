@@ -3,16 +3,16 @@
 from collections import Counter, OrderedDict
 from typing import Any
 
+from bundle._archive import numpy_values
+from bundle._archive.records import DATA_ALLOWANCE
+from bundle._archive.unpickle import PERSISTENT, Call, Global, Parsed
+from bundle._archive.views import REBUILDERS, UnknownDType, View, parse_view
 from bundle._core.dtypes import Array
 from bundle._core.errors import UnsupportedError
 from bundle._state import tree as trees
 from bundle._state.record import RECORD_KEY
 from bundle._state.tree import DROP, MAX_DEPTH, PLAIN, KeyMaker, Leaf, Path
 from bundle._storage import ReadFile
-from bundle.pytorch import _numpy_values as numpy_values
-from bundle.pytorch._records import DATA_ALLOWANCE
-from bundle.pytorch._unpickle import PERSISTENT, Call, Global, Parsed
-from bundle.pytorch._views import REBUILDERS, UnknownDType, View, parse_view
 
 # A pickle may refer to one value many times, and so describe a tree far larger than itself.
 _BASE_BUDGET = 64 << 20

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, Self
 
+from bundle._bundle.index import BundleFiles, stage
+from bundle._bundle.part import Part
 from bundle._core.errors import BundleError
 from bundle._core.parallel import thread_count
 from bundle._core.region import Region
 from bundle._storage import Options, PathLike, resolve
 from bundle._storage.commit import Data, commit
 from bundle._storage.staging import fresh_name, locked
-from bundle._tf.index import BundleFiles, stage
-from bundle._tf.part import Part
 
 
 class BundleWriter:

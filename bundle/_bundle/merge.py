@@ -4,6 +4,11 @@ import errno
 import os
 from collections.abc import Iterable, Sequence
 
+from bundle._bundle import locate, move_journal
+from bundle._bundle.index import BundleFiles, stage, tidy
+from bundle._bundle.merge_plan import MergePlan
+from bundle._bundle.part import staged_part
+from bundle._bundle.reader import BundleReader, find_bundle
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._state import record
 from bundle._state import tree as trees
@@ -12,11 +17,6 @@ from bundle._state.record import RECORD_KEY, Record
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.commit import Data, commit
 from bundle._storage.staging import Staging, locked, sweep
-from bundle._tf import locate, move_journal
-from bundle._tf.index import BundleFiles, stage, tidy
-from bundle._tf.merge_plan import MergePlan
-from bundle._tf.part import staged_part
-from bundle._tf.reader import BundleReader, find_bundle
 
 
 def merge(

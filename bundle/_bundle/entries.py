@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from bundle._bundle import slice_key
+from bundle._bundle.slice_key import WHOLE_AXIS, Extents
 from bundle._core import dtypes, region
 from bundle._core.dtypes import DType
 from bundle._core.errors import UnsupportedError, UnsupportedTypeError
 from bundle._core.region import Box, Shape
 from bundle._core.source import TensorInfo
 from bundle._protos import bundle_pb as pb
-from bundle._tf import slice_key
-from bundle._tf.slice_key import WHOLE_AXIS, Extents
 
 MALFORMED = (ValueError, DecodeError)
 MAX_SHARDS = 1_000_000

@@ -1,0 +1,1 @@
+"""The tensor bundle: its index and entries, and how it is read, written and merged."""

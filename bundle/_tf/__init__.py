@@ -1,1 +1,0 @@
-"""TensorFlow's formats: bundles, V1 checkpoints, the state file and the object graph."""

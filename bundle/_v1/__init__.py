@@ -1,0 +1,1 @@
+"""TensorFlow's format from before the bundle. It is only read."""
