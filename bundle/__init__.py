@@ -7,7 +7,8 @@ from bundle._api.opening import load, open
 from bundle._bundle.reader import BundleReader
 from bundle._core.errors import BundleError, CorruptError, SliceError, TensorNotFoundError, UnsupportedError
 from bundle._core.reporting import Notice
-from bundle._core.source import Source, TensorInfo
+from bundle._core.source import Source
+from bundle._core.tensors import TensorInfo
 
 __all__ = [
     "BundleError",
@@ -16,6 +17,8 @@ __all__ = [
     "CheckpointManager",
     "CorruptError",
     "Notice",
+    "PerRank",
+    "RandomStates",
     "SliceError",
     "Source",
     "TensorInfo",
@@ -27,23 +30,28 @@ __all__ = [
     "save",
 ]
 
-# Imported on first use: dcp needs torch, and the rest would slow a command that only reads.
-_LAZY_MODULES = ("dcp", "ops", "pytorch")
+# Imported on first use: dcp and lightning need their frameworks, and the rest would slow a command that
+# only reads.
+_LAZY_MODULES = ("dcp", "lightning", "ops", "pytorch")
 _LAZY_NAMES = {
     "BundleWriter": "_bundle.writer",
     "CheckpointManager": "_training.manager",
-    "merge": "_bundle.merge",
+    "PerRank": "_state.ranked",
+    "RandomStates": "_state.ranked",
+    "merge": "ops._merge",
     "save": "_api.saving",
 }
 
 if _typing.TYPE_CHECKING:
     from bundle import dcp as dcp
+    from bundle import lightning as lightning
     from bundle import ops as ops
     from bundle import pytorch as pytorch
     from bundle._api.saving import save
-    from bundle._bundle.merge import merge
     from bundle._bundle.writer import BundleWriter
+    from bundle._state.ranked import PerRank, RandomStates
     from bundle._training.manager import CheckpointManager
+    from bundle.ops._merge import merge
 else:
 
     def __getattr__(name):

@@ -1,37 +1,40 @@
 """Bundles as the storage of `torch.distributed.checkpoint`. Importing this module imports torch."""
 
+import inspect
 import io
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint import metadata as meta
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from bundle._api import opening
-from bundle._bundle.index import stage
-from bundle._bundle.merge import commit_parts
-from bundle._bundle.part import staged_part
-from bundle._core import dtypes
+from bundle._bundle import slicing
+from bundle._bundle.transaction import Transaction
 from bundle._core.errors import OverwrittenError, UnsupportedError
 from bundle._core.region import Box
-from bundle._core.source import Source
+from bundle._core.reporting import notify, some
+from bundle._core.tensors import Request, Tensors
 from bundle._frameworks import adapter, convert
 from bundle._frameworks.for_torch import torch_dtype
+from bundle._restore.building import built
 from bundle._state import record
 from bundle._state import tree as trees
-from bundle._state.flatten import flatten
+from bundle._state.flatten import Flattened
+from bundle._state.memory import to_array
 from bundle._state.record import Record
-from bundle._state.tree import Leaf
-from bundle._storage import Location, Options, PathLike, resolve
-from bundle._storage.staging import Staging
+from bundle._state.tree import Leaf, Path
+from bundle._storage import Options, PathLike, resolve
 
 __all__ = ["StorageReader", "StorageWriter"]
+
+_GROUP_SIZE = 256 << 20  # Bounds the host copies of an accelerator's tensors that are alive at once.
 
 
 def _done(value: Any) -> Any:
@@ -46,7 +49,8 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
     def __init__(self, prefix: PathLike, *, durable: bool = True, storage_options: Options = None) -> None:
         self._prefix = resolve(prefix, storage_options)
         self._durable, self._options = durable, storage_options
-        self._staging: Staging | None = None
+        self._transaction: Transaction | None = None
+        self._integer_keys: set[Path] = set()
 
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
         if checkpoint_id:
@@ -63,44 +67,123 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
             )
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        return plan
+        return replace(plan, storage_data=_integer_keys(_state_being_saved()))
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         if not all(plan.usable for plan in plans):
             raise UnsupportedError(
                 "each save sends the ranks new file names, so enable_plan_caching must be off"
             )
-        self._staging = stage(self._prefix, self._durable)
-        return [replace(plan, storage_data=self._staging.lease.path) for plan in plans]
+        self._integer_keys = {path for plan in plans for path in plan.storage_data or ()}
+        self._transaction = Transaction(self._prefix, self._durable, blocks=True)
+        return [replace(plan, storage_data=self._transaction.ticket()) for plan in plans]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
+        """A failure is sent to `finish` as the result, since torch tells the coordinator of no other."""
+        try:
+            outcome = self._write(plan, planner)
+        except Exception as error:
+            outcome = (
+                error
+                if type(error).__module__.partition(".")[0] in ("builtins", "bundle")
+                else RuntimeError(repr(error))
+            )
+        return _done([WriteResult(meta.MetadataIndex(""), 0, outcome)])
+
+    def _write(self, plan: Any, planner: Any) -> Any:
         values = {}
-        with staged_part(Location(self._prefix.storage, plan.storage_data), self._durable) as (part, prefix):
+        with plan.storage_data.part(self._prefix) as part:
             for item in plan.items:
-                if item.type == WriteItemType.BYTE_IO:  # Resolving it would give a pickle.
-                    root, tensors = flatten({item.index.fqn: planner.lookup_object(item.index)})
-                    values.update(root)
-                    for key, tensor in tensors.items():
+                name = item.index.fqn
+                if item.type == WriteItemType.BYTE_IO:
+                    flattened = Flattened({name: _plain_value(item, planner)})
+                    values.update(flattened.root)
+                    for key, tensor in flattened.tensors.items():
                         part.add(key, tensor)
                     continue
                 shape, chunk = tuple(item.tensor_data.size), item.tensor_data.chunk
                 # An empty shard may start past the tensor's end.
                 if math.prod(chunk.sizes) or not math.prod(shape):
-                    box = _box(chunk.offsets, chunk.sizes)
-                    part.add_box(item.index.fqn, shape, box, planner.resolve_data(item))
-        return _done([WriteResult(meta.MetadataIndex(""), 0, (prefix.path, record.encode(Record(values))))])
+                    dtype, array = to_array(name, planner.resolve_data(item))
+                    if array.shape != tuple(chunk.sizes):
+                        raise UnsupportedError(
+                            f"tensor {name!r}: its local shard {array.shape} is not one box"
+                        )
+                    part.add_slice(
+                        name, dtype, slicing.of_box(shape, _box(chunk.offsets, chunk.sizes)), array
+                    )
+            return part.finish(), record.encode(Record(values))
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        staging, self._staging = self._staging, None
-        assert staging is not None
-        with staging:
-            written = [result.storage_data for rank in results for result in rank]
+        transaction, self._transaction = self._transaction, None
+        assert transaction is not None
+        with transaction:
+            outcomes = [result.storage_data for rank in results for result in rank]
+            if failure := next((outcome for outcome in outcomes if isinstance(outcome, Exception)), None):
+                raise failure
             values = {name: Leaf(name, "torch") for name in metadata.state_dict_metadata}
-            for _, encoded in written:
+            for _, encoded in outcomes:
                 values.update(record.decode(encoded, str(self._prefix)).root)
-            paths = metadata.planner_data
-            root = unflatten_state_dict({name: values[name] for name in paths}, paths) if paths else values
-            commit_parts(staging, [Location(self._prefix.storage, path) for path, _ in written], Record(root))
+            root = _nested(values, metadata.planner_data, self._integer_keys)
+            transaction.commit_parts([written for written, _ in outcomes], Record(root))
+
+
+def _plain_value(item: Any, planner: Any) -> Any:
+    """What the planner offers is a pickle. One that the default planner makes need not be opened again."""
+    is_default = all(
+        getattr(type(planner), name, None) is getattr(dcp.DefaultSavePlanner, name)
+        for name in ("resolve_data", "transform_object")
+    )
+    if is_default:
+        value = planner.lookup_object(item.index)
+    else:
+        stream = planner.resolve_data(item)
+        stream.seek(0)
+        value = torch.load(stream, weights_only=False)  # This process has just made it.
+    return value
+
+
+def _state_being_saved() -> Any:
+    """torch turns every key into text before a storage writer sees it, but its own frame has the state."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if (
+            frame.f_globals.get("__name__", "").endswith("checkpoint.state_dict_saver")
+            and "state_dict" in frame.f_locals
+        ):
+            return frame.f_locals["state_dict"]
+        frame = frame.f_back
+    return None
+
+
+def _integer_keys(node: Any, path: Path = ()) -> set[Path]:
+    """Their paths, as torch spells them."""
+    found = set()
+    for key, child in trees.children(node) or () if isinstance(node, Mapping | list) else ():
+        own = (*path, key if isinstance(node, list) else str(key))
+        found |= _integer_keys(child, own) | (
+            {own} if type(key) is int and isinstance(node, Mapping) else set()
+        )
+    return found
+
+
+def _nested(values: dict[str, Any], paths: Any, integer_keys: set[Path]) -> Any:
+    """`paths` is the planner's own data, which only for the default one maps each name to its place."""
+    is_map = isinstance(paths, Mapping) and all(
+        isinstance(paths.get(name), tuple) and paths[name] for name in values
+    )
+    root = trees.nested({paths[name]: values[name] for name in paths if name in values}) if is_map else None
+
+    def with_integers(node: Any, path: Path) -> Any:
+        if type(node) is list:
+            return [with_integers(child, (*path, at)) for at, child in enumerate(node)]
+        if type(node) is not dict:
+            return node
+        return {
+            int(k) if (*path, k) in integer_keys else k: with_integers(v, (*path, k)) for k, v in node.items()
+        }
+
+    return values if root is None else with_integers(root, ())
 
 
 def _box(starts: Iterable[int], sizes: Iterable[int]) -> Box:
@@ -113,7 +196,8 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
     def __init__(self, prefix: PathLike, *, storage_options: Options = None) -> None:
         self._prefix, self._options = prefix, storage_options
         self._values: dict[str, Any] = {}
-        self._source: Source
+        self._paths: dict[str, Path] = {}
+        self._tensors: Tensors
 
     def reset(self, checkpoint_id: PathLike | None = None) -> None:
         self._prefix = checkpoint_id or self._prefix
@@ -123,65 +207,122 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         return bool(str(checkpoint_id))
 
     def read_metadata(self) -> Any:
-        source = self._source = opening.open(self._prefix, storage_options=self._options)
-        is_flat = source._context.tree is None
+        tensors = self._tensors = opening.as_tensors(resolve(self._prefix, self._options))
+        is_flat = tensors.context.tree is None
 
         def placeholder(leaf: Leaf) -> Any:
             """torch's flattening tells tensors from other values, and takes a NumPy array for the latter."""
-            dtype = torch_dtype(source.info(leaf.key).dtype_name)
+            info = tensors.info(leaf.key)
+            dtype = torch_dtype(info.dtype_name)
             if dtype is None or (leaf.kind.startswith("numpy") and not is_flat):
-                return leaf
-            tensor = torch.empty(source.info(leaf.key).shape, dtype=dtype, device="meta")
+                return _Held(leaf)
+            tensor = torch.empty(info.shape, dtype=dtype, device="meta")
             tensor.leaf = leaf
             return tensor
 
-        self._values, paths = flatten_state_dict(trees.map_leaves(trees.root_of(source), placeholder))
-        return meta.Metadata(
-            {name: _describe(value) for name, value in self._values.items()}, planner_data=paths
-        )
+        root = trees.map_leaves(trees.root_of(tensors), placeholder)
+        flat, self._paths = flatten_state_dict(root)
+        # A planner that does not flatten asks for each value at the top whole.
+        self._values = {str(name): value for name, value in root.items()} | flat
+        return meta.Metadata(_Described(flat, self._values), planner_data=self._paths)
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool) -> None:
         pass
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        return replace(plan, storage_data=getattr(self._source, "_version", ())[:2])
+        return replace(plan, storage_data=sorted(version[:2] for version in self._tensors.traits.versions))  # type: ignore[index]
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        if len({plan.storage_data for plan in plans}) > 1:
+        if any(plan.storage_data != plans[0].storage_data for plan in plans):
             raise OverwrittenError(
-                f"the ranks opened different versions of {self._source._name}; load it again"
+                f"the ranks opened different versions of {self._tensors.name}; load it again"
             )
         return plans
 
     def read_data(self, plan: Any, planner: Any) -> Any:
-        with self._source:
+        with self._tensors:
+            group, size = [], 0
             for item in plan.items:
-                value = self._values[item.storage_index.fqn]
                 if item.type == LoadItemType.BYTE_IO:
-                    stream = io.BytesIO()  # The planner takes a pickle. This one is made here, of plain data.
-                    torch.save(trees.transform(value, self._materialise), stream)
-                    stream.seek(0)
-                    planner.load_bytes(item, stream)
-                else:
-                    target = planner.resolve_tensor(item).detach()
-                    self._fill(target, value, item)
-                    planner.commit_tensor(item, target)
+                    planner.load_bytes(item, self._pickled(self._values[item.storage_index.fqn]))
+                    continue
+                group.append(item)
+                size += self._values[item.storage_index.fqn].element_size() * math.prod(item.lengths)
+                if size >= _GROUP_SIZE:
+                    self._fill(group, planner)
+                    group, size = [], 0
+            self._fill(group, planner)
+        self._mention_unloaded(getattr(planner, "original_state_dict", None))
         return _done(None)
 
-    def _materialise(self, _: trees.Path, value: Any) -> Any:
-        leaf = getattr(value, "leaf", value)
-        return convert(self._source[leaf.key], leaf.kind) if isinstance(leaf, Leaf) else value
+    def _pickled(self, value: Any) -> io.BytesIO:
+        """The planner takes a pickle. This one is made here, of plain data."""
+        root = trees.map_terminals(value, lambda node: getattr(node, "leaf", node))
+        keys = [leaf.key for leaf in trees.leaves(root)]
+        state = built(root, dict(zip(keys, self._tensors.read_whole(keys), strict=True)))
+        stream = io.BytesIO()
+        torch.save(state, stream)
+        stream.seek(0)
+        return stream
 
-    def _fill(self, target: Any, stored: Any, item: Any) -> None:
-        box = _box(item.storage_offsets, item.lengths)
+    def _fill(self, items: list[Any], planner: Any) -> None:
+        torchs, targets = adapter("torch"), [planner.resolve_tensor(item).detach() for item in items]
+        stored = [self._values[item.storage_index.fqn] for item in items]
+        requests: list[Request] = [
+            (
+                own.leaf.key,
+                _box(item.storage_offsets, item.lengths),
+                torchs.destinations(target)[0] if target.dtype == own.dtype else None,
+            )
+            for item, target, own in zip(items, targets, stored, strict=True)
+        ]
+        for item, target, own, array in zip(
+            items, targets, stored, self._tensors.read(requests), strict=True
+        ):
+            if target.dtype == own.dtype:
+                torchs.filled(target, [array])
+            else:  # torch's own reader converts too.
+                target.copy_(convert(array, "torch"))
+            planner.commit_tensor(item, target)
 
-        def read(_: Any, out: dtypes.Array | None) -> dtypes.Array:
-            return self._source._read(stored.leaf.key, box, out)
+    def _mention_unloaded(self, state: Any) -> None:
+        """torch loads only what the state already has, so a new optimizer would get nothing."""
+        terminals = trees.terminals(state) if isinstance(state, Mapping) else ()
+        empty = {tuple(map(str, path)) for path, value in terminals if isinstance(value, Mapping) and path}
+        saved = (
+            {tuple(map(str, path[:depth])) for path in self._paths.values() for depth in range(len(path))}
+            if empty
+            else set()
+        )
+        if unloaded := sorted(empty & saved):
+            notify(
+                f"{some([trees.where(path) for path in unloaded], spell=str)} is empty, so what was saved "
+                f"there is not "
+                "loaded; for an optimizer, use torch's get_state_dict, or `bundle.load(path, into=...)`"
+            )
 
-        if target.dtype == stored.dtype:
-            adapter("torch").fill(target, read)
-        else:  # torch's own reader converts too.
-            target.copy_(convert(read(box, None), "torch"))
+
+class _Held:
+    """Keeps torch from taking a leaf for a tuple."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        self.leaf = leaf
+
+
+class _Described(dict[str, Any]):
+    """Lists the flattened names, and also answers to those at the top."""
+
+    def __init__(self, flat: Mapping[str, Any], every: Mapping[str, Any]) -> None:
+        super().__init__({name: _describe(value) for name, value in flat.items()})
+        self._others = every.keys() - flat.keys()
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self._others
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self._others:
+            raise KeyError(name)
+        return meta.BytesStorageMetadata()
 
 
 def _describe(value: Any) -> Any:

@@ -5,10 +5,19 @@ from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 from bundle._cli import command
-from tests.support import oracles, servers
+from tests.support import emulators, oracles, servers
 
 os.environ.update(
-    TF_CPP_MIN_LOG_LEVEL="3", JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true", GLOO_SOCKET_IFNAME="lo"
+    TF_CPP_MIN_LOG_LEVEL="3",
+    JAX_PLATFORMS="cpu",
+    AWS_EC2_METADATA_DISABLED="true",
+    GLOO_SOCKET_IFNAME="lo",
+    GCSFS_NO_TELEMETRY="1",
+    NO_GCE_CHECK="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
 )
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -35,6 +44,18 @@ def jax():
 def s3_server(tmp_path_factory):
     oracles.need("s3fs")
     with servers.seaweed(oracles.need_program("weed"), tmp_path_factory.mktemp("seaweed")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    with emulators.gcs() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def azure_server():
+    with emulators.azure() as server:
         yield server
 
 

@@ -1,61 +1,24 @@
-"""Runs each page's `python` and `console` blocks in order. `.ci/run` runs the `sh` ones."""
+"""The docs' examples run, and the docs name everything that is public."""
 
 import os
 import re
-import subprocess
-import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import bundle
 from bundle._cli import command
-from tests.support.oracles import ROOT, need
-from tests.support.samples import child_environment, python
-from tests.support.servers import LOOPBACK
+from tests.support import pages
+from tests.support.oracles import ROOT
+from tests.support.samples import python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```(python|console)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
-
-
-def run_console(block):
-    environment = child_environment() | {"PYTHONUTF8": "1", "PYTHON": sys.executable}
-    for line, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
-        script = f'tensorbundle() {{ "$PYTHON" -m bundle "$@"; }}; {line} 2>&1'
-        result = subprocess.run(
-            ["bash", "-c", script], env=environment, stdout=subprocess.PIPE, encoding="utf-8"
-        )
-        assert result.stdout == expected if expected else result.returncode == 0, f"{line}\n{result.stdout}"
-
-
 @pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_examples(page, here, request, monkeypatch):
-    code, names = "".join(text for _, text in blocks(page)), {}
-    for module in {"torch", "jax", "optax", "tensorflow"} & set(
-        re.findall(r"^import (\w+)", code, re.MULTILINE)
-    ):
-        need(module)
-    with ExitStack() as stack:
-        if "s3://" in code:
-            server = request.getfixturevalue("s3_server")
-            monkeypatch.setenv("ENDPOINT", server.options["endpoint_url"])
-            monkeypatch.setenv("AWS_ACCESS_KEY_ID", server.options["key"])
-            monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", server.options["secret"])
-        if "SCHEDULER" in code:
-            cluster = need("distributed").LocalCluster(
-                n_workers=1, host=LOOPBACK, dashboard_address=f"{LOOPBACK}:0"
-            )
-            monkeypatch.setenv("SCHEDULER", stack.enter_context(cluster).scheduler_address)
-        for language, text in blocks(page):
-            if language == "console":
-                run_console(text)
-            else:
-                exec(compile(text, page.name, "exec"), names)
+@pytest.mark.parametrize("page", list(filter(pages.blocks, PAGES)), ids=lambda page: page.name)
+def test_examples(page, here, request):
+    pages.run(page, request)
     assert os.listdir()
 
 

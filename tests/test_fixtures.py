@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 import bundle
-from bundle._state.record import _VERSION
+from bundle._state.record import LATEST_VERSION
 from tests.support.samples import assert_same
 from tests.support.stored_state import METRICS, TENSORS_ONLY, every_node
 
 
-@pytest.mark.parametrize("version", range(1, _VERSION + 1))
+@pytest.mark.parametrize("version", range(1, LATEST_VERSION + 1))
 def test_a_stored_version_opens(version, tmp_path):
     folder = Path(__file__).with_name("fixtures") / f"v{version}"
     for name in ("nested", "nested.pt"):

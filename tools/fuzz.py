@@ -14,10 +14,6 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
 
 with atheris.instrument_imports(include=["bundle"]):
-    import bundle._api.saving
-    import bundle._api.sniffing
-    import bundle.ops
-    import bundle.pytorch  # noqa: F401
     from tests.support import fuzzing
 
 

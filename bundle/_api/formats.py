@@ -1,78 +1,60 @@
-"""Writing goes by suffix. What a format cannot hold is found here, before anything is written."""
+"""The formats, and telling them apart."""
 
-from collections.abc import Collection
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Iterator
+from importlib import import_module
 
-from bundle._bundle import entries
 from bundle._core.errors import UnsupportedError
-from bundle._core.reporting import bullets, notify, some
-from bundle._core.source import Source
-from bundle._safetensors import layout
-from bundle._state import tree as trees
-from bundle._state.record import OBJECT_GRAPH_KEY
-from bundle._state.view import edited
 from bundle._storage import Location
+from bundle._transfer.formats import Format
 
-Format = Literal["bundle", "torch", "safetensors"]
+# In the order in which they are asked. Each is imported only then, as some are slow to import.
+_FORMATS = ("_bundle.format", "_safetensors.format", "_distcp.format", "_v1.format", "pytorch._format")
 
-
-def format_of(target: Location) -> Format:
-    name = target.name.lower()
-    if name.endswith((".pt", ".pth")):
-        return "torch"
-    return "safetensors" if name.removesuffix(layout.INDEX_SUFFIX).endswith(layout.SUFFIX) else "bundle"
-
-
-def _dtypes_of(form: Format) -> Collection[str]:
-    if form == "torch":
-        from bundle._archive.dtypes import STORAGES
-
-        return STORAGES
-    return entries.CODES if form == "bundle" else layout.CODES
-
-
-def _lost_values(source: Source, form: Format) -> dict[str, str]:
-    if form == "bundle":
-        return {}
-    values = trees.plain_values(source)
-    if form == "safetensors":
-        return {path: f"a value of type {type(value).__name__}" for path, value in values.items()}
-    from bundle._archive.emit import MAX_INT_BITS
-
-    huge = [
-        path for path, value in values.items() if isinstance(value, int) and value.bit_length() > MAX_INT_BITS
-    ]
-    return dict.fromkeys(huge, "an integer too long for torch's safe loader")
+# Sound files of formats that are not read: where their mark lies, and what it is.
+_FOREIGN_MARKS = {
+    "an HDF5 file, as Keras' .h5 weights are": (0, b"\x89HDF\r\n\x1a\n"),
+    "a GGUF file": (0, b"GGUF"),
+    "a NumPy .npy file": (0, b"\x93NUMPY"),
+    "a TensorFlow Lite file": (4, b"TFL3"),
+    "a tar archive": (257, b"ustar"),
+    "a gzip file": (0, b"\x1f\x8b\x08"),
+}
+_FOREIGN_SUFFIXES = {
+    ".onnx": "an ONNX file",
+    ".msgpack": "a Flax msgpack file",
+    ".pb": "a TensorFlow graph",
+    ".pkl": "a plain pickle",
+}
+FOREIGN_ENDINGS = (".h5", ".hdf5", ".keras", ".gguf", ".npy", ".npz", ".tflite", *_FOREIGN_SUFFIXES)
 
 
-def fitted(source: Source, target: Location, allow_loss: bool) -> Source:
-    """The source, less whatever the target's format cannot hold."""
-    form, context = format_of(target), source._context
-    keys = source._tensor_keys()
-    drops_graph = form != "bundle" and OBJECT_GRAPH_KEY in source
-    if drops_graph:
-        keys.remove(OBJECT_GRAPH_KEY)
-    held = _dtypes_of(form)
-    tensors = {
-        key: f"a tensor of dtype {name}" for key, name in source._dtype_names(keys) if name not in held
-    }
-    values = _lost_values(source, form)
-    if losses := [f"{path!r} is {what}" for path, what in {**tensors, **values, **context.omitted}.items()]:
-        if not allow_loss:
-            heading = (
-                f"{target} cannot hold all of {source._name}; allow_loss (--allow-loss) leaves these out:"
-            )
-            raise UnsupportedError(bullets(heading, losses))
-        notify(bullets(f"left out of {target}:", losses))
-    if drops_graph:
-        notify(f"dropped {OBJECT_GRAPH_KEY}, which has a meaning only in a bundle")
-    if context.has_code:
-        notify(f"the TorchScript code in {source._name} is not copied")
-    if form != "safetensors" and (fields := sorted(set(context.metadata) - {"format"})):
-        notify(f"the safetensors metadata {some(fields)} is not copied")
-    if not (losses or drops_graph):
-        return source
-    view = edited(source, {key: key for key in keys if key not in tensors}, lambda path: path not in values)
-    view._context = replace(view._context, omitted={})
-    return view
+def formats() -> Iterator[Format]:
+    return (import_module(f"bundle.{module}").FORMAT for module in _FORMATS)
+
+
+def named(name: str) -> Format:
+    found = next((form for form in formats() if form.writer and form.name == name), None)
+    if found is None:
+        names = ", ".join(form.name for form in formats() if form.writer)
+        raise ValueError(f"format must be one of {names}, not {name!r}")
+    return found
+
+
+def format_of(location: Location) -> Format:
+    """By the file's content."""
+    file = location.open()
+    start = file.read(0, min(file.size, 512))
+    if found := next((form for form in formats() if form.recognises(file, start)), None):
+        return found
+    kinds = [kind for kind, (at, mark) in _FOREIGN_MARKS.items() if start[at:].startswith(mark)]
+    if not file.is_lfs_pointer():
+        kinds += [kind for suffix, kind in _FOREIGN_SUFFIXES.items() if location.name.endswith(suffix)]
+    if (
+        start[:1] == b"\x08" and start[2:3] in (b"\x12", b"\x3a") and 0 < start[1] < 32
+    ):  # Its first two fields.
+        kinds.append(_FOREIGN_SUFFIXES[".onnx"])
+    if kinds:
+        raise UnsupportedError(f"{location} is {kinds[0]}, which is not read")
+    raise file.damaged(
+        "it is damaged, or is not a bundle, a V1 checkpoint, a PyTorch file or a safetensors file"
+    )

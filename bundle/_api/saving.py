@@ -1,20 +1,20 @@
 """Plans a save from metadata, and then carries it out."""
 
-from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from bundle._api.formats import fitted, format_of
-from bundle._bundle import locate, sharding
+from bundle._api import formats, model_folders
+from bundle._api.fitting import fitted
+from bundle._bundle import locate
+from bundle._core.errors import BundleError
 from bundle._core.reporting import notify
-from bundle._core.source import Source
-from bundle._safetensors import writer as safetensors
-from bundle._safetensors.layout import INDEX_SUFFIX
-from bundle._state.memory import MemorySource
-from bundle._state.record import Record
+from bundle._core.source import Source, inside
+from bundle._core.tensors import Tensors
+from bundle._state.flatten import Flattened
+from bundle._state.memory import MemoryTensors, local_part
 from bundle._storage import Location, Options, PathLike, resolve
-from bundle._tensorflow import object_graph as graphs
+from bundle._transfer.formats import Format, SaveOptions, SavePlan, Writer
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -22,69 +22,108 @@ if TYPE_CHECKING:
 _OTHER_FORMATS = (".bin", ".gguf", ".h5", ".keras", ".npy", ".npz", ".onnx", ".pkl", ".tar")
 
 
-class SavePlan(NamedTuple):
-    source: Source  # As it will be written.
-    shards: int
-    write: Callable[[], None]
-
-
 def save(
     path: PathLike,
     state: Any,
     *,
+    format: str | None = None,
     durable: bool = True,
     max_shard_size: int | None = None,
     split_any_dtype: bool = False,
     allow_loss: bool = False,
     object_graph: bool = False,
+    block_checksums: bool | None = None,
     executor: "Executor | None" = None,
     storage_options: Options = None,
 ) -> None:
     """Save a mapping of arrays, nested state or a source, replacing any old checkpoint atomically.
 
-    A path ending in .pt, .pth or .safetensors picks that format; any other is a bundle's prefix.
+    Without `format`, a path ending in .pt, .pth or .safetensors picks that format, an existing file
+    keeps its own, a path ending in "/" is a model folder, and any other is a bundle's prefix.
     """
-    target = locate.destination(resolve(path, storage_options))
-    source = state if isinstance(state, Source) else MemorySource.of(state, numbers_as_tensors=object_graph)
-    if object_graph:
-        if format_of(target) != "bundle":
-            raise ValueError(f"only a bundle can hold an object graph, and {target} is not one")
-        source = graphs.with_object_graph(source)
-    plan_save(target, source, durable, max_shard_size, split_any_dtype, allow_loss, executor).write()
+    location, tensors = resolve(path, storage_options), of_state(state, object_graph)
+    target = destination(location, tensors, format)
+    if object_graph and not target.writer.keeps_graph:
+        raise ValueError(f"only a bundle can hold an object graph, and {target.location} is not one")
+    options = SaveOptions(durable, max_shard_size, split_any_dtype, allow_loss, block_checksums, executor)
+    plan_save(target, tensors, options).write()
 
 
-def plan_save(
-    target: Location,
-    source: Source,
-    durable: bool,
-    max_shard_size: int | None,
-    split_any_dtype: bool,
-    allow_loss: bool,
-    executor: "Executor | None",
-) -> SavePlan:
-    form = format_of(target)
-    if max_shard_size is not None and not (isinstance(max_shard_size, Integral) and max_shard_size > 0):
-        raise ValueError(f"max_shard_size must be a positive number of bytes, not {max_shard_size!r}")
-    if target.name.endswith(_OTHER_FORMATS):
-        notify(f"{target} will be a bundle's prefix; only .pt, .pth and .safetensors pick another format")
-    if max_shard_size and form == "torch":
-        raise ValueError(f"{target} is a single file, so it cannot take a shard size")
-    source = fitted(source, target, allow_loss)
-    source._check(source._tensor_keys())
-    if form == "torch":
-        from bundle.pytorch._writer import write_torch
+def of_state(state: Any, object_graph: bool = False) -> Tensors:
+    flattened = None
+    tensors: Tensors | None = inside(state) if isinstance(state, Source) else MemoryTensors.flat(state)
+    if tensors is None:
+        flattened = Flattened(state, numbers_as_tensors=object_graph)
+        tensors = MemoryTensors.nested(
+            flattened, {key: local_part(key, t) for key, t in flattened.tensors.items()}
+        )
+    if not object_graph:
+        return tensors
+    from bundle._tensorflow.graphing import with_object_graph
 
-        return SavePlan(source, 1, partial(write_torch, source, target, durable))
-    if form == "safetensors":
-        single = Location(target.storage, target.path.removesuffix(INDEX_SUFFIX))
-        files = safetensors.plan_shards(source, max_shard_size)
-        write = partial(safetensors.write_safetensors, source, single, durable, files, single != target)
-        return SavePlan(source, len(files), write)
-    source = graphs.restorable(source)
-    tree = source._context.tree
-    state = Record(tree.root) if tree else None
-    if max_shard_size is None and (executor is None or not source._has_location):
-        return SavePlan(source, 1, partial(sharding.write_bundle, source, target, durable, state))
-    shards = sharding.plan_shards(source, max_shard_size, split_any_dtype)
-    write = partial(sharding.write_shards, source, target, durable, state, shards, executor)
-    return SavePlan(source, len(shards) + bool(state), write)
+    return with_object_graph(tensors, flattened.links if flattened else {})
+
+
+class Destination(NamedTuple):
+    location: Location
+    format: Format
+    folder: model_folders.ModelFolder | None = None
+
+    @property
+    def writer(self) -> Writer:
+        assert self.format.writer is not None
+        return self.format.writer()
+
+    def exists(self) -> bool:
+        is_model = self.folder is not None and self.folder.has_model()
+        return is_model or any(file.exists() for file in self.writer.files(self.location))
+
+
+def _by_suffix(path: Location) -> Format | None:
+    name = path.name.lower()
+    return (
+        next((form for form in formats.formats() if name.endswith(form.suffixes)), None)
+        if "." in name
+        else None
+    )
+
+
+def destination(
+    path: Location, tensors: Tensors | None, name: str | None, finds_models: bool = False
+) -> Destination:
+    """With `finds_models`, a model's folder is taken for one even if the path does not end in a slash."""
+    given = formats.named(name) if name else None
+    if not path.name or (finds_models and model_folders.is_model(path)):
+        folder = model_folders.ModelFolder(path, tensors.context if tensors else None, name)
+        return Destination(folder.weights, formats.named(folder.format), folder)
+    path, old = locate.destination(path), None
+    if path.exists():
+        with suppress(BundleError):
+            old = formats.format_of(path)
+    form = given or _by_suffix(path) or (old if old and old.writer else None)
+    if form is None and path.name.endswith(_OTHER_FORMATS):
+        notify(f"{path} will be a bundle's prefix; format= (--format) picks another format")
+    form = form or formats.named("bundle")
+    if form.writer and path + ".index" in form.writer().files(path):
+        if old and old.writer:
+            raise BundleError(
+                f"a bundle would hide the {old.name} file {path}; remove that, or choose another name"
+            )
+        if path.name.strip(".") and path.storage.is_folder(path.path):
+            notify(
+                f"{path} is a folder, so the bundle is written beside it; end the path with a slash for a "
+                f"model folder"
+            )
+    elif not _by_suffix(path) and (path + ".index").exists():  # With a suffix, opening it says so.
+        raise BundleError(f"a file at {path} would be hidden behind the bundle of that name; choose another")
+    return Destination(path, form)
+
+
+def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> SavePlan:
+    size = options.max_shard_size
+    if size is not None and not (isinstance(size, Integral) and size > 0):
+        raise ValueError(f"max_shard_size must be a positive number of bytes, not {size!r}")
+    tensors = fitted(tensors, target.location, target.writer, options.allow_loss)
+    tensors.check(tensors.keys())
+    plan = target.writer.plan(tensors, target.location, options)
+    return target.folder.around(plan, options.durable) if target.folder else plan

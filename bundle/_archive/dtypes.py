@@ -37,3 +37,4 @@ ELEMENTS = {cls: name for name, cls in STORAGES.items()} | {
     "QUInt4x2Storage": "quint8",
     "QUInt2x4Storage": "quint8",
 }
+DTYPE_NAMES = {*STORAGES, "qint8", "quint8", "qint32", "quint4x2", "quint2x4"}

@@ -1,15 +1,20 @@
 """Emits pickles of protocol 2, in the few opcodes that both of torch's own unpicklers accept."""
 
+import argparse
 import pickle
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
-from bundle._archive.dtypes import STORAGES, TYPED_STORAGES
+from bundle._archive.dtypes import DTYPE_NAMES, STORAGES, TYPED_STORAGES
+from bundle._archive.values import DEVICE_TEXT
 from bundle._archive.views import row_major_strides
 from bundle._core import dtypes
-from bundle._core.source import TensorInfo
+from bundle._core.tensors import TensorInfo
+from bundle._frameworks.base import Named
+from bundle._state.kinds import Leaf
 
 MAX_INT_BITS = 8 * 255 - 1  # LONG4 is refused by torch.load(weights_only=True).
 
@@ -47,6 +52,15 @@ def tensor(info: TensorInfo, number: int, for_script: bool, requires_grad: bool 
     return call(f"torch._utils._rebuild_tensor_v{version}", *arguments)
 
 
+def _named_value(node: Named) -> Pickled:
+    """Only names from a fixed set, since the value may come from a file."""
+    if node.kind == "torch.dtype" and node.value in DTYPE_NAMES:
+        return named(f"torch.{node.value}")
+    if node.kind in ("torch.device", DEVICE_TEXT):
+        return call("torch.device", node.value)
+    return call("torch.Size", node.value) if node.kind == "torch.Size" else emit(node.value)
+
+
 def emit(value: Any, other: Callable[[Any], Pickled] | None = None) -> Pickled:
     """`other` emits whatever is neither a plain value nor a container."""
 
@@ -73,7 +87,22 @@ def emit(value: Any, other: Callable[[Any], Pickled] | None = None) -> Pickled:
                 return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
             case bytes():
                 return call("_codecs.encode", node.decode("latin-1"), "latin1")
-            case tuple():
+            case set() | frozenset():
+                return call(
+                    f"builtins.{'set' if isinstance(node, set) else 'frozenset'}", sorted(node, key=repr)
+                )
+            case PurePath():
+                flavour = "PureWindowsPath" if isinstance(node, PureWindowsPath) else "PurePosixPath"
+                return call(
+                    f"pathlib.{type(Path()).__name__ if isinstance(node, Path) else flavour}", str(node)
+                )
+            case argparse.Namespace():
+                return instance(
+                    "argparse.Namespace", {name: Pickled(visit(v)) for name, v in vars(node).items()}
+                )
+            case Named():
+                return _named_value(node)
+            case tuple() if type(node) is not Leaf:
                 return marked(node, pickle.TUPLE) if node else pickle.EMPTY_TUPLE
             case list():
                 return pickle.EMPTY_LIST + marked(node, pickle.APPENDS)

@@ -38,6 +38,7 @@ class LegacyFile(Container):
             size = storages[key].elements * storages[key].dtype.itemsize
             self._records[key] = Record(key, size, size), position + 8
             position += 8 + size
+        self.size = position  # Of a whole file.
         self._counts = {key: storage.elements for key, storage in storages.items()}
 
     def find(self, name: str) -> Record | None:

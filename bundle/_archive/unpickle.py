@@ -15,6 +15,7 @@ _SHORT_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 @dataclass(frozen=True)
 class Global:
     name: str  # With its module.
+    spelling: tuple[str, str] = field(default=("", ""), compare=False)
 
 
 @dataclass(eq=False, repr=False)
@@ -25,6 +26,12 @@ class Call:
     arguments: tuple[Any, ...] = ()
     state: Any = None
     items: list[Any] = field(default_factory=list)  # Appended values, or alternating keys and values.
+    # How the pickle made it, so that it can be written again.
+    opcode: str = "REDUCE"
+    maker: Any = None
+    keywords: Any = None
+    adder: str = "SETITEMS"
+    has_state: bool = False
 
 
 class Parsed(NamedTuple):
@@ -50,13 +57,14 @@ def parse(stream: Any) -> Parsed:
 def _global(module: Any, name: Any) -> Global:
     if type(module) is not str or type(name) is not str or len(module) + len(name) > 1000:
         raise ValueError("a class name is malformed")
-    return Global(f"{'builtins' if module == '__builtin__' else module}.{name}")
+    return Global(f"{'builtins' if module == '__builtin__' else module}.{name}", (module, name))
 
 
-def _call(maker: Any, arguments: Any) -> Call:
+def _call(opcode: str, maker: Any, arguments: Any, keywords: Any = None) -> Call:
     if type(arguments) is not tuple:
         raise ValueError("a call's arguments are not a tuple")
-    return Call(maker.name if isinstance(maker, Global | Call) else "an unnamed class", arguments)
+    name = maker.name if isinstance(maker, Global | Call) else "an unnamed class"
+    return Call(name, arguments, opcode=opcode, maker=maker, keywords=keywords)
 
 
 class _Machine:
@@ -73,10 +81,12 @@ class _Machine:
     def _take(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
 
-    def _extend(self, values: list[Any]) -> None:
+    def _extend(self, adder: str, values: list[Any]) -> None:
         target = self.stack[-1]
         if not isinstance(target, list | Call):
             raise ValueError("it adds items to a value that holds none")
+        if isinstance(target, Call):
+            target.adder = adder
         (target if isinstance(target, list) else target.items).extend(values)
 
     def step(self, opcode: str, argument: Any) -> None:
@@ -87,14 +97,14 @@ class _Machine:
                 self._outer.append(self.stack)
                 self.stack = []
             case "APPEND" | "SETITEM":
-                self._extend(self._take(1 if opcode == "APPEND" else 2))
+                self._extend(opcode + "S", self._take(1 if opcode == "APPEND" else 2))
             case "APPENDS" | "SETITEMS" | "ADDITEMS":
-                self._extend(self._since_mark())
+                self._extend(opcode, self._since_mark())
             case "BUILD":
                 state = self.stack.pop()
                 if not isinstance(self.stack[-1], Call):
                     raise ValueError("it sets the state of a value that has none")
-                self.stack[-1].state = state
+                self.stack[-1].state, self.stack[-1].has_state = state, True
             case "POP" if self.stack:
                 self.stack.pop()
             case "POP" | "POP_MARK":
@@ -126,23 +136,30 @@ class _Machine:
             case "EMPTY_LIST" | "LIST":
                 return self._since_mark() if opcode == "LIST" else []
             case "EMPTY_DICT" | "DICT":
-                return Call("builtins.dict", items=self._since_mark() if opcode == "DICT" else [])
-            case "EMPTY_SET" | "FROZENSET":
-                return Call("builtins.set", items=self._since_mark() if opcode == "FROZENSET" else [])
+                return Call(
+                    "builtins.dict", items=self._since_mark() if opcode == "DICT" else [], opcode="EMPTY_DICT"
+                )
+            case "EMPTY_SET":
+                return Call("builtins.set", opcode=opcode)
+            case "FROZENSET":
+                return _call("REDUCE", _global("builtins", "frozenset"), (self._since_mark(),))
             case "GLOBAL":
                 return _global(*argument.partition(" ")[::2])
             case "STACK_GLOBAL":
                 return _global(*self._take(2))
             case "REDUCE" | "NEWOBJ":
-                return _call(*self._take(2))
+                return _call(opcode, *self._take(2))
             case "NEWOBJ_EX":
-                return _call(*self._take(3)[:2])
+                return _call(opcode, *self._take(3))
             case "INST":
-                return _call(_global(*argument.partition(" ")[::2]), tuple(self._since_mark()))
+                return _call("OBJ", _global(*argument.partition(" ")[::2]), tuple(self._since_mark()))
             case "OBJ":
                 values = self._since_mark()
-                return _call(values[0], tuple(values[1:]))
+                return _call(opcode, values[0], tuple(values[1:]))
             case "BINPERSID":
-                self.persistent_ids.append(self.stack.pop())
-                return Call(PERSISTENT, (self.persistent_ids[-1],))
+                self.persistent_ids.append(found := self.stack.pop())
+                # The legacy format names a module's class in this way, with its source.
+                if type(found) is tuple and found[:1] == ("module",) and isinstance(found[1], Global):
+                    return found[1]
+                return Call(PERSISTENT, (found,))
         raise ValueError(f"the opcode {opcode} does not occur in torch's files")

@@ -1,15 +1,20 @@
 """From a parsed pickle to a tree, its tensors, and a list of what could not be read."""
 
 from collections import Counter, OrderedDict
-from typing import Any
+from pathlib import Path as NativePath
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any, NamedTuple
 
 from bundle._archive import numpy_values
+from bundle._archive.dtypes import DTYPE_NAMES
 from bundle._archive.records import DATA_ALLOWANCE
 from bundle._archive.unpickle import PERSISTENT, Call, Global, Parsed
 from bundle._archive.views import REBUILDERS, UnknownDType, View, parse_view
 from bundle._core.dtypes import Array
 from bundle._core.errors import UnsupportedError
+from bundle._frameworks.base import Named
 from bundle._state import tree as trees
+from bundle._state.kinds import BY_TAG
 from bundle._state.record import RECORD_KEY
 from bundle._state.tree import DROP, MAX_DEPTH, PLAIN, KeyMaker, Leaf, Path
 from bundle._storage import ReadFile
@@ -32,7 +37,6 @@ _WRAPPERS = {
     "torch._utils._rebuild_parameter_with_state",
     "torch.nn.parameter.Parameter",
     "torch.jit._pickle.restore_type_tag",
-    "torch.Size",
     *(f"torch.jit._pickle.build_{kind}list" for kind in ("int", "double", "bool", "tensor")),
 }
 _UNREAD_TENSORS = {
@@ -44,6 +48,21 @@ _UNREAD_TENSORS = {
     "torch._utils._rebuild_wrapper_subclass": "a tensor subclass",
     PERSISTENT: "a bare storage",
 }
+_PATHS: dict[str, Any] = {
+    "PosixPath": NativePath,
+    "PurePosixPath": PurePosixPath,
+    "WindowsPath": lambda *parts: NativePath(PureWindowsPath(*parts).as_posix()),
+    "PureWindowsPath": PureWindowsPath,
+}
+DEVICE_TEXT = "text.device"  # Loads as a string, and goes back into a pickle as a device.
+
+
+class Carried(NamedTuple):
+    """An object that was not opened, and can be written again as it was."""
+
+    node: Call | Global
+    label: str  # Under which it is omitted.
+    tensors: list[Call]  # Those inside it, in the order of the leaves that took its place.
 
 
 class Unpacker:
@@ -52,6 +71,9 @@ class Unpacker:
     def __init__(self, separator: str) -> None:
         self.tensors: dict[str, View | Array] = {}
         self.omitted: dict[str, str] = {}
+        self.carried: dict[Path, Carried] = {}
+        self.transient: set[str] = set()
+        self._calls: dict[str, Call] = {}
         self._separator, self._make_key = separator, KeyMaker(separator, reserved=[RECORD_KEY])
         self._ancestors: set[int] = set()
         self._inside_unknown = self._budget = 0
@@ -79,14 +101,25 @@ class Unpacker:
         self._spend(len(label))
         return label
 
-    def _leaf(self, tensor: View | Array, path: Path, kind: str) -> Leaf:
+    def _leaf(self, call: Call, tensor: View | Array, path: Path, kind: str) -> Leaf:
         key = self._make_key((self._label(path),))
-        self.tensors[key] = tensor
+        self.tensors[key], self._calls[key] = tensor, call
         return Leaf(key, kind)
 
     def _omit(self, path: Path, description: str, is_tensor: bool = False) -> None:
         if is_tensor or not self._inside_unknown:
             self.omitted[self._label(path)] = description
+
+    def _carry(self, node: Call | Global, path: Path, value: Any) -> None:
+        if not self._inside_unknown:
+            self.carried[path] = Carried(
+                node, self._label(path), [self._calls[leaf.key] for leaf in trees.leaves(value)]
+            )
+
+    def _omit_attributes(self, state: Any, path: Path) -> None:
+        for part in state if type(state) is tuple else (state,):
+            for name in part.items[::2] if isinstance(part, Call) else ():
+                self._omit((*path, name if type(name) is str else "?"), "an attribute stored on a tensor")
 
     def _visit(self, node: Any, path: Path) -> Any:
         size = (
@@ -96,6 +129,9 @@ class Unpacker:
         if type(node) in PLAIN:
             return node
         if isinstance(node, Global):
+            if node.name.startswith("torch.") and node.name[6:] in DTYPE_NAMES:
+                return Named("torch.dtype", node.name[6:])
+            self._carry(node, path, None)
             return self._omit(path, f"a reference to {node.name}")
         if len(self._ancestors) > MAX_DEPTH or len(path) > MAX_DEPTH - bool(
             isinstance(node, list | tuple) and node
@@ -115,7 +151,7 @@ class Unpacker:
         name = call.name
         if name in REBUILDERS:
             try:
-                return self._leaf(parse_view(call, self._folder), path, "torch")
+                return self._leaf(call, parse_view(call, self._folder), path, "torch")
             except UnknownDType as error:
                 return self._omit(path, f"a tensor of {error}", is_tensor=True)
             except ValueError as error:
@@ -125,6 +161,7 @@ class Unpacker:
         if name in _MAPPINGS:
             return self._mapping(call, path)
         if name in _WRAPPERS and call.arguments:
+            self._omit_attributes(call.arguments[3:4] if name.endswith("_with_state") else (), path)
             return self._visit(call.arguments[0], path)
         if name.startswith("__torch__.") and not name.startswith("__torch__.torch.classes."):
             return self._visit(call.state if call.state is not None else call.arguments, path)
@@ -133,7 +170,7 @@ class Unpacker:
             and (array := numpy_values.parse(call)) is not None
         ):
             self._spend(array.nbytes)
-            return self._leaf(array, path, "numpy:scalar" if name in numpy_values.SCALARS else "numpy")
+            return self._leaf(call, array, path, "numpy:scalar" if name in numpy_values.SCALARS else "numpy")
         if (data := numpy_values.as_bytes(call)) is not None:
             return self._visit(data, path)
         match name, call.arguments:
@@ -141,13 +178,32 @@ class Unpacker:
                 Global(f),
                 _,
                 tuple(given),
-                _,
+                state,
             ):
-                return self._visit(Call(f, given), path)
+                self._omit_attributes(state, path)
+                value = self._visit(Call(f, given), path)
+                if isinstance(value, Leaf):
+                    self._calls[value.key] = call
+                return value
             case "builtins.complex", (float(real), float(imaginary)):
                 return complex(real, imaginary)
             case "torch.device", (str(kind), *index) if all(type(number) is int for number in index):
-                return self._visit(":".join([kind, *map(str, index[:1])]), path)
+                return Named(DEVICE_TEXT, self._visit(":".join([kind, *map(str, index[:1])]), path))
+            case "torch.Size", ([*sizes],) if all(type(size) is int for size in sizes):
+                return Named(name, self._visit(tuple(sizes), path))
+            case "torch.torch_version.TorchVersion", (str(text),):
+                return self._visit(text, path)
+            case "builtins.set" | "builtins.frozenset", () | (list(),):
+                members = [*(call.arguments[0] if call.arguments else ()), *call.items]
+                if all(map(_is_simple, members)):
+                    return (set if name == "builtins.set" else frozenset)(self._visit(members, path))
+            case "argparse.Namespace", () if (
+                isinstance(call.state, Call) and call.state.name == "builtins.dict"
+            ):
+                return BY_TAG["namespace"].rebuild(None, list(self._visit(call.state, path).items()))
+            case _, parts if name.startswith("pathlib.") and all(type(part) is str for part in parts):
+                if make := _PATHS.get(name.rpartition(".")[2]):
+                    return make(*self._visit(parts, path))
         return self._unknown(call, path)
 
     def _mapping(self, call: Call, path: Path) -> Any:
@@ -188,7 +244,18 @@ class Unpacker:
         found = [self._visit(part, path) for part in parts]
         self._inside_unknown -= 1
         pruned = [trees.transform(part, _only_leaves) for part in found if trees.leaves(part)]
-        return pruned[0] if len(pruned) == 1 else pruned or None
+        value = pruned[0] if len(pruned) == 1 else pruned or None
+        if (
+            found
+            and isinstance(found[0], dict)
+            and isinstance(names := found[0].get("_non_persistent_buffers_set"), set)
+        ):
+            buffers = trees.children(found[0].get("_buffers")) or ()
+            self.transient.update(
+                leaf.key for name, leaf in buffers if name in names and isinstance(leaf, Leaf)
+            )
+        self._carry(call, path, value)
+        return value
 
 
 def _only_leaves(_: Path, value: Any) -> Any:

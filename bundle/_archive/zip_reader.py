@@ -1,8 +1,10 @@
 """The zip container. All records share one top folder, and their names ignore case."""
 
+import io
 import struct
 import zipfile
 
+from bundle._archive import unpickle
 from bundle._archive.records import Container, Record
 from bundle._core.errors import UnsupportedError
 from bundle._storage import ReadFile
@@ -23,9 +25,15 @@ class Archive(Container):
         self._offsets: dict[str, int] = {}
         members = _members(file)
         if members and not any(
-            "data.pkl" in m.orig_filename or "version" in m.orig_filename for m in members
+            "data.pkl" in m.orig_filename or m.orig_filename.endswith("/version") for m in members
         ):
-            raise UnsupportedError(f"{file.name} is a zip file, but not a PyTorch archive")
+            raise UnsupportedError(f"{file.name} is {_kind_of_zip(members)}, which is not read")
+        if members and min(member.header_offset for member in members) > 0:
+            raise UnsupportedError(
+                f"{file.name} is several archives end to end, as a torch.distributed.checkpoint (DCP) "
+                f"shard is; "
+                "open the folder that holds its .metadata"
+            )
         top = members[0].orig_filename.partition("/")[0] + "/" if members else ""
         for member in members:
             self._add(member, top)
@@ -87,6 +95,17 @@ class Archive(Container):
         if order not in (b"little", b"big"):
             raise self.file.damaged("its byte order is neither little nor big")
         return order == b"big"
+
+
+def parse_record(archive: Archive, name: str) -> unpickle.Parsed:
+    return unpickle.parse(io.BytesIO(archive.read(archive.require(name))))
+
+
+def _kind_of_zip(members: list[zipfile.ZipInfo]) -> str:
+    names = [member.orig_filename for member in members]
+    if all(name.endswith(".npy") for name in names):
+        return "a NumPy .npz file"
+    return "a Keras .keras file" if "config.json" in names else "a zip file, but not a PyTorch archive"
 
 
 def _members(file: ReadFile) -> list[zipfile.ZipInfo]:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from bundle._archive.zip_reader import LOCAL_SIGNATURE
 from bundle._core.checksum import CRC32
 from bundle._core.parallel import thread_count
-from bundle._core.source import Source
+from bundle._core.tensors import Tensors
 from bundle._storage import WriteFile
-from bundle._transfer.appender import Appender, in_batches
+from bundle._transfer.appender import Appender, one_by_one
 
 ALIGNMENT = 64
 _TOP = b"archive/"
@@ -37,7 +37,7 @@ class _Member:
         large = [value for value in (self.size, self.size, self.offset) if value >= _U32_MAX]
         return struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large) if large else b""
 
-    def descriptor(self, crc: int) -> bytes:
+    def descriptor(self, crc: int, _: object = ()) -> bytes:
         self.crc = crc
         layout = "<4sIQQ" if self.zip64 else "<4sIII"
         return struct.pack(layout, b"PK\x07\x08", crc, self.size, self.size) if self.size else b""
@@ -58,11 +58,13 @@ class ZipWriter:
         self._appender.write(data)
         self._appender.write(member.descriptor(zlib.crc32(data)))
 
-    def add_tensors(self, source: Source, keys: list[str]) -> None:
+    def add_tensors(self, tensors: Tensors, keys: list[str]) -> None:
         """As `data/0`, `data/1` and so on."""
-        for number, (key, array) in enumerate(in_batches(source, keys)):
-            member = self._begin(f"data/{number}", source.info(key).nbytes if array is None else array.nbytes)
-            self._appender.write_tensor(source, key, array, member.descriptor, len(member.descriptor(0)))
+        for number, (info, values, held) in enumerate(one_by_one(tensors, keys)):
+            member = self._begin(f"data/{number}", info.nbytes)
+            self._appender.write_tensor(
+                info.nbytes, values, member.descriptor, len(member.descriptor(0)), held
+            )
 
     def finish(self) -> None:
         self._appender.flush()

@@ -1,22 +1,29 @@
 """The keys and values of an index. Parsers raise ValueError; their callers add the file and tensor."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from bundle._bundle import slice_key
 from bundle._bundle.slice_key import WHOLE_AXIS, Extents
 from bundle._core import dtypes, region
+from bundle._core.checksum import mask
 from bundle._core.dtypes import DType
 from bundle._core.errors import UnsupportedError, UnsupportedTypeError
 from bundle._core.region import Box, Shape
-from bundle._core.source import TensorInfo
+from bundle._core.tensors import TensorInfo
+from bundle._core.tiling import Layout
 from bundle._protos import bundle_pb as pb
+from bundle._table import varint
 
 MALFORMED = (ValueError, DecodeError)
 MAX_SHARDS = 1_000_000
+_OFFSET_TAG, _SIZE_TAG, _CRC_TAG = 0x20, 0x28, 0x35
 
 # fmt: off
 CODES = {
@@ -68,9 +75,46 @@ def encode_shape(shape: Shape) -> bytes:
     return pb.Shape(dim=[pb.Dimension(size=size) for size in shape]).SerializeToString()
 
 
+@lru_cache(maxsize=4096)
+def encode_form(dtype_name: str, shape: Shape) -> bytes:
+    """How an entry begins."""
+    return pb.Entry(dtype=CODES[dtype_name], shape=encode_shape(shape)).SerializeToString()
+
+
+def encode_entries(
+    forms: Sequence[bytes], offsets: Sequence[int], sizes: Sequence[int], crcs: Sequence[int]
+) -> list[bytes]:
+    """Entries of the first shard exactly as `pb.Entry` would serialise them, made a column at a time."""
+    masked = mask(np.array(crcs, np.uint32))
+    packed = np.empty(len(masked), [("tag", "u1"), ("crc", "<u4")])
+    packed["tag"], packed["crc"] = _CRC_TAG, masked
+    crc_fields = packed.view("V5").tolist()
+    for at in np.flatnonzero(masked == 0):  # A zero field is left out, tag and all.
+        crc_fields[at] = b""
+    columns = forms, _varint_fields(_OFFSET_TAG, offsets), _varint_fields(_SIZE_TAG, sizes), crc_fields
+    return list(map(b"".join, zip(*columns, strict=True)))
+
+
+def _varint_fields(tag: int, values: Sequence[int]) -> list[bytes]:
+    numbers = np.array(values, np.int64)
+    groups = numbers[:, np.newaxis] >> np.arange(0, int(numbers.max(initial=1)).bit_length(), 7)
+    fields = np.column_stack([(numbers > 0) * tag, groups & 127 | (groups > 127) << 7]).astype(np.uint8)
+    # `tolist` drops a string's trailing zeros, as a varint needs.
+    encoded: list[bytes] = fields.view(f"S{fields.shape[1]}").ravel().tolist()
+    return encoded
+
+
+@lru_cache(maxsize=4096)
+def _encode_extent(start: int, length: int) -> bytes:
+    body = (b"\x08" + varint.encode(start) if start else b"") + (
+        b"" if length < 0 else b"\x10" + varint.encode(length)
+    )
+    return b"\x0a%c%b" % (len(body), body)
+
+
 def encode_slice(extents: Extents) -> bytes:
-    axes = [pb.Extent(start=start, length=None if length < 0 else length) for start, length in extents]
-    return pb.Slice(extent=axes).SerializeToString()
+    """As `pb.Slice` would serialise it."""
+    return b"".join([_encode_extent(start, length) for start, length in extents])
 
 
 class Form(NamedTuple):
@@ -127,12 +171,33 @@ def parse_slice(data: bytes, shape: Shape) -> StoredSlice:
     return StoredSlice(box, region.shape_of(box), slice_key.tail(extents), spelling)
 
 
-def check_slice(piece: pb.Entry | None, whole: Form, part: StoredSlice) -> tuple[pb.Entry, Form]:
-    if piece is None:
+class Parent(NamedTuple):
+    """The entry of a sliced tensor."""
+
+    form: Form
+    info: TensorInfo
+    slices: tuple[bytes, ...]
+    parts: list[StoredSlice]
+    layout: Layout
+
+
+@lru_cache(maxsize=256)
+def parse_parent(code: int, shape_bytes: bytes, slices: tuple[bytes, ...]) -> Parent:
+    form = parse_form(code, shape_bytes)
+    parts = [parse_slice(data, form.info.shape) for data in slices]
+    info = replace(form.info, slices=tuple([part.spelling for part in parts]))
+    return Parent(form, info, slices, parts, Layout(info.shape, [part.box for part in parts]))
+
+
+def parse_piece(value: bytes | None, whole: Form, part: StoredSlice, shards: int) -> pb.Entry:
+    """The entry of one slice, checked against its parent's."""
+    if value is None:
         raise ValueError(f"its slice {region.describe(part.box)} has no entry")
-    form = parse_form(piece.dtype, piece.shape)
-    if form.dtype is not whole.dtype or form.info.shape != part.shape or piece.slices:
+    entry = pb.Entry.FromString(value)
+    form = parse_form(entry.dtype, entry.shape)
+    if form.dtype is not whole.dtype or form.info.shape != part.shape or entry.slices:
         raise ValueError(
             f"its slice {region.describe(part.box)} is stored as {form.dtype.name} {form.info.shape}"
         )
-    return piece, form
+    check_payload(entry, form, shards)
+    return entry

@@ -2,16 +2,18 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 from bundle._bundle import entries
 from bundle._core.errors import BundleError, CorruptError, UnsupportedError
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location
-from bundle._storage.commit import FileSet
-from bundle._storage.staging import Staging, sweep
+from bundle._storage.base import containing
+from bundle._storage.staging import FileSet
 from bundle._table import Table
 
 DATA_SUFFIX = r"\.data-\d{5,}-of-\d{5,}"
+_READ_AT_ONCE = 1 << 20
 _DATA_FILE = re.compile(f"(.+){DATA_SUFFIX}", re.DOTALL)
 
 
@@ -34,7 +36,7 @@ def data_files_among(names: list[str]) -> defaultdict[str, set[str]]:
 class Index:
     def __init__(self, prefix: Location) -> None:
         self.prefix, self.location = prefix, prefix + ".index"
-        self.file = self.location.open()
+        self.file = self.location.storage.open_with_tail(self.location.path, _READ_AT_ONCE)
         self.table = Table(self.file)
         value = self.table.get(b"")
         if value is None:
@@ -61,36 +63,17 @@ class Index:
 class BundleFiles(FileSet):
     """A data file's name holds the shard count, so spare names are those of a higher count."""
 
+    sweeps_all = True
+
     def __init__(self, prefix: Location) -> None:
         self._prefix, self.index = prefix, prefix + ".index"
 
-    def present(self) -> set[str]:
-        pattern = re.compile(re.escape(self._prefix.name) + DATA_SUFFIX)
-        return set(filter(pattern.fullmatch, self._prefix.folder.names()))
+    def among(self, names: Iterable[str]) -> set[str]:
+        return data_files_among(containing(names, self._prefix.name + ".data-"))[self._prefix.name]
 
     def live(self) -> set[str]:
-        try:
-            return set(self.data_names(Index(self._prefix).shards, 0))
-        except FileNotFoundError:
-            return set()
-        except BundleError:
-            return self.present()
+        return set(self.data_names(Index(self._prefix).shards, 0))
 
     def data_names(self, count: int, attempt: int) -> list[str]:
         name, shards = self._prefix.name, max(count, 1) + attempt
         return [name + _data_suffix(shard, shards) for shard in range(shards)]
-
-    def remove(self, data: set[str], durable: bool) -> None:
-        """The index goes first, so what is left is never a broken bundle. The caller holds the lock."""
-        self.index.remove()
-        self._remove_data(data, durable)
-
-
-def tidy(prefix: Location) -> None:
-    BundleFiles(prefix).tidy()
-
-
-def stage(prefix: Location, durable: bool) -> Staging:
-    """Begin a write, first freeing the space that dead writers in this folder took."""
-    sweep(prefix.folder, tidy=tidy)
-    return Staging(prefix, durable)

@@ -2,12 +2,14 @@
 
 import errno
 import re
+from contextlib import suppress
+from functools import lru_cache
 
 from bundle._bundle.index import DATA_SUFFIX
-from bundle._core.errors import BundleError
+from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import some
 from bundle._storage import Location
-from bundle._storage.staging import is_staged
+from bundle._storage.leases import is_staged
 from bundle._tensorflow import state_file
 
 V1_SHARD = re.compile(r"(?P<prefix>.+)(?<!\.data)-(?:\d{5}|\?{5})-of-(?P<count>\d{5})", re.DOTALL)
@@ -19,6 +21,7 @@ def without_suffix(path: Location) -> Location:
     return Location(path.storage, _SUFFIX.sub("", path.path))
 
 
+@lru_cache(maxsize=1 << 16)
 def series_and_step(name: str) -> tuple[str, int | None]:
     """`m-10` is step 10 of the series `m-`. A name with no number is a series of its own."""
     match = _NUMBERED.fullmatch(name)
@@ -33,10 +36,15 @@ def bundles_among(names: list[str]) -> list[str]:
 
 def find(path: Location) -> Location | None:
     """A bundle's prefix, or some other file that may be a checkpoint; None if there is neither."""
-    prefix = without_suffix(path)
+    prefix, denial = without_suffix(path), None
     for candidate in dict.fromkeys((path, prefix)):
-        if (candidate + ".index").exists():
-            return candidate
+        try:
+            if (candidate + ".index").exists():
+                return candidate
+        except PermissionError as error:  # To one who may not list it, a store denies what is merely absent.
+            denial = error
+    if denial and not path.exists():
+        raise denial
     if prefix != path and prefix.exists():  # A V1 checkpoint has a .meta file too.
         return prefix
     if path.exists():
@@ -50,6 +58,24 @@ def find(path: Location) -> Location | None:
     if (path / "variables" / "variables.index").exists():
         return path / "variables" / "variables"
     return _in_folder(path) or _first_v1_shard(prefix, prefix.folder.names())
+
+
+def has_index(prefix: Location) -> bool:
+    try:
+        return (prefix + ".index").exists()
+    except PermissionError:  # `find` has raised it already, unless there is a file of that very name.
+        return False
+
+
+def find_bundle(path: Location) -> Location:
+    prefix = find(path)
+    if prefix is None:
+        raise not_found(path)
+    if not has_index(prefix):
+        raise UnsupportedError(
+            f"{prefix} is not a tensor bundle; `bundle.open` and `convert` read other formats"
+        )
+    return prefix
 
 
 def not_found(path: Location) -> FileNotFoundError:
@@ -85,7 +111,7 @@ def _in_folder(folder: Location) -> Location | None:
         }
         # Only the state file reveals an unsharded V1 checkpoint; shards are found without one.
         if "checkpoint" in names and not (v1 and state_file.is_foreign(folder)):
-            v1 |= set(state_file.read(folder)) & set(names)
+            v1 |= set(state_file.read(folder).names) & set(names)
         checkpoints = sorted(v1)
     if not checkpoints:
         return None
@@ -93,7 +119,7 @@ def _in_folder(folder: Location) -> Location | None:
     if len(series) > 1:  # The state file may be stale, so it picks only the series.
         named = (
             series_and_step(m["prefix"] if (m := V1_SHARD.fullmatch(n)) else n)[0]
-            for n in state_file.read(folder)
+            for n in state_file.read(folder).names
         )
         series = {next((name for name in named if name in series), "")}
     members = [name for name in checkpoints if series_and_step(name)[0] in series]
@@ -101,6 +127,10 @@ def _in_folder(folder: Location) -> Location | None:
         raise BundleError(
             f"{folder} holds several unrelated checkpoints; name one of {some(checkpoints, 20)}"
         )
+    if len(members) > 1 and "checkpoint" in names:
+        with suppress(BundleError, OSError):
+            abandoned = state_file.read(folder).abandoned
+            members = [name for name in members if series_and_step(name)[1] not in abandoned] or members
     latest = max(members, key=lambda name: series_and_step(name)[1] or 0)
     if latest in names or f"{latest}.index" in names:
         return folder / latest

@@ -1,56 +1,34 @@
 """Joins bundles by writing a new index over their data files."""
 
 import errno
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from bundle._bundle import locate, move_journal
-from bundle._bundle.index import BundleFiles, stage, tidy
 from bundle._bundle.merge_plan import MergePlan
-from bundle._bundle.part import staged_part
-from bundle._bundle.reader import BundleReader, find_bundle
+from bundle._bundle.reader import BundleTensors
+from bundle._bundle.transaction import Transaction
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._state import record
 from bundle._state import tree as trees
-from bundle._state.flatten import where
 from bundle._state.record import RECORD_KEY, Record
-from bundle._storage import Location, Options, PathLike, resolve
-from bundle._storage.commit import Data, commit
-from bundle._storage.staging import Staging, locked, sweep
+from bundle._state.tree import where
+from bundle._storage import Location
 
 
-def merge(
-    inputs: Iterable[PathLike],
-    dest: PathLike,
-    *,
-    move: bool = False,
-    allow_missing: bool = False,
-    durable: bool = True,
-    storage_options: Options = None,
+def merge_bundles(
+    sources: Sequence[Location], target: Location, move: bool, allow_missing: bool, durable: bool
 ) -> None:
-    """Join bundles into `dest`, linking their data files where the storage can.
-
-    Dtypes, shapes, overlaps and gaps are checked before anything changes; `allow_missing` accepts
-    gaps, for merging in stages. `move` removes the inputs once `dest` is committed.
-    """
-    if isinstance(inputs, str | bytes | os.PathLike):
-        raise TypeError("inputs must be a list of paths, not one path")
-    target = locate.destination(resolve(dest, storage_options))
-    sources = [resolve(path, storage_options) for path in inputs]
-    if not sources:
-        raise ValueError("there is nothing to merge: inputs is empty")
     removals = move_journal.interrupted(target, sources) if move else None
-    if removals is None:
-        plan, joined = plan_merge(sources, allow_missing)
-        originals = list(plan.inputs)
-        with stage(target, durable) as staging:
-            if joined:
-                plan.add(_record_part(staging, joined))
-            with locked(target):
-                _commit(staging, plan)
-                removals = move_journal.begin(target, originals, durable) if move else None
-    else:
-        sweep(target.folder, tidy=tidy)
+    plan, joined = plan_merge(sources, allow_missing) if removals is None else (None, None)
+    with Transaction(
+        target, durable
+    ) as transaction:  # Even with nothing to commit, it clears a dead one's files.
+        if plan and move:
+            removals = plan.bundles
+            transaction.commit_plan(plan, joined, partial(move_journal.begin, target, removals, durable))
+        elif plan:
+            transaction.commit_plan(plan, joined)
     if removals is not None:
         move_journal.finish(target, removals, durable)
 
@@ -60,14 +38,14 @@ def plan_merge(sources: Sequence[Location], allow_missing: bool) -> tuple[MergeP
     prefixes, absent = [], []
     for source in sources:
         try:
-            prefixes.append(find_bundle(source))
+            prefixes.append(locate.find_bundle(source))
         except FileNotFoundError:
             absent.append(str(source))
     if absent:
         raise FileNotFoundError(errno.ENOENT, "No bundle at these inputs of the merge", ", ".join(absent))
     plan = MergePlan()
     for prefix in dict.fromkeys(prefixes):
-        plan.add(prefix, leave_out=RECORD_KEY.encode())
+        plan.add_bundle(prefix, leave_out=RECORD_KEY.encode())
     plan.check_coverage(allow_missing)
     if not plan.left_out:
         return plan, None
@@ -83,8 +61,8 @@ def _join_records(prefixes: list[Location]) -> Record:
     joined = None
     holders: dict[trees.Path, Location] = {}
     for prefix in prefixes:
-        with BundleReader(prefix) as reader:
-            root = (reader._record() or Record({})).root
+        with BundleTensors(prefix) as tensors:
+            root = (tensors.record or Record({})).root
 
         def conflict(path: trees.Path, prefix: Location = prefix) -> None:
             first = next((held for known, held in holders.items() if known[: len(path)] == path), prefixes[0])
@@ -94,27 +72,3 @@ def _join_records(prefixes: list[Location]) -> Record:
         for path, _ in trees.terminals(root):
             holders.setdefault(path, prefix)
     return joined or Record({})
-
-
-def _record_part(staging: Staging, state: Record) -> Location:
-    with staged_part(staging.lease, staging.durable) as (part, prefix):
-        part.add(RECORD_KEY, record.encode(state))
-    return prefix
-
-
-def commit_parts(staging: Staging, parts: Iterable[Location], state: Record | None) -> None:
-    """Check the parts that were staged under this lease, and publish them as one bundle."""
-    plan = MergePlan()
-    for prefix in parts:
-        plan.add(prefix)
-    plan.check_coverage(allow_missing=False)
-    if state:
-        record.reconcile(state.root, plan.tensor_keys(), f"the new {staging.target}")
-        plan.add(_record_part(staging, state))
-    with locked(staging.target):
-        _commit(staging, plan)
-
-
-def _commit(staging: Staging, plan: MergePlan) -> None:
-    data = [Data(location, disposable=False) for location in plan.data]
-    commit(staging, BundleFiles(staging.target), data, lambda names: plan.index(len(names)), plan.confirm)

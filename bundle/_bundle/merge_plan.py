@@ -5,30 +5,43 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bundle._bundle import entries, slice_key
-from bundle._bundle.entries import MALFORMED, Form, decode_key
+from bundle._bundle.entries import MALFORMED, Parent, decode_key
 from bundle._bundle.index import Index, data_file
 from bundle._core import region
-from bundle._core.errors import BundleError, OverwrittenError, SliceError, UnsupportedError
-from bundle._core.region import Shape
-from bundle._core.tiling import Tiling, find_gap
+from bundle._core.batching import collector_paused
+from bundle._core.errors import BundleError, CorruptError, OverwrittenError, SliceError, UnsupportedError
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location
 from bundle._storage.base import Version
+from bundle._storage.staging import Data, side_by_side
 from bundle._table import build_table
 
 _COMPARED_AT_ONCE = 4 << 20
 
 
 class Input(NamedTuple):
-    prefix: Location
-    version: Version
-    shards: int
+    name: str
+    shards: Sequence[Data]
 
 
-@dataclass
+class _Shards(Sequence[Data]):
+    """Named on demand, as a header may claim a million."""
+
+    def __init__(self, index: Index) -> None:
+        self._prefix, self._count = index.prefix, index.shards
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, shard: int) -> Data:  # type: ignore[override]
+        return Data(data_file(self._prefix, shard, self._count), False)
+
+
+@dataclass(slots=True)
 class _Sliced:
-    entry: pb.Entry  # The first input's.
-    form: Form
+    entry: bytes  # The first input's.
+    shard: int
+    parent: Parent
     slices: dict[bytes, Input]  # Each with the first input that holds it.
 
 
@@ -36,98 +49,94 @@ class MergePlan:
     """Follows MergeV2Checkpoints: a data file takes the next number when a new key first refers to it."""
 
     def __init__(self) -> None:
-        self.inputs: list[Input] = []
-        self.data: list[Location] = []
-        self.left_out: list[Location] = []  # The inputs that had a key which `add` was told to leave out.
+        self.bundles: list[tuple[Location, Version]] = []
+        self.watched: list[tuple[Location, Version]] = []  # What must not change before the commit.
+        self.data: list[Data] = []
+        self.left_out: list[Location] = []  # The bundles that had a key which was to be left out.
         self.big_endian = False
         self._merged: dict[bytes, bytes] = {}
         self._holders: dict[bytes, Input] = {}
         self._sliced: dict[bytes, _Sliced] = {}
 
-    def add(self, prefix: Location, leave_out: bytes | None = None) -> None:
+    def add_bundle(self, prefix: Location, leave_out: bytes) -> None:
         index = Index(prefix)
         records = index.table.records()
         del records[b""]
-        if leave_out and records.pop(leave_out, None) is not None:
+        if records.pop(leave_out, None) is not None:
             self.left_out.append(prefix)
         if records and self._holders and index.big_endian != self.big_endian:
-            other = next(iter(self._holders.values())).prefix
+            other = next(iter(self._holders.values())).name
             raise UnsupportedError(
                 f"{prefix} and {other} differ in byte order; convert the big-endian one first"
             )
         self.big_endian = index.big_endian if records else self.big_endian
-        source = Input(prefix, index.file.version, index.shards)
-        self.inputs.append(source)
-        parsed: dict[bytes, pb.Entry] = {}
-        key = b""
-        try:
-            for key, value in records.items():
-                entry = parsed[key] = pb.Entry.FromString(value)
-                if not entry.slices:
-                    entries.check_payload(entry, entries.parse_form(entry.dtype, entry.shape), index.shards)
-            for key, entry in parsed.items():
-                if entry.slices:
-                    form, head = entries.parse_form(entry.dtype, entry.shape), slice_key.head(key)
-                    for data in entry.slices:
-                        part = entries.parse_slice(data, form.info.shape)
-                        entries.check_slice(parsed.get(head + part.key_tail), form, part)
-        except (*MALFORMED, UnsupportedError) as error:
-            raise index.bad_entry(decode_key(key), error) from None
-        self._take(source, parsed)
+        self.bundles.append((prefix, index.file.version))
+        self.watched.append((index.location, index.file.version))
+        self.add(Input(str(prefix), _Shards(index)), records)
 
-    def _take(self, source: Input, parsed: dict[bytes, pb.Entry]) -> None:
-        numbers: dict[int, tuple[int, int]] = {}  # A shard's new number, and its file's size.
-        repeated = []
-        for key, entry in parsed.items():
-            if key in self._holders:
-                if entry.slices or key in self._sliced:
-                    self._extend(source, key, entry)
+    def add(self, source: Input, records: dict[bytes, bytes]) -> None:
+        with collector_paused(len(records)):
+            self._take(source, records, *_parsed(source, records))
+
+    def _take(
+        self, source: Input, records: dict[bytes, bytes], pieces: dict[bytes, pb.Entry], parents: "_Parents"
+    ) -> None:
+        numbers: dict[int, tuple[int, float]] = {}  # A shard's new number, and its file's size.
+        holders, merged, repeated = self._holders, self._merged, []
+        for key in sorted(records):
+            entry = pieces.get(key)
+            if key in holders:
+                if entry is None or key in self._sliced:
+                    self._extend(source, key, parents[key][0] if entry is None else None)
                 else:
                     repeated.append(key)
                 continue
-            self._holders[key] = source
-            shard = entry.shard_id
-            if entry.slices:
-                # A parent has no bytes; TensorFlow renumbers it all the same.
-                entry.shard_id = numbers[shard][0] if shard in numbers else 0
-                form = entries.parse_form(entry.dtype, entry.shape)
-                self._sliced[key] = _Sliced(entry, form, dict.fromkeys(entry.slices, source))
+            holders[key] = source
+            if entry is None:  # A parent has no bytes; TensorFlow renumbers it all the same.
+                parent, shard = parents[key]
+                number = numbers[shard][0] if shard in numbers else 0
+                self._sliced[key] = _Sliced(
+                    records[key], number, parent, dict.fromkeys(parent.slices, source)
+                )
                 continue
-            if shard not in numbers:
-                self.data.append(data_file(source.prefix, shard, source.shards))
-                numbers[shard] = len(self.data) - 1, self.data[-1].open().size
+            if (shard := entry.shard_id) not in numbers:
+                self.data.append(data := source.shards[shard])
+                numbers[shard] = (
+                    len(self.data) - 1,
+                    float("inf") if data.disposable else data.location.open().size,
+                )
             entry.shard_id, size = numbers[shard]
             if entry.offset + entry.size > size:
-                subject = f"{self._subject(key, parsed)} "
-                self.data[entry.shard_id].open().require(entry.offset, entry.size, subject)
-            self._merged[key] = entry.SerializeToString()
+                file = self.data[entry.shard_id].location.open()
+                file.require(entry.offset, entry.size, f"{_subject(key, parents)} ")
+            merged[key] = entry.SerializeToString()
         for key in repeated:
-            self._expect_equal(source, key, parsed)
+            self._expect_equal(source, key, pieces[key], parents)
 
-    def _extend(self, source: Input, key: bytes, entry: pb.Entry) -> None:
-        sliced, first = self._sliced.get(key), self._holders[key]
-        if sliced is None or not entry.slices:
-            whole, parts = (first, source) if sliced is None else (source, first)
+    def _extend(self, source: Input, key: bytes, parent: Parent | None) -> None:
+        sliced = self._sliced.get(key)
+        if sliced is None or parent is None:
+            whole, parts = (self._holders[key], source) if sliced is None else (source, self._holders[key])
             raise SliceError(
-                f"tensor {decode_key(key)!r} is whole in {whole.prefix}, but sliced in {parts.prefix}"
+                f"tensor {decode_key(key)!r} is whole in {whole.name}, but sliced in {parts.name}"
             )
-        form = entries.parse_form(entry.dtype, entry.shape)
-        if form is not sliced.form and form != sliced.form:
+        ours, theirs = sliced.parent.form, parent.form
+        if ours is not theirs and ours != theirs:
             raise SliceError(
-                f"tensor {decode_key(key)!r} is {sliced.form.dtype.name} {sliced.form.info.shape} "
-                f"in {first.prefix}, but {form.dtype.name} {form.info.shape} in {source.prefix}"
+                f"tensor {decode_key(key)!r} is {ours.dtype.name} {ours.info.shape} in "
+                f"{self._holders[key].name}, but {theirs.dtype.name} {theirs.info.shape} in {source.name}"
             )
-        for data in entry.slices:
+        for data in parent.slices:
             sliced.slices.setdefault(data, source)
 
-    def _expect_equal(self, source: Input, key: bytes, parsed: dict[bytes, pb.Entry]) -> None:
-        kept, entry = pb.Entry.FromString(self._merged[key]), parsed[key]
+    def _expect_equal(self, source: Input, key: bytes, entry: pb.Entry, parents: "_Parents") -> None:
+        kept = pb.Entry.FromString(self._merged[key])
         ours, theirs = (entries.parse_form(e.dtype, e.shape).info for e in (kept, entry))
         equal = (ours, kept.size, kept.crc32c) == (theirs, entry.size, entry.crc32c)
         if equal:  # Equal checksums would not show that one copy is damaged.
             first, second = (
-                self.data[kept.shard_id].open(),
-                data_file(source.prefix, entry.shard_id, source.shards).open(),
+                self.data[kept.shard_id].location.open(),
+                source.shards[entry.shard_id].location.open(),
             )
             spans = (
                 (at, min(_COMPARED_AT_ONCE, kept.size - at)) for at in range(0, kept.size, _COMPARED_AT_ONCE)
@@ -142,65 +151,98 @@ class MergePlan:
                 else f": {ours.dtype_name} {ours.shape} and {theirs.dtype_name} {theirs.shape}"
             )
             error = SliceError if key.startswith(b"\0") else BundleError
-            holders = f"{self._holders[key].prefix} and {source.prefix}"
-            raise error(f"{self._subject(key, parsed)} differs between {holders}{forms}")
+            holders = f"{self._holders[key].name} and {source.name}"
+            raise error(f"{_subject(key, parents)} differs between {holders}{forms}")
 
-    @staticmethod
-    def _subject(key: bytes, parsed: dict[bytes, pb.Entry]) -> str:
-        for name, entry in parsed.items():
-            for data in entry.slices:
-                part = entries.parse_slice(data, entries.parse_form(entry.dtype, entry.shape).info.shape)
-                if key == slice_key.head(name) + part.key_tail:
-                    return f"the slice {region.describe(part.box)} of tensor {decode_key(name)!r}"
-        return f"tensor {decode_key(key)!r}"
+    def _joined(self, sliced: _Sliced) -> Parent:
+        form = sliced.parent.form
+        shape = entries.encode_shape(form.info.shape)
+        return entries.parse_parent(entries.CODES[form.dtype.name], shape, tuple(sliced.slices))
 
     def check_coverage(self, allow_missing: bool) -> None:
-        sound: set[tuple[Shape, tuple[bytes, ...]]] = set()  # A model's tensors share a few layouts.
         for key, sliced in self._sliced.items():
-            layout = sliced.form.info.shape, tuple(sliced.slices)
-            if layout not in sound:
-                _check_layout(decode_key(key), sliced, allow_missing)
-                sound.add(layout)
+            layout = self._joined(sliced).layout
+            if layout.overlap is None and (allow_missing or layout.gap is None):
+                continue
+            places = zip(layout.boxes, sliced.slices.values(), strict=True)
+            held = [f"{region.describe(box)} in {holder.name}" for box, holder in places]
+            if layout.overlap:
+                first, second = (held[number] for number in layout.overlap)
+                raise SliceError(f"tensor {decode_key(key)!r}: the slice {first} overlaps {second}")
+            more = f" and {len(held) - 8} more" if len(held) > 8 else ""
+            raise SliceError(
+                f"tensor {decode_key(key)!r} of shape {layout.shape}: no input covers "
+                f"{region.describe(layout.gap or ())}; there are {', '.join(held[:8])}{more}"
+            )
 
     def tensor_keys(self) -> list[str]:
         names = [key for key in self._holders if not key.startswith(b"\0")]
         if len(self._holders) - len(names) == sum(len(sliced.slices) for sliced in self._sliced.values()):
             return list(map(decode_key, names))  # No tensor's own key starts as a slice's does.
         pieces = {
-            slice_key.head(key) + entries.parse_slice(data, sliced.form.info.shape).key_tail
+            slice_key.head(key) + part.key_tail
             for key, sliced in self._sliced.items()
-            for data in sliced.slices
+            for part in self._joined(sliced).parts
         }
         return [decode_key(key) for key in self._holders if key not in pieces]
 
     def index(self, shards: int) -> bytes:
         for key, sliced in self._sliced.items():
-            sliced.entry.slices[:] = list(sliced.slices)
-            self._merged[key] = sliced.entry.SerializeToString()
+            entry = pb.Entry.FromString(sliced.entry)
+            entry.shard_id, entry.slices[:] = sliced.shard, list(sliced.slices)
+            self._merged[key] = entry.SerializeToString()
         self._merged[b""] = entries.encode_header(shards, self.big_endian)
         return build_table(self._merged)
 
     def confirm(self) -> None:
         """The data files were taken by name, so they are the right ones only if no index has changed."""
-        for source in self.inputs:
-            if (source.prefix + ".index").version() != source.version:
-                raise OverwrittenError(f"{source.prefix} changed during the merge; run the merge again")
+        found = (
+            side_by_side(self.watched[0][0], [file.version for file, _ in self.watched])
+            if self.watched
+            else []
+        )
+        for (file, version), now in zip(self.watched, found, strict=True):
+            if now != version:
+                raise OverwrittenError(f"{file} changed during the merge; run the merge again")
 
 
-def _check_layout(key: str, sliced: _Sliced, allow_missing: bool) -> None:
-    holders: Sequence[Input] = list(sliced.slices.values())
-    boxes = [entries.parse_slice(data, sliced.form.info.shape).box for data in sliced.slices]
-    if overlap := Tiling().extend(boxes):
-        first, second = (
-            f"{region.describe(boxes[number])} in {holders[number].prefix}" for number in overlap
-        )
-        raise SliceError(f"tensor {key!r}: the slice {first} overlaps {second}")
-    if not allow_missing and (gap := find_gap(boxes, sliced.form.box)) is not None:
-        held = [
-            f"{region.describe(box)} in {holder.prefix}" for box, holder in zip(boxes, holders, strict=True)
-        ]
-        more = f" and {len(held) - 8} more" if len(held) > 8 else ""
-        raise SliceError(
-            f"tensor {key!r} of shape {sliced.form.info.shape}: no input covers {region.describe(gap)}; "
-            f"there are {', '.join(held[:8])}{more}"
-        )
+_Parents = dict[bytes, tuple[Parent, int]]  # With the shard that each one's entry names.
+
+
+def _parsed(source: Input, records: dict[bytes, bytes]) -> tuple[dict[bytes, pb.Entry], _Parents]:
+    """Every entry, checked: those that have bytes of their own, and the parents of slices."""
+    pieces: dict[bytes, pb.Entry] = {}
+    parents: _Parents = {}
+    known: _Parents = {}  # By value: one worker's slices of many tensors are alike.
+    shards, key = len(source.shards), b""
+    try:
+        for key in sorted(records, reverse=True):  # Parents come after their slices.
+            if key in pieces:
+                continue
+            if (value := records[key]) not in known:
+                entry = pb.Entry.FromString(value)
+                if not entry.slices:
+                    entries.check_payload(entry, entries.parse_form(entry.dtype, entry.shape), shards)
+                    pieces[key] = entry
+                    continue
+                known[value] = (
+                    entries.parse_parent(entry.dtype, entry.shape, tuple(entry.slices)),
+                    entry.shard_id,
+                )
+            parents[key] = parent, _ = known[value]
+            head = slice_key.head(key)
+            for part in parent.parts:
+                name = head + part.key_tail
+                pieces[name] = entries.parse_piece(records.get(name), parent.form, part, shards)
+    except (*MALFORMED, UnsupportedError) as error:
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else CorruptError
+        raise kind(f"{source.name}.index: tensor {decode_key(key)!r}: {error}") from None
+    return pieces, parents
+
+
+def _subject(key: bytes, parents: _Parents) -> str:
+    for name, (parent, _) in parents.items():
+        for part in parent.parts:
+            if key == slice_key.head(name) + part.key_tail:
+                return f"the slice {region.describe(part.box)} of tensor {decode_key(name)!r}"
+    return f"tensor {decode_key(key)!r}"

@@ -6,14 +6,14 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from bundle._bundle import locate
 from bundle._bundle.index import BundleFiles, data_files_among
-from bundle._bundle.merge_plan import Input
 from bundle._storage import Location
-from bundle._storage.base import Version
-from bundle._storage.staging import locked, replacing
+from bundle._storage.base import Listing, Version
+from bundle._storage.writing import replacing, stage
 
 _VERSION = 1
 Removals = list[tuple[Location, Version]]
@@ -23,13 +23,12 @@ def _journal(dest: Location) -> Location:
     return dest.folder / f".{dest.name}.moving"
 
 
-def begin(dest: Location, inputs: Sequence[Input], durable: bool) -> Removals:
-    """Called under the destination's lock, once the merge is committed."""
-    versions = {source.prefix.path: source.version for source in inputs}
+def begin(dest: Location, inputs: Removals, durable: bool) -> None:
+    """Called under the destination's claim, once the merge is committed."""
+    versions = {prefix.path: version for prefix, version in inputs}
     document = {"version": _VERSION, "merged": (dest + ".index").version(), "inputs": versions}
     with replacing(_journal(dest), durable) as file:
         file.write_at(0, memoryview(json.dumps(document).encode()))
-    return [(source.prefix, source.version) for source in inputs]
 
 
 def interrupted(dest: Location, inputs: Sequence[Location]) -> Removals | None:
@@ -64,20 +63,18 @@ def finish(dest: Location, removals: Removals, durable: bool) -> None:
         if not _is_dest(prefix, dest):
             folders[prefix.folder][prefix.name] = version
     for folder, versions in folders.items():
-        if not (names := folder.names()):  # Listed once, as a folder may hold thousands of inputs.
+        listing = folder.listing()  # Once, as a folder may hold thousands of inputs.
+        if not listing.names:
             continue
-        data = data_files_among(names)
+        data, present = data_files_among(listing.names), set(listing.names)
         for name, version in versions.items():
-            files = BundleFiles(folder / name)
-            with locked(folder / name):
-                if files.index.version() in (None, version):  # Not if it has been saved anew.
-                    files.remove(data[name], durable)
+            own = Listing([*data[name], *present & {f"{name}.index"}], listing.versions)
+            with stage(folder / name, durable, BundleFiles, own) as staging:
+                staging.exclusively(partial(staging.remove, version))  # Not if it has been saved anew.
         if durable:  # Or a power loss could bring an input back, and not the journal.
             folder.storage.sync_folder(folder.path)
     _journal(dest).remove()
 
 
 def _is_dest(prefix: Location, dest: Location) -> bool:
-    if dest.storage.is_store:  # There, equal versions mean only equal bytes.
-        return prefix.path == dest.path
-    return (prefix + ".index").version() == (dest + ".index").version()
+    return (prefix + ".index").is_same_file(dest + ".index")

@@ -1,136 +1,155 @@
-"""Fills one data file, and collects the index entries that describe it."""
+"""Fills one data file, and collects the index entries that describe it. All of a bundle's bytes pass here."""
 
-import operator
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby, islice
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bundle._bundle import bulk, entries, payloads, slice_key
-from bundle._bundle.index import data_file
-from bundle._bundle.slice_key import WHOLE_AXIS, Extents
+from bundle._bundle import entries, payloads, slice_key, slicing
+from bundle._bundle.slicing import Slice, Sliced
 from bundle._core import dtypes, region
-from bundle._core.checksum import CRC32C, mask
+from bundle._core.batching import SMALL
+from bundle._core.checksum import CRC32C, crc32c
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import SliceError
-from bundle._core.parallel import thread_count
-from bundle._core.region import Box, Region, Shape
-from bundle._core.source import Source
-from bundle._core.tiling import Tiling
+from bundle._core.parallel import run_all, thread_count
+from bundle._core.region import Region, Shape
+from bundle._core.tensors import Tensors
 from bundle._protos import bundle_pb as pb
 from bundle._state.memory import to_array
 from bundle._storage import Location, WriteFile
-from bundle._storage.staging import fresh_name
-from bundle._table import build_table
-from bundle._transfer.appender import Appender, in_batches
+from bundle._storage.base import Version
+from bundle._transfer.appender import Appender, Batch, Values, in_batches, small_bytes
+from bundle._transfer.pieces import encode_blocks
+
+_ROWS_AT_ONCE = 4096
 
 
-@dataclass
-class _Sliced:
-    dtype: DType
-    shape: Shape
-    slices: list[bytes] = field(default_factory=list)
-    tiling: Tiling = field(default_factory=Tiling)
+class Borrowed(NamedTuple):
+    """Another bundle's data file, which must still be of this version at the commit."""
+
+    path: str
+    version: Version
+
+
+class Written(NamedTuple):
+    """A finished part. It is small enough to send to whoever commits."""
+
+    path: str
+    entries: dict[bytes, bytes]
+    borrowed: Sequence[Borrowed] = ()  # Shards 1, 2 and so on.
+    has_ties: bool = False
 
 
 class Part:
-    """A call that is refused for its arguments leaves no trace, so the part can go on."""
+    """A call that is refused for its arguments leaves no trace, so the part can go on.
 
-    def __init__(self, file: WriteFile, alignment: int = 1, threads: int | None = None) -> None:
-        self.appender = Appender(file, CRC32C, thread_count(threads))
-        self._alignment = alignment
-        self._entries: dict[bytes, bytes] = {}
-        self._sliced: dict[bytes, _Sliced] = {}
+    What is added is in use until `appender.settle` or `finish` returns.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        file: WriteFile,
+        blocks: bool,
+        alignment: int = 1,
+        threads: int | None = None,
+    ) -> None:
+        self.appender = Appender(file, CRC32C, thread_count(threads), blocks)
+        self._location, self._file, self._alignment = location, file, alignment
+        self._entries: dict[bytes, bytes] = {}  # Until its row is encoded, whatever follows an entry's CRC.
+        self._rows: list[tuple[bytes, bytes, int, int, int]] = []  # Name, form, offset, size and CRC.
+        self._sliced: dict[bytes, Sliced] = {}
         self._empty: dict[str, tuple[DType, Shape]] = {}
+        self._twins: dict[bytes, bytes] = {}
+        self._borrowed: dict[Borrowed, int] = {}
 
     def add(self, key: str, tensor: Any) -> None:
         name = self._new_name(key)
         dtype, array = to_array(key, tensor)
-        self._write(name, entries.code_of(key, dtype), dtype, array)
+        entries.code_of(key, dtype)
+        self._write(name, dtype, array.shape, array)
 
-    def add_slice(self, key: str, full_shape: Iterable[int], part: Region, tensor: Any) -> None:
-        shape = tuple(map(operator.index, full_shape))
-        if not region.is_valid_shape(shape):
-            raise SliceError(f"tensor {key!r}: the shape {shape} is impossible")
+    def add_region(self, key: str, full_shape: Iterable[int], part: Region, tensor: Any) -> None:
+        where = slicing.of_region(key, full_shape, part)
         dtype, array = to_array(key, tensor)
-        code = entries.code_of(key, dtype)
-        box, expected = region.resolve(part, shape, key)
-        if array.shape != expected:
+        if array.shape != where.array_shape:
             raise SliceError(
-                f"tensor {key!r}: the slice {region.describe(box)} needs shape {expected}, not {array.shape}"
+                f"tensor {key!r}: the slice {region.describe(where.box)} needs shape {where.array_shape}, "
+                f"not {array.shape}"
             )
-        if 0 in shape:  # No slice of it would store anything, so the first one stores it whole.
-            if self._empty.get(key) != (dtype, shape):
-                self.add(key, np.empty(shape, dtype.numpy))
-                self._empty[key] = dtype, shape
-            return
-        axes = zip(region.terms(part, len(shape), key), box, strict=True)
-        extents = tuple(WHOLE_AXIS if term == slice(None) else (a, b - a) for term, (a, b) in axes)
-        if name := self._claim(key, dtype, shape, box, extents):
-            self._write(name, code, dtype, array.reshape(region.shape_of(box)))
+        self.add_slice(key, dtype, where, array)
 
-    def add_box(self, key: str, shape: Shape, box: Box, tensor: Any) -> None:
-        self.add_slice(key, shape, _spelling(box, shape), tensor)
+    def add_slice(self, key: str, dtype: DType, where: Slice, values: Values) -> bytes:
+        """Returns the table key of its entry."""
+        entries.code_of(key, dtype)
+        if 0 in where.full_shape:  # No slice of it would store anything, so the first one stores it whole.
+            if self._empty.get(key) != (dtype, where.full_shape):
+                self.add(key, np.empty(where.full_shape, dtype.numpy))
+                self._empty[key] = dtype, where.full_shape
+            return entries.encode_key(key)
+        if name := self._claim(key, dtype, where):
+            self._write(name, dtype, where.shape, values)
+        return name or b""
 
-    def add_stream(self, key: str, dtype: DType, shape: Shape, box: Box, chunks: Iterable[Array]) -> None:
-        """A slice of a numeric tensor, from its elements in row-major order."""
-        extents = tuple(
-            WHOLE_AXIS if (a, b) == (0, n) else (a, b - a) for (a, b), n in zip(box, shape, strict=True)
-        )
-        if name := self._claim(key, dtype, shape, box, extents):
-            offset, size = self.appender.offset, region.volume(box) * dtype.itemsize
-            crc = self.appender.write_stream(size, chunks)
-            self._record(name, entries.code_of(key, dtype), region.shape_of(box), offset, size, crc)
+    def borrow(self, key: str, dtype: DType, where: Slice, file: Borrowed, entry: bytes) -> bytes:
+        """As `add_slice`, for values that an earlier entry already describes."""
+        name = self._claim(key, dtype, where)
+        assert name is not None
+        message = pb.Entry.FromString(entry)
+        message.shard_id = self._borrowed.setdefault(file, len(self._borrowed) + 1)
+        self._entries[name] = message.SerializeToString()
+        return name
 
-    def add_source(self, source: Source, keys: Sequence[str]) -> None:
-        """Whole tensors, for a part with no alignment. The source is in use until `index` returns."""
-        for is_small, items in groupby(in_batches(source, keys), bulk.is_small):
-            while is_small and (batch := list(islice(items, 1000))):
-                if len(batch) < bulk.MIN_COUNT or not self._add_in_bulk(*zip(*batch, strict=True)):
-                    self._add_each(source, batch)
-            self._add_each(source, items)
+    def add_tensors(self, tensors: Tensors, keys: Sequence[str]) -> None:
+        for batch in in_batches(tensors, keys):
+            if len(batch.keys) == 1 or not self._add_together(batch):
+                for key, info, values in zip(*batch[:3], strict=True):
+                    dtype = dtypes.BY_NAME[info.dtype_name]
+                    entries.code_of(key, dtype)
+                    self._write(self._new_name(key), dtype, info.shape, values, batch.held)
 
-    def _add_in_bulk(self, keys: Sequence[str], arrays: Sequence[Array]) -> bool:
-        """False, with nothing done, unless every key is new and ordinary."""
-        if not all(keys) or not "".join(keys).isprintable():
+    def add_twins(self, twins: Mapping[str, str]) -> None:
+        """Each key names the bytes, whole or in slices, that this part holds under the key it maps to."""
+        for key, first in twins.items():
+            name = self._new_name(key)
+            self._entries[name], self._twins[name] = b"", entries.encode_key(first)
+
+    def _add_together(self, batch: Batch) -> bool:
+        """Small tensors, a column at a time. False, with nothing done, unless all are ordinary."""
+        keys, infos, arrays, _ = batch
+        kinds = {info.dtype_name for info in infos}
+        is_plain = all(name in entries.CODES and dtypes.BY_NAME[name].itemsize for name in kinds)
+        if not (is_plain and self._alignment == 1 and all(keys) and "".join(keys).isprintable()):
             return False
         names = list(map(str.encode, keys))
         if not self._entries.keys().isdisjoint(names):
             return False
-        data, values = bulk.encode_small(arrays, self.appender.offset)
-        self.appender.write(data)
-        self._entries.update(zip(names, values, strict=True))
+        data = list(map(small_bytes, arrays))  # type: ignore[arg-type]
+        sizes = list(map(len, data))
+        offsets = list(accumulate(sizes[:-1], initial=self.appender.offset))
+        forms = [entries.encode_form(info.dtype_name, info.shape) for info in infos]
+        self.appender.write(b"".join(data))
+        encoded = entries.encode_entries(forms, offsets, sizes, list(map(crc32c, data)))
+        self._entries.update(zip(names, encoded, strict=True))
         return True
 
-    def _add_each(self, source: Source, items: Iterable[tuple[str, Array | None]]) -> None:
-        for key, array in items:
-            name = self._new_name(key)
-            if array is None:
-                info = source.info(key)
-                dtype, shape, size = dtypes.BY_NAME[info.dtype_name], info.shape, info.nbytes
-            else:
-                dtype, shape, size = dtypes.from_numpy(array.dtype), array.shape, array.nbytes
-            code = entries.code_of(key, dtype)
-            if array is not None and not dtype.itemsize:
-                self._write(name, code, dtype, array)
-                continue
-            self._entries[name] = b""
-            done = partial(self._record, name, code, shape, self.appender.offset, size)
-            self.appender.write_tensor(source, key, array, done)
-
-    def index(self, shards: int = 1) -> bytes:
-        """Complete the data, and return an index in which this file is the first of `shards`."""
+    def finish(self, meanwhile: Callable[[], object] | None = None) -> Written:
+        """`meanwhile` runs while the file is synced, when the processor would be idle."""
         self.appender.flush()
-        self._entries[b""] = entries.encode_header(shards)
+        self._encode_rows()
         for name, sliced in self._sliced.items():
-            shape = entries.encode_shape(sliced.shape)
-            parent = pb.Entry(dtype=entries.CODES[sliced.dtype.name], shape=shape, slices=sliced.slices)
-            self._entries[name] = parent.SerializeToString()
-        return build_table(self._entries)
+            slices = pb.Entry(slices=[part.encoded for part in sliced.slices]).SerializeToString()
+            self._entries[name] = entries.encode_form(sliced.dtype.name, sliced.shape) + slices
+        for name, first in self._twins.items():
+            self._entries[name] = self._entries[first]
+            for part in self._sliced[first].slices if first in self._sliced else ():
+                own, theirs = (slice_key.head(tensor) + part.key_tail for tensor in (name, first))
+                self._entries[own] = self._entries[theirs]
+        run_all([self._file.finish, *filter(None, [meanwhile])], 2)
+        return Written(self._location.path, self._entries, list(self._borrowed), bool(self._twins))
 
     def _new_name(self, key: str, may_be_sliced: bool = False) -> bytes:
         if not isinstance(key, str):
@@ -146,62 +165,59 @@ class Part:
             raise error(f"the key {key!r} was already added")
         return name
 
-    def _claim(self, key: str, dtype: DType, shape: Shape, box: Box, extents: Extents) -> bytes | None:
+    def _claim(self, key: str, dtype: DType, where: Slice) -> bytes | None:
         """Register a slice, and return the table key for its bytes; None if it has no elements."""
         name = self._new_name(key, may_be_sliced=True)
-        sliced = self._sliced.get(name) or _Sliced(dtype, shape)
-        if (sliced.dtype, sliced.shape) != (dtype, shape):
+        sliced = self._sliced.get(name) or Sliced(dtype, where.full_shape, slice_key.head(name))
+        if sliced.dtype is not dtype or sliced.shape != where.full_shape:
             raise SliceError(
                 f"tensor {key!r}: earlier slices made it {sliced.dtype.name} {sliced.shape}, "
-                f"not {dtype.name} {shape}"
+                f"not {dtype.name} {where.full_shape}"
             )
-        if met := sliced.tiling.meeting(box):
-            earlier = region.describe(sliced.tiling.boxes[met[0][0]])
-            raise SliceError(f"tensor {key!r}: the slice {region.describe(box)} overlaps {earlier}")
-        if box == region.whole(shape):
+        if earlier := sliced.overlapped(where.box):
+            raise SliceError(
+                f"tensor {key!r}: the slice {region.describe(where.box)} overlaps {region.describe(earlier)}"
+            )
+        if where.is_whole:
             return name
-        if not region.volume(box):
+        if 0 in where.shape:
             return None
-        piece_name = slice_key.head(name) + slice_key.tail(extents)
+        piece_name = sliced.key_head + where.key_tail
         if piece_name in self._entries:
             raise ValueError(f"tensor {key!r}: the key of this slice was already added as a tensor's")
         self._sliced[name], self._entries[name] = sliced, b""
-        sliced.tiling.add(box)
-        sliced.slices.append(entries.encode_slice(extents))
+        sliced.add(where)
         return piece_name
 
-    def _write(self, name: bytes, code: int, dtype: DType, array: Array) -> None:
-        appender = self.appender
-        offset = appender.offset
-        if dtype.itemsize:
-            crc = appender.write_array(array)
-        else:
-            parts, crc = payloads.encode(dtype, array.reshape(-1).tolist())
+    def _write(self, name: bytes, dtype: DType, shape: Shape, values: Values, held: int = 0) -> None:
+        appender, form = self.appender, entries.encode_form(dtype.name, shape)
+        offset, self._entries[name] = appender.offset, b""
+        if not dtype.itemsize:
+            chunks: Iterable[Array] = values if isinstance(values, Iterator) else [values]
+            parts, crc = payloads.encode(dtype, [e for chunk in chunks for e in chunk.reshape(-1).tolist()])
             for part in parts:
                 appender.write(part)
-        self._record(name, code, array.shape, offset, appender.offset - offset, crc)
+            self._rows.append((name, form, offset, appender.offset - offset, crc))
+        elif type(values) is np.ndarray and values.nbytes <= SMALL:
+            appender.write(data := small_bytes(values))
+            self._rows.append((name, form, offset, len(data), crc32c(data)))
+        else:
+            size = region.volume(region.whole(shape)) * dtype.itemsize
+            appender.write_tensor(size, values, partial(self._done, name, form, offset, size), held=held)
         if self._alignment > 1:
             appender.write(bytes(-appender.offset % self._alignment))
+        if len(self._rows) >= _ROWS_AT_ONCE:
+            self._encode_rows()
 
-    def _record(self, name: bytes, code: int, shape: Shape, offset: int, size: int, crc: int) -> None:
-        entry = pb.Entry(
-            dtype=code, shape=entries.encode_shape(shape), offset=offset, size=size, crc32c=mask(crc)
-        )
-        self._entries[name] = entry.SerializeToString()
+    def _done(
+        self, name: bytes, form: bytes, offset: int, size: int, crc: int, blocks: Sequence[int]
+    ) -> None:
+        if blocks:
+            self._entries[name] = pb.Entry(block_checksums=encode_blocks(size, blocks)).SerializeToString()
+        self._rows.append((name, form, offset, size, crc))
 
-
-def _spelling(box: Box, shape: Shape) -> tuple[slice, ...]:
-    return tuple(
-        slice(None) if span == (0, size) else slice(*span) for span, size in zip(box, shape, strict=True)
-    )
-
-
-@contextmanager
-def staged_part(lease: Location, durable: bool) -> Iterator[tuple[Part, Location]]:
-    """A part and its prefix, under the lease of whoever will merge it. Any process may write one."""
-    prefix = fresh_name(lease)
-    with data_file(prefix, 0, 1).creating(durable) as file:
-        part = Part(file)
-        yield part, prefix
-        index = part.index()
-    (prefix + ".index").write(index, durable=False)  # The merge reads it, but does not keep it.
+    def _encode_rows(self) -> None:
+        if self._rows:
+            (names, *columns), self._rows = zip(*self._rows, strict=True), []
+            for name, encoded in zip(names, entries.encode_entries(*columns), strict=True):
+                self._entries[name] = encoded + self._entries[name]

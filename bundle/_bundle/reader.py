@@ -1,50 +1,222 @@
 """Reads a bundle."""
 
 import dataclasses
-import threading
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from bundle._bundle import bulk, entries, locate, payloads, slice_key
-from bundle._bundle.entries import MALFORMED, Form
+from bundle._bundle import entries, locate, payloads, slice_key
+from bundle._bundle.entries import MALFORMED, Form, Parent
 from bundle._bundle.index import Index
 from bundle._core import region
+from bundle._core.batching import collector_paused
 from bundle._core.checksum import CRC32C, unmask
 from bundle._core.dtypes import STRING, Array
-from bundle._core.errors import CorruptError, OverwrittenError, UnsupportedError
-from bundle._core.region import Box
-from bundle._core.source import Context, TensorInfo
+from bundle._core.errors import ChecksumError, CorruptError, OverwrittenError, UnsupportedError
+from bundle._core.region import Box, Shape
+from bundle._core.source import Source
+from bundle._core.tensors import Audit, Context, Request, TensorInfo
 from bundle._protos import bundle_pb as pb
 from bundle._state import record
 from bundle._state.record import RECORD_KEY, Record
 from bundle._storage import Location, Options, PathLike, ReadFile, resolve
-from bundle._transfer.fetcher import Piece
+from bundle._transfer.fetcher import Fetcher
 from bundle._transfer.open_files import OpenFiles
-from bundle._transfer.stored import Stored, StoredSource, tile
+from bundle._transfer.pieces import Piece
+from bundle._transfer.stored import Stored, StoredTensors
 
 _OPEN_ATTEMPTS = 5
 _MAX_MAPPED_FILES = 64  # Each map holds a descriptor for as long as any of its arrays lives.
+_MAX_REMEMBERED = 1 << 15  # Parsed entries; most work goes over its tensors more than once.
+_MAX_SEARCHES = 200  # Past this, one pass over the index is cheaper.
+_MIN_SIZE_WITH_BLOCKS = 1 << 16
+
+_new: Any = tuple.__new__  # Several times as fast as a named tuple's own constructor.
 
 
-def find_bundle(path: Location) -> Location:
-    prefix = locate.find(path)
-    if prefix is None:
-        raise locate.not_found(path)
-    if not (prefix + ".index").exists():
-        raise UnsupportedError(
-            f"{prefix} is not a tensor bundle; `bundle.open` and `convert` read other formats"
+class BundleTensors(StoredTensors):
+    def __init__(
+        self, prefix: Location, verify: bool = True, mmap: bool = False, threads: int | None = None
+    ) -> None:
+        self._opened: tuple[Index, OpenFiles] | None = _open(prefix)
+        super().__init__(prefix, self.index.file.version, CRC32C, threads)
+        self._big_endian, self._lookups_verify, self._mmap = self.index.big_endian, verify, mmap
+        self._maps: dict[int, memoryview | None] = {}
+        self._listing: dict[str, bytes] | None = None
+        self._records: dict[bytes, bytes] | None = None
+        self._parsed: dict[str, Stored] = {}
+
+    def close(self) -> None:
+        self._opened, self._maps = None, {}
+
+    @property
+    def index(self) -> Index:
+        return self._while_open(self._opened)[0]
+
+    def _file(self, file_id: Any) -> ReadFile:
+        return self._while_open(self._opened)[1][file_id]
+
+    def _before_reading(self, pieces: Sequence[Piece]) -> None:
+        self._while_open(self._opened)[1].prepare({piece[0] for piece in pieces})
+
+    def listing(self) -> Mapping[str, bytes]:
+        """Every tensor's entry, the record's too."""
+        if self._listing is None:
+            self._records = self.index.table.records()
+            self._listing = _visible(self._records)
+        return self._listing
+
+    def keys(self) -> list[str]:
+        keys = list(self.listing())
+        if RECORD_KEY in self.listing():
+            keys.remove(RECORD_KEY)
+        return keys
+
+    def has_gaps(self) -> bool:
+        return any(
+            stored.layout and not stored.layout.overlap and stored.layout.gap is not None
+            for stored in self._locate(self.keys())
         )
-    return prefix
+
+    def audit(self) -> Audit:
+        records, problems = {}, []
+        try:
+            return Audit(list(self.listing()))
+        except CorruptError:
+            for number in range(self.index.table.block_count):
+                try:
+                    records.update(self.index.table.block_records(number))
+                except CorruptError as error:
+                    problems.append(str(error))
+        return Audit([key for key in _visible(records) if not key.startswith("\0")], problems)
+
+    def _get(self, key: bytes) -> bytes | None:
+        return self.index.table.get(key) if self._records is None else self._records.get(key)
+
+    def _value(self, key: str) -> bytes | None:
+        if self._listing is not None or key.startswith("\0"):
+            return self.listing().get(key)
+        try:
+            return self._get(entries.encode_key(key)) if key else None
+        except UnicodeEncodeError:
+            return None
+
+    def find(self, keys: Sequence[str]) -> list[TensorInfo | None]:
+        with collector_paused(len(keys)):
+            return [stored and stored[0] for stored in self._locate(keys)]
+
+    def _locate(self, keys: Sequence[str]) -> list[Stored]:
+        """With None for a key that is absent."""
+        is_listed = self._listing is not None or len(keys) > _MAX_SEARCHES
+        value_of = self.listing().get if is_listed else self._value
+        shards, parsed, parse, form_of = (
+            self.index.shards,
+            self._parsed,
+            pb.Entry.FromString,
+            entries.parse_form,
+        )
+        remembers = len(parsed) + len(keys) <= _MAX_REMEMBERED
+        tensors: list[Any] = []
+        key = ""
+        try:
+            for key in keys:
+                stored = parsed.get(key)
+                if stored is None and (value := value_of(key)) is not None:
+                    entry = parse(value)
+                    if entry.slices:
+                        parent = entries.parse_parent(entry.dtype, entry.shape, tuple(entry.slices))
+                        stored = parsed[key] = self._sliced(key, parent, shards)
+                    else:
+                        stored = _whole(key, entry, form_of(entry.dtype, entry.shape), shards)
+                        if remembers:
+                            parsed[key] = stored
+                tensors.append(stored)
+        except (*MALFORMED, UnsupportedError) as error:
+            raise self.index.bad_entry(key, error) from None
+        return tensors
+
+    def _sliced(self, key: str, parent: Parent, shards: int) -> Stored:
+        if len(parent.parts) > _MAX_SEARCHES:
+            self.listing()
+        get = self._get if self._records is None else self._records.get
+        head, form = slice_key.head(entries.encode_key(key)), parent.form
+        pieces = [
+            _piece(key, entries.parse_piece(get(head + part[2]), form, part, shards), form, part[0], part[1])
+            for part in parent.parts
+        ]
+        if form.dtype.itemsize:
+            return Stored(parent.info, pieces, parent.layout)
+        info = dataclasses.replace(parent.info, nbytes=sum(piece.size for piece in pieces))
+        return Stored(info, pieces, parent.layout, encoded=True)
+
+    def _decode(self, piece: Piece, fetcher: Fetcher) -> Array:
+        if self._big_endian and piece.dtype is not STRING:
+            raise UnsupportedError(f"{self.name}: tensor {piece.key!r} is a big-endian variant")
+        data = self._file(piece.file).read(piece.offset, piece.size)
+        order: payloads.ByteOrder = "big" if self._big_endian else "little"
+        try:
+            elements, crc = payloads.decode(piece.dtype, data, region.volume(piece.box), order)
+        except ValueError as error:
+            raise fetcher.damaged(piece, str(error), ChecksumError) from None
+        fetcher.expect(piece, crc)
+        return np.array(elements, piece.dtype.numpy).reshape(piece.shape)
+
+    def read(self, requests: Sequence[Request], as_opened: bool = False) -> list[Array]:
+        if not (self._mmap and as_opened):
+            return super().read(requests, as_opened)
+        arrays = []
+        for key, box, out in requests:
+            view = self._mapped(key, box) if out is None else None
+            arrays.append(super().read([(key, box, out)], as_opened)[0] if view is None else view)
+            if out is None:
+                arrays[-1].flags.writeable = False
+        return arrays
+
+    def _mapped(self, key: str, box: Box | None) -> Array | None:
+        (stored,), (parts,) = self._plan([(key, box, None)])
+        pieces = stored.pieces if parts is None else [piece for piece, _ in parts]
+        if stored.encoded or len(pieces) != 1 or self._big_endian == np.little_endian:
+            return None
+        (piece,) = pieces
+        if piece.file not in self._maps and len(self._maps) < _MAX_MAPPED_FILES:
+            self._maps.setdefault(piece.file, self._file(piece.file).mapped())
+        if (memory := self._maps.get(piece.file)) is None:
+            return None
+        box = piece.box if box is None else box
+        for covered, _ in piece.narrowed(box, CRC32C) if self._lookups_verify and piece.size else ():
+            self._fetcher().expect(covered, CRC32C.update(memory[covered.offset :][: covered.size], 0))
+        values: Array = np.frombuffer(memory[piece.offset :][: piece.size], piece.dtype.numpy)
+        return np.asarray(values.reshape(piece.shape)[region.index(box, piece.box)])
+
+    @property
+    def omitted(self) -> Mapping[str, str]:
+        return {}
+
+    @cached_property
+    def record(self) -> Record | None:
+        (info,) = self.find([RECORD_KEY])
+        if info is None:
+            return None
+        if (info.dtype_name, info.shape) != ("string", ()):
+            raise CorruptError(f"{self.name}: the nested-state record {RECORD_KEY!r} is not a scalar string")
+        return record.decode(self.read_whole([RECORD_KEY])[0].item(), self.name)
+
+    @cached_property
+    def context(self) -> Context:
+        found = self.record
+        return Context(found and record.reconcile(found.root, self.keys(), self.name), home=self.location)
 
 
-class BundleReader(StoredSource):
+class BundleReader(Source):
     """A bundle as a read-only mapping of key to array, in key order. Threads may share it.
 
     `path` is the prefix, any of the bundle's files, or its folder. With `mmap`, arrays are
     read-only, and are views of the file where the storage and the layout allow.
     """
+
+    _tensors: BundleTensors
 
     def __init__(
         self,
@@ -55,193 +227,15 @@ class BundleReader(StoredSource):
         threads: int | None = None,
         storage_options: Options = None,
     ) -> None:
-        prefix = find_bundle(resolve(path, storage_options))
-        self._opened: tuple[Index, OpenFiles] | None = _open(prefix)
-        super().__init__(prefix, self._index.file.version, CRC32C if verify else None, threads)
-        self._big_endian = self._index.big_endian
-        self._mmap = mmap
-        self._maps: dict[int, memoryview | None] = {}
-        self._mapping = threading.Lock()
-        self._listing: dict[str, bytes] | None = None
-        self._records: dict[bytes, bytes] | None = None
-        self._sliced: dict[str, Stored] = {}
-
-    def close(self) -> None:
-        self._opened, self._maps = None, {}
-
-    @property
-    def _index(self) -> Index:
-        return self._while_open(self._opened)[0]
-
-    def _file(self, file_id: Any) -> ReadFile:
-        return self._while_open(self._opened)[1][file_id]
+        super().__init__(
+            BundleTensors(locate.find_bundle(resolve(path, storage_options)), verify, mmap, threads)
+        )
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._list())
+        return iter(self._tensors.listing())
 
     def __len__(self) -> int:
-        return len(self._list())
-
-    def _list(self) -> dict[str, bytes]:
-        if self._listing is None:
-            self._records = self._index.table.records()
-            self._listing = self._visible(self._records)
-        return self._listing
-
-    def _visible(self, records: dict[bytes, bytes]) -> dict[str, bytes]:
-        # A user's key may start with a zero byte too, so only a parent can say what is a slice.
-        hidden = {b""}
-        if any(key.startswith(b"\0") for key, _ in zip(records, range(2), strict=False)):
-            for key, value in records.items():
-                hidden.update(_slice_keys(key, value))
-        return {entries.decode_key(key): value for key, value in records.items() if key not in hidden}
-
-    def _salvage(self) -> tuple[list[str], list[str]]:
-        records, problems = {}, []
-        for number in range(self._index.table.block_count):
-            try:
-                records.update(self._index.table.block_records(number))
-            except CorruptError as error:
-                problems.append(str(error))
-        keys = self._visible(records) if problems else self._list()
-        return [key for key in keys if not (problems and key.startswith("\0"))], problems
-
-    def _get(self, key: bytes) -> bytes | None:
-        return self._index.table.get(key) if self._records is None else self._records.get(key)
-
-    def _value(self, key: str) -> bytes | None:
-        if self._listing is not None or key.startswith("\0"):
-            return self._list().get(key)
-        try:
-            return self._get(entries.encode_key(key)) if key else None
-        except UnicodeEncodeError:
-            return None
-
-    def _find(self, key: str) -> TensorInfo | None:
-        value = self._value(key)
-        return None if value is None else self._parse(key, value, self._index.shards).info
-
-    def _stored(self, key: str) -> Stored:
-        return self._stored_all([key])[0]
-
-    def _stored_all(self, keys: Sequence[str]) -> list[Stored]:
-        shards, tensors = self._index.shards, []
-        for key in keys:
-            stored = self._parse(key, self._value(key) or b"", shards)
-            if stored.info.slices and stored.tiling is None:
-                tiling = tile(self._name, key, [piece.box for piece in stored.pieces])
-                stored = self._sliced[key] = stored._replace(tiling=tiling)
-            tensors.append(stored)
-        return tensors
-
-    def _parse(self, key: str, value: bytes, shards: int) -> Stored:
-        if key in self._sliced:
-            return self._sliced[key]
-        try:
-            entry = pb.Entry.FromString(value)
-            form = entries.parse_form(entry.dtype, entry.shape)
-            if entry.slices:
-                stored = self._sliced[key] = self._parse_sliced(key, entry, form, shards)
-                return stored
-            piece = _piece(key, entry, form, form.box, shards)
-        except (*MALFORMED, UnsupportedError) as error:
-            raise self._index.bad_entry(key, error) from None
-        if form.dtype.itemsize:
-            return Stored(form.info, (piece,))
-        return Stored(dataclasses.replace(form.info, nbytes=piece.size), (piece,), encoded=True)
-
-    def _parse_sliced(self, key: str, parent: pb.Entry, whole: Form, shards: int) -> Stored:
-        parts = [entries.parse_slice(data, whole.info.shape) for data in parent.slices]
-        head, pieces = slice_key.head(entries.encode_key(key)), []
-        if len(parts) > 1000 and self._records is None:  # By now one pass is cheaper than the searches.
-            self._list()
-        for part in parts:
-            value = self._get(head + part.key_tail)
-            entry, form = entries.check_slice(
-                None if value is None else pb.Entry.FromString(value), whole, part
-            )
-            pieces.append(_piece(key, entry, form, part.box, shards))
-        nbytes = whole.info.nbytes if whole.dtype.itemsize else sum(piece.size for piece in pieces)
-        info = dataclasses.replace(whole.info, nbytes=nbytes, slices=tuple(part.spelling for part in parts))
-        return Stored(info, pieces, encoded=not whole.dtype.itemsize)
-
-    def _decode(self, piece: Piece) -> Array:
-        if self._big_endian and piece.dtype is not STRING:
-            raise UnsupportedError(f"{self._name}: tensor {piece.key!r} is a big-endian variant")
-        data = self._file(piece.file).read(piece.offset, piece.size)
-        order: payloads.ByteOrder = "big" if self._big_endian else "little"
-        try:
-            elements, crc = payloads.decode(piece.dtype, data, region.volume(piece.box), order)
-        except ValueError as error:
-            raise self._fetcher.damaged(piece, str(error)) from None
-        if self._crc:
-            self._fetcher.expect(piece, crc)
-        return np.array(elements, piece.dtype.numpy).reshape(piece.shape)
-
-    def _read(self, key: str, box: Box, out: Array | None) -> Array:
-        if not self._mmap or out is not None:
-            return super()._read(key, box, out)
-        view = self._mapped(key, box)
-        array = super()._read(key, box, None) if view is None else view
-        array.flags.writeable = False
-        return array
-
-    def _read_all(self, keys: Sequence[str]) -> dict[str, Array]:
-        is_native = self._big_endian != np.little_endian
-        if len(keys) < bulk.MIN_COUNT or self._location.storage.is_store or not is_native:
-            return super()._read_all(keys)
-        arrays = bulk.read_small(keys, self._list(), self._index.shards, self._file)
-        arrays.update(super()._read_all([key for key in keys if key not in arrays]))
-        return {key: arrays[key] for key in keys}
-
-    def _check(self, keys: Sequence[str]) -> None:
-        super()._check(keys)
-        if self._crc is None:  # These tensors are about to get new checksums, or be relied on.
-            for key in keys:
-                self._verify(key, region.whole(self.info(key).shape))
-
-    def _verify(self, key: str, box: Box) -> None:
-        """With checksums, even if reads go without."""
-        verifying = self
-        if self._crc is None:
-            verifying = object.__new__(BundleReader)
-            vars(verifying).update(vars(self), _crc=CRC32C)
-        StoredSource._verify(verifying, key, box)
-
-    def _mapped(self, key: str, box: Box) -> Array | None:
-        stored, parts = self._checked_parts(key, box)
-        if stored.encoded or len(parts) != 1 or self._big_endian == np.little_endian:
-            return None
-        piece = parts[0][0]
-        with self._mapping:
-            if piece.file not in self._maps and len(self._maps) < _MAX_MAPPED_FILES:
-                self._maps[piece.file] = self._file(piece.file).mapped()
-            memory = self._maps.get(piece.file)
-        if memory is None:
-            return None
-        data = memory[piece.offset : piece.offset + piece.size]
-        if self._crc:
-            self._fetcher.expect(piece, self._crc.update(data, 0))
-        values: Array = np.frombuffer(data, piece.dtype.numpy).reshape(piece.shape)
-        return np.asarray(values[region.index(box, piece.box)])
-
-    def _tensor_keys(self) -> list[str]:
-        return [key for key in self._list() if key != RECORD_KEY]
-
-    def _unreadable(self) -> Mapping[str, str]:
-        return {}
-
-    def _record(self) -> Record | None:
-        info = self._find(RECORD_KEY)
-        if info is None:
-            return None
-        if (info.dtype_name, info.shape) != ("string", ()):
-            raise CorruptError(f"{self._name}: the nested-state record {RECORD_KEY!r} is not a scalar string")
-        return record.decode(self[RECORD_KEY].item(), self._name)
-
-    def _load_context(self) -> Context:
-        found = self._record()
-        return Context(found and record.reconcile(found.root, self._tensor_keys(), self._name))
+        return len(self._tensors.listing())
 
 
 def _open(prefix: Location) -> tuple[Index, OpenFiles]:
@@ -258,11 +252,34 @@ def _open(prefix: Location) -> tuple[Index, OpenFiles]:
                 raise
 
 
-def _piece(key: str, entry: pb.Entry, form: Form, box: Box, shards: int) -> Piece:
-    entries.check_payload(entry, form, shards)
-    return Piece(
-        entry.shard_id, entry.offset, entry.size, unmask(entry.crc32c), key, form.dtype, box, form.info.shape
-    )
+def _whole(key: str, entry: pb.Entry, form: Form, shards: int) -> Stored:
+    dtype, info, box, _ = form
+    piece = _piece(key, entry, form, box, info.shape)
+    stored: Stored = _new(Stored, (info, (piece,), None, False))
+    if not (dtype.itemsize and 0 <= piece[0] < shards and piece[1] >= 0 and piece[2] == info.nbytes):
+        entries.check_payload(entry, form, shards)
+        return Stored(dataclasses.replace(info, nbytes=piece.size), (piece,), encoded=True)
+    return stored
+
+
+def _piece(key: str, entry: pb.Entry, form: Form, box: Box, shape: Shape) -> Piece:
+    size = entry.size
+    blocks = entry.block_checksums if size > _MIN_SIZE_WITH_BLOCKS else b""
+    place = entry.shard_id, entry.offset, size, unmask(entry.crc32c), key, form[0], box, shape, blocks
+    piece: Piece = _new(Piece, place)
+    return piece
+
+
+def _visible(records: dict[bytes, bytes]) -> dict[str, bytes]:
+    # A user's key may start with a zero byte too, so only a parent can say what is a slice.
+    hidden = {b""}
+    if any(key.startswith(b"\0") for key, _ in zip(records, range(2), strict=False)):
+        for key in reversed(records):  # Parents come after their slices, which then need no parsing.
+            if key not in hidden:
+                hidden.update(_slice_keys(key, records[key]))
+    return {
+        key.decode("utf-8", "surrogateescape"): value for key, value in records.items() if key not in hidden
+    }
 
 
 def _slice_keys(key: bytes, value: bytes) -> list[bytes]:
@@ -270,7 +287,10 @@ def _slice_keys(key: bytes, value: bytes) -> list[bytes]:
         entry = pb.Entry.FromString(value)
         if not entry.slices:
             return []
-        shape, head = entries.parse_form(entries.CODES["uint8"], entry.shape).info.shape, slice_key.head(key)
-        return [head + entries.parse_slice(data, shape).key_tail for data in entry.slices]
+        parent, head = (
+            entries.parse_parent(entries.CODES["uint8"], entry.shape, tuple(entry.slices)),
+            slice_key.head(key),
+        )
+        return [head + part.key_tail for part in parent.parts]
     except MALFORMED:
         return []  # Reported when that tensor is asked for.

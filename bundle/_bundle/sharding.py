@@ -1,27 +1,26 @@
 """Writes a source as a bundle: in one shard, or in parts that other workers may write."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from bundle._bundle import entries
-from bundle._bundle.index import stage
-from bundle._bundle.merge import commit_parts
-from bundle._bundle.part import staged_part
-from bundle._bundle.writer import BundleWriter
+from bundle._bundle import entries, slicing
+from bundle._bundle.part import Written
+from bundle._bundle.transaction import Ticket, Transaction
 from bundle._core import dtypes, region
+from bundle._core.batching import ElementStream
 from bundle._core.region import Box
 from bundle._core.reporting import notify, some
-from bundle._core.source import Source, TensorInfo
 from bundle._core.tasks import run_tasks, task_size
-from bundle._state import record
-from bundle._state.record import RECORD_KEY, Record
+from bundle._core.tensors import TensorInfo, Tensors
+from bundle._state.record import Record
 from bundle._storage import Location
-from bundle._transfer.appender import ElementStream
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
+
+_SMALL_SHARD = 8 << 20
 
 
 class Item(NamedTuple):
@@ -33,16 +32,12 @@ class Item(NamedTuple):
 Shard = list[Item]
 
 
-def write_bundle(source: Source, prefix: Location, durable: bool, state: Record | None) -> None:
-    with BundleWriter(prefix, durable=durable) as writer:
-        writer._attempt(writer._part.add_source, source, source._tensor_keys())
-        if state:
-            writer.add(RECORD_KEY, record.encode(state))
-
-
-def plan_shards(source: Source, limit: int | None, split_any_dtype: bool) -> list[Shard]:
+def plan_shards(
+    tensors: Tensors, twins: Mapping[str, str], limit: int | None, split_any_dtype: bool
+) -> list[Shard]:
     """With no `limit`, shards of whole tensors, each about one task's work."""
-    infos = {key: source.info(key) for key in source._tensor_keys()}
+    keys = [key for key in tensors.keys() if key not in twins]
+    infos = dict(zip(keys, tensors.infos(keys), strict=True))
     room = limit or task_size(sum(info.nbytes for info in infos.values()))
     shards: list[Shard] = [[]]
     used, kept_whole = 0, []
@@ -78,49 +73,61 @@ def _split(key: str, info: TensorInfo, limit: int) -> list[Item]:
     itemsize = -(-info.nbytes // max(1, region.volume(whole)))  # For strings, the mean.
     return [
         Item(key, box, region.volume(box) * itemsize)
-        for box in region.blocks(whole, max(1, limit // itemsize))
+        for box in region.chunks(whole, max(1, limit // itemsize))
     ]
 
 
-def write_shards(
-    source: Source,
-    prefix: Location,
-    durable: bool,
+def write(
+    transaction: Transaction,
+    tensors: Tensors,
     state: Record | None,
-    shards: list[Shard],
-    executor: "Executor | None",
+    twins: Mapping[str, str],
+    shards: list[Shard] | None = None,
+    executor: "Executor | None" = None,
+    meanwhile: Callable[[], object] | None = None,
 ) -> None:
+    """In one shard, unless `shards` says otherwise. For `meanwhile`, see `Part.finish`."""
+    if shards is None:
+        part = transaction.sole_part()
+        part.add_tensors(tensors, [key for key in tensors.keys() if key not in twins])
+        part.add_twins(twins)
+        transaction.commit_sole(part, state, meanwhile)
+        return
     # Shards that share a tensor go to one task, which then reads and verifies that tensor once.
     groups: list[list[Shard]] = []
     for shard in filter(None, shards):
         if not groups or groups[-1][-1][-1].key != shard[0].key:
             groups.append([])
         groups[-1].append(shard)
-    with stage(prefix, durable) as staging:
-        tasks = [partial(_write_group, group, staging.lease, durable) for group in groups]
-        sizes = [sum(item.nbytes for shard in group for item in shard) for group in groups]
-        parts = [part for written in run_tasks(tasks, source, sizes, executor) for part in written]
-        commit_parts(staging, [Location(prefix.storage, part.path) for part in parts], state)
+    write_group = partial(_write_group, transaction.ticket(), transaction.prefix, twins)
+    sizes = [sum(item.nbytes for shard in group for item in shard) for group in groups]
+    # Uploads of small shards wait on the network, and take little memory, so they go side by side.
+    threads = transaction.prefix.storage.min_threads if max(sizes, default=0) <= _SMALL_SHARD else 1
+    written = run_tasks([partial(write_group, group) for group in groups], tensors, sizes, executor, threads)
+    transaction.commit_parts([part for own in written for part in own], state)
 
 
-def _write_group(shards: Sequence[Shard], lease: Location, durable: bool, source: Source) -> list[Location]:
-    prefixes = []
+def _write_group(
+    ticket: Ticket, prefix: Location, twins: Mapping[str, str], shards: Sequence[Shard], tensors: Tensors
+) -> list[Written]:
+    written = []
     streams: dict[str, ElementStream] = {}
     for shard in shards:
-        with staged_part(lease, durable) as (part, prefix):
-            for is_whole, items in groupby(shard, lambda item: item.box is None):
+        with ticket.part(prefix) as part:
+            for is_whole, run in groupby(shard, lambda item: item.box is None):
                 if is_whole:
-                    part.add_source(source, [item.key for item in items])
+                    part.add_tensors(tensors, [item.key for item in run])
                     continue
-                for key, box, _ in items:
+                for key, box, _ in run:
                     assert box is not None
-                    info = source.info(key)
-                    dtype = dtypes.BY_NAME[info.dtype_name]
-                    if not dtype.itemsize:
-                        part.add_box(key, info.shape, box, source._read(key, box, None))
-                        continue
                     if key not in streams:
-                        streams = {key: ElementStream(source, key)}
-                    part.add_stream(key, dtype, info.shape, box, streams[key].take(region.volume(box)))
-        prefixes.append(prefix)
-    return prefixes
+                        streams = {key: ElementStream(tensors, key)}
+                    info, chunks = tensors.info(key), streams[key].take(region.volume(box))
+                    part.add_slice(
+                        key, dtypes.BY_NAME[info.dtype_name], slicing.of_box(info.shape, box), chunks
+                    )
+                    part.appender.settle()  # The next slice draws on the same stream.
+            held = {item.key for item in shard}
+            part.add_twins({key: first for key, first in twins.items() if first in held})
+            written.append(part.finish())
+    return written

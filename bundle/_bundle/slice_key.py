@@ -5,6 +5,8 @@
 The integers are encoded so that byte order is numeric order. A whole axis has length -1.
 """
 
+from functools import lru_cache
+
 Extents = tuple[tuple[int, int], ...]
 WHOLE_AXIS = (0, -1)
 
@@ -19,6 +21,7 @@ def tail(extents: Extents) -> bytes:
     return rank + b"".join([_signed(value) for extent in extents for value in extent])
 
 
+@lru_cache(maxsize=4096)
 def _signed(value: int) -> bytes:
     size = (~value if value < 0 else value).bit_length() // 7 + 1
     top_bits = ((1 << size) - 1) << (7 * size)

@@ -1,5 +1,6 @@
 """The `tensorbundle` command. Each verb is a module, imported only when it runs."""
 
+import errno
 import os
 import sys
 from importlib import import_module
@@ -7,11 +8,16 @@ from typing import Any
 
 import click
 
-from bundle._cli.output import describe, warn
+from bundle._cli.output import describe, notices, warn
 from bundle._core.errors import BundleError
-from bundle._core.reporting import listening, on_notice
 
-_VERBS = ("ls", "show", "verify", "merge", "diff", "average", "convert", "code")
+_VERBS = ("ls", "show", "verify", "merge", "diff", "average", "combine", "convert", "steps", "code")
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows calls it an invalid argument. A failure of a checkpoint's file would name the file."""
+    is_invalid = isinstance(error, OSError) and error.errno == errno.EINVAL and not error.filename
+    return isinstance(error, BrokenPipeError) or (os.name == "nt" and is_invalid)
 
 
 class _Verbs(click.Group):
@@ -23,16 +29,18 @@ class _Verbs(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with listening(on_notice, lambda text: warn(f"note: {text}")):
+            with notices():
                 try:
                     return super().invoke(ctx)
                 finally:
                     sys.stdout.flush()
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit.
-            ctx.exit(1)
         except (BundleError, OSError, MemoryError) as error:
-            warn(f"error: {describe(error)}")
+            if _is_closed_pipe(error):
+                os.dup2(
+                    os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+                )  # Python flushes again at exit.
+            else:
+                warn(f"error: {describe(error)}")
             ctx.exit(1)
         except ValueError as error:
             warn(f"error: {error}")

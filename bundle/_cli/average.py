@@ -1,51 +1,85 @@
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from bundle import ops
 from bundle._api import opening
+from bundle._api.folders import checkpoints_in, folders_of_checkpoints
 from bundle._bundle.locate import series_and_step
-from bundle._cli import options
+from bundle._cli import editing, options
 from bundle._cli.writing import write
+from bundle._core.errors import BundleError
 from bundle._core.reporting import notify, some
-from bundle._core.source import Source
-from bundle._storage import Options
-
-
-def _weights(_: object, __: object, text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(weight) for weight in text.replace(",", " ").split()]
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is not a list of numbers such as 1,1,2") from None
+from bundle._core.tensors import Tensors
+from bundle._storage import Location, resolve
+from bundle._training.folder import StepFolder, numbers_in
+from bundle.ops._average import averaged
 
 
 @click.command()
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @options.dest
-@click.option("--weights", metavar="W,W,...", callback=_weights, help="One relative weight for each input.")
+@click.option(
+    "--last", type=click.IntRange(min=1), metavar="N", help="Take the N newest steps of the run INPUT."
+)
+@click.option(
+    "--weights", metavar="W,W,...", callback=options.numbers, help="One relative weight for each input."
+)
 @click.option(
     "--ema", type=float, metavar="DECAY", help="An exponential average; give the oldest input first."
 )
+@editing.flags
 @options.writing
-def average(inputs: tuple[str, ...], weights: list[float] | None, ema: float | None, **writing: Any) -> None:
+def average(
+    inputs: tuple[str, ...],
+    last: int | None,
+    weights: list[float] | None,
+    ema: float | None,
+    edits: editing.Edits,
+    **writing: Any,
+) -> None:
     """Average floating-point tensors; the rest comes from the last input."""
-    with ops.average(_open_each(inputs, writing["storage_options"]), weights=weights, ema=ema) as mean:
-        write(mean, **writing)
+    if last is None:
+        opened = editing.open_each(inputs, writing["storage_options"])
+        _mention_order(opened)
+    elif len(inputs) == 1:
+        opened = [
+            opening.as_tensors(step) for step in _newest(resolve(inputs[0], writing["storage_options"]), last)
+        ]
+    else:
+        raise ValueError("--last takes one run's folder")
+    write(
+        edits.of_result(averaged(edits.of_inputs(opened), weights, ema, widened=bool(edits.cast))), **writing
+    )
 
 
-def _open_each(paths: tuple[str, ...], storage_options: Options) -> list[Source]:
-    """A shell's pattern gives every file of a bundle, and puts step 10 before step 9."""
-    sources, spellings = [], dict[str, str]()
-    for path in paths:
-        source = opening.open(path, storage_options=storage_options)
-        if spellings.setdefault(source._name, path) == path:
-            sources.append(source)
-    names = [source._name for source in sources]
-    if len(sources) == 1:
-        notify(f"the only input is {names[0]}")
-    elif len(sources) < len(paths):
-        notify(f"files of one checkpoint count once, so the inputs are {some(names)}")
-    series, steps = zip(*map(series_and_step, names), strict=True)
+def _mention_order(inputs: Sequence[Tensors]) -> None:
+    """A shell's pattern puts step 10 before step 9."""
+    if len(inputs) == 1:
+        notify(f"the only input is {inputs[0].name}")
+    series, steps = zip(*(series_and_step(tensors.name) for tensors in inputs), strict=True)
     if len(set(series)) == 1 and None not in steps and list(steps) != sorted(steps):
         notify(f"the steps are in the order {some(steps)}, and the last counts as the newest")
-    return sources
+
+
+def _newest(run: Location, count: int) -> list[Location]:
+    """Of a manager's steps; or else of another tool's, whose names differ only in their numbers."""
+    survey = StepFolder(run).survey()
+    names = [survey.steps[step] for step in survey.resumable()]
+    if not names:
+        files = survey.listing.names
+        names = [
+            name
+            for name in (*checkpoints_in(run, files), *folders_of_checkpoints(run, files, None))
+            if numbers_in(name)
+        ]
+        if len({"".join(c for c in name if not c.isdigit()) for name in names}) > 1:
+            raise BundleError(
+                f"{run} holds several series of checkpoints; name the inputs: {some(sorted(names))}"
+            )
+        names.sort(key=numbers_in, reverse=True)
+    if len(names) < count:
+        raise BundleError(f"{run} has {len(names)} steps, which is fewer than {count}")
+    chosen = names[:count][::-1]
+    notify(f"averaging {some(chosen, 20)}")
+    return [run / name for name in chosen]

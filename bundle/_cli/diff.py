@@ -6,8 +6,10 @@ from bundle import ops
 from bundle._api import opening
 from bundle._cli import options, output
 from bundle._cli.ls import described
+from bundle._core.source import Source
 from bundle._storage import Options
 from bundle.ops._diff import Diff, TensorDiff
+from bundle.ops._select import select_each
 
 
 @click.command()
@@ -15,11 +17,23 @@ from bundle.ops._diff import Diff, TensorDiff
 @click.argument("b")
 @click.option("--atol", type=float, default=0.0, help="Absolute tolerance.")
 @click.option("--rtol", type=float, default=0.0, help="Tolerance relative to the larger magnitude.")
+@options.include
+@options.exclude
 @options.as_json
 @options.storage_options
-def diff(a: str, b: str, atol: float, rtol: float, as_json: bool, storage_options: Options) -> None:
+def diff(
+    a: str,
+    b: str,
+    atol: float,
+    rtol: float,
+    include: tuple[str, ...],
+    exclude: tuple[str, ...],
+    as_json: bool,
+    storage_options: Options,
+) -> None:
     """Compare two checkpoints. Exits with 1 if they differ."""
-    first, second = (opening.open(path, storage_options=storage_options) for path in (a, b))
+    sides = [opening.as_tensors(path, storage_options) for path in (a, b)]
+    first, second = map(Source, select_each(sides, include, exclude) if include or exclude else sides)
     with first, second, output.progress("comparing", None):
         result = ops.diff(first, second, atol=atol, rtol=rtol)
     if as_json:
@@ -50,6 +64,7 @@ def _print(result: Diff, a: str, b: str) -> None:
         scale = max(filter(math.isfinite, floats), default=1.0)
         rows = [(key, f"{t.differing:,}", *_figures(t, scale)) for key, t in moved.items()]
         output.table([("KEY", "DIFFERING", "MAX ABS", "MAX REL", ""), *rows], right=(1, 2, 3))
+    output.say(*(f"{path}: not compared, as it cannot be read" for path in result.unread))
     unequal = sum(not tensor.equal for tensor in result.tensors.values())
     output.say(f"{unequal:,} of {output.counted(len(result.tensors), 'common tensor')} differ")
 

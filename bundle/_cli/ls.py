@@ -5,30 +5,57 @@ import click
 
 from bundle._api import opening
 from bundle._cli import options, output
-from bundle._core.source import Source, TensorInfo
+from bundle._core.errors import BundleError
+from bundle._core.reporting import notify
+from bundle._core.source import inside
+from bundle._core.tensors import TensorInfo, Tensors
+from bundle._state import tree as trees
 from bundle._storage import Options
 
 
 @click.command()
 @click.argument("path")
+@options.include
+@options.exclude
 @options.as_json
 @options.storage_options
-def ls(path: str, as_json: bool, storage_options: Options) -> None:
-    """List names, dtypes, shapes, sizes and slices."""
+def ls(
+    path: str, include: tuple[str, ...], exclude: tuple[str, ...], as_json: bool, storage_options: Options
+) -> None:
+    """List names, dtypes, shapes, sizes, slices and plain values."""
     with opening.open(path, storage_options=storage_options) as source:
-        omitted = source._unreadable()
-        infos = {key: source.info(key) for key in source if key not in omitted}
+        tensors, keys = inside(source), list(source)
+        values, omitted = _plain_values(tensors), tensors.omitted
+        if include or exclude:
+            from bundle.ops._select import matching
+
+            names = {*keys, *values, *omitted}
+            shown = (matching(include, names, tensors) if include else names) - matching(
+                exclude, names, tensors
+            )
+            keys = [key for key in keys if key in shown]
+            values, omitted = (
+                {name: own[name] for name in own if name in shown} for own in (values, omitted)
+            )
+        infos = dict(zip(keys, tensors.infos(keys), strict=True))
         elements, nbytes = (
             sum(math.prod(i.shape) for i in infos.values()),
             sum(i.nbytes for i in infos.values()),
         )
         if as_json:
-            tensors = {key: described(info) for key, info in infos.items()}
+            listed = {key: described(info) for key, info in infos.items()}
             output.say_json(
-                {"tensors": tensors, "unreadable": omitted, "elements": elements, "nbytes": nbytes}
+                {
+                    "tensors": listed,
+                    "values": values,
+                    "unreadable": omitted,
+                    "elements": elements,
+                    "nbytes": nbytes,
+                }
             )
             return
         _table(infos, with_slices=True)
+        output.say(*(f"{name} = {output.brief(value)}" for name, value in values.items()))
         output.say(*(f"{key}: {what}, which cannot be read" for key, what in omitted.items()))
         totals = (
             output.counted(len(infos), "tensor"),
@@ -38,6 +65,17 @@ def ls(path: str, as_json: bool, storage_options: Options) -> None:
         output.say(", ".join(totals))
 
 
+def _plain_values(tensors: Tensors) -> dict[str, Any]:
+    """They are kept among the data, and a listing must work without that."""
+    try:
+        return {
+            name: value for name, value in trees.plain_values(tensors).items() if name not in tensors.omitted
+        }
+    except (BundleError, FileNotFoundError) as error:
+        notify(f"its plain values cannot be listed: {output.describe(error)}")
+        return {}
+
+
 def described(info: TensorInfo) -> dict[str, Any]:
     slices = [
         [axis.indices(size)[:2] for axis, size in zip(part, info.shape, strict=True)] for part in info.slices
@@ -45,8 +83,8 @@ def described(info: TensorInfo) -> dict[str, Any]:
     return {"dtype": info.dtype_name, "shape": info.shape, "nbytes": info.nbytes, "slices": slices}
 
 
-def list_tensors(source: Source, with_slices: bool) -> None:
-    _table({key: source.info(key) for key in source._tensor_keys()}, with_slices)
+def list_tensors(tensors: Tensors) -> None:
+    _table(dict(zip(tensors.keys(), tensors.infos(tensors.keys()), strict=True)), with_slices=False)
 
 
 def _table(infos: dict[str, TensorInfo], with_slices: bool) -> None:

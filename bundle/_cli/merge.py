@@ -1,40 +1,79 @@
+from typing import Any
+
 import click
 
-from bundle._api.formats import format_of
-from bundle._bundle import locate, move_journal
+from bundle._api import model_folders
+from bundle._api.saving import Destination, destination
 from bundle._bundle import merge as merging
-from bundle._cli import options, output
-from bundle._cli.writing import refuse_existing
-from bundle._storage import Options, resolve
+from bundle._bundle import move_journal
+from bundle._cli import editing, options, output
+from bundle._cli.writing import refuse_existing, write
+from bundle._storage import Location, resolve
+from bundle.ops._joining import side_by_side, with_slices_joined
+from bundle.ops._merge import can_link, expect_no_linking_options
+
+_COPYING = ("max_shard_size", "split_any_dtype", "scheduler")
+
+
+def _axes(_: object, __: object, texts: tuple[str, ...]) -> dict[str, int]:
+    axes: dict[str, int] = {}
+    for pattern, _, axis in (text.rpartition("=") for text in texts):
+        if not (pattern and axis.removeprefix("-").isdecimal()) or axes.setdefault(pattern, int(axis)) != int(
+            axis
+        ):
+            raise click.BadParameter(
+                "expected PATTERN=AXIS, such as '*.q_proj.weight=0', with one axis for a pattern"
+            )
+    return axes
 
 
 @click.command()
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @options.dest
+@click.option(
+    "--concat",
+    "axes",
+    multiple=True,
+    metavar="PATTERN=AXIS",
+    callback=_axes,
+    help="Join these tensors along that axis.",
+)
 @click.option("--move", is_flag=True, help="Remove the inputs once DEST is committed.")
 @click.option("--allow-missing", is_flag=True, help="Accept tensors that are not yet fully covered.")
-@options.force
-@options.dry_run
-@options.storage_options
+@editing.flags
+@options.writing
 def merge(
     inputs: tuple[str, ...],
-    dest: str,
+    axes: dict[str, int],
     move: bool,
     allow_missing: bool,
-    force: bool,
-    dry_run: bool,
-    storage_options: Options,
+    edits: editing.Edits,
+    **writing: Any,
 ) -> None:
-    """Join workers' bundles into one, linking their data files."""
-    target = locate.destination(resolve(dest, storage_options))
-    sources = [resolve(path, storage_options) for path in inputs]
-    if format_of(target) != "bundle":
-        raise ValueError(f"merge writes a bundle; convert it afterwards to get {dest}")
-    is_resuming = move and move_journal.interrupted(target, sources) is not None
-    refuse_existing(target, force or is_resuming)
-    if dry_run and is_resuming:
+    """Join checkpoints into one. Bundles go into a bundle by links, with no copying."""
+    path = resolve(writing["dest"], writing["storage_options"])
+    sources = [resolve(given, writing["storage_options"]) for given in inputs]
+    is_plain = not (axes or any(edits) or any(writing[name] for name in _COPYING))
+    is_plain = is_plain and bool(path.name) and not model_folders.is_model(path)
+    if is_plain and can_link(sources, target := destination(path, None, writing["format_name"])):
+        _link(sources, target, move, allow_missing, writing)
+        return
+    expect_no_linking_options(move, allow_missing)
+    opened = with_slices_joined(editing.open_each(inputs, writing["storage_options"]))
+    write(edits.of_result(side_by_side(edits.of_inputs(opened), axes)), **writing)
+
+
+def _link(
+    sources: list[Location], target: Destination, move: bool, allow_missing: bool, writing: dict[str, Any]
+) -> None:
+    dest, is_resuming = (
+        writing["dest"],
+        move and move_journal.interrupted(target.location, sources) is not None,
+    )
+    refuse_existing(target, writing["force"] or is_resuming)
+    if writing["dry_run"] and is_resuming:
         output.say(f"would finish removing the inputs of {dest}")
-    elif dry_run:
+    elif writing["dry_run"]:
         plan, _ = merging.plan_merge(sources, allow_missing)
         tensors, shards = (
             output.counted(len(plan.tensor_keys()), "tensor"),
@@ -43,5 +82,5 @@ def merge(
         output.say(f"would write {dest}: {tensors}, {shards}" + (", and remove the inputs" if move else ""))
     else:
         with output.progress("merging", None):
-            merging.merge(sources, target, move=move, allow_missing=allow_missing)
+            merging.merge_bundles(sources, target.location, move, allow_missing, durable=True)
         output.say(f"wrote {dest}")

@@ -62,9 +62,34 @@ split_any_dtype = click.option(
 )
 
 
+format_name = click.option(
+    "--format", "format_name", metavar="FORMAT", help="bundle, torch or safetensors, whatever DEST's name is."
+)
+include = click.option(
+    "--include", multiple=True, metavar="PATTERN", help="Only keys that match, such as 'encoder/*'."
+)
+exclude = click.option("--exclude", multiple=True, metavar="PATTERN", help="Not the keys that match.")
+
+
+def numbers(_: object, __: object, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(weight) for weight in text.replace(",", " ").split()]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a list of numbers such as 1,1,2") from None
+
+
 def writing(command: Callable[..., None]) -> Callable[..., None]:
     """What `writing.write` takes, besides `dest`."""
-    for option in (storage_options, scheduler, dry_run, force, allow_loss, split_any_dtype, max_shard_size):
+    for option in (
+        storage_options,
+        scheduler,
+        dry_run,
+        force,
+        allow_loss,
+        split_any_dtype,
+        max_shard_size,
+        format_name,
+    ):
         command = option(command)
     return command
 

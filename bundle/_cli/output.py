@@ -11,7 +11,9 @@ from unicodedata import east_asian_width
 import numpy as np
 
 from bundle._core.reporting import listening, on_notice, on_progress, printable
+from bundle._frameworks.base import Named
 
+_MAX_NOTICES = 20
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
@@ -30,6 +32,25 @@ def warn(message: str) -> None:
     _write(sys.stderr, "\n  ".join(map(printable, message.split("\n  "))))
 
 
+@contextmanager
+def notices() -> Iterator[None]:
+    """Prints them as they come, up to a point."""
+    count = 0
+
+    def tell(text: str) -> None:
+        nonlocal count
+        count += 1
+        if count <= _MAX_NOTICES:
+            warn(f"note: {text}")
+
+    try:
+        with listening(on_notice, tell):
+            yield
+    finally:
+        if count > _MAX_NOTICES:
+            warn(f"note: and {counted(count - _MAX_NOTICES, 'more note')}")
+
+
 def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
@@ -43,6 +64,10 @@ def say_json(document: Any) -> None:
 def _jsonable(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if isinstance(value, Named):
+        value = value.value
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)
     if isinstance(value, dict):
         return {str(key): _jsonable(child) for key, child in value.items()}
     if isinstance(value, list | tuple):
@@ -53,16 +78,17 @@ def _jsonable(value: Any) -> Any:
         return hex(value)
     if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)  # JSON has no such number.
-    return value
+    return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-def brief(value: Any) -> str:
+def brief(value: Any, most: int = 60) -> str:
+    value = value.value if isinstance(value, Named) else value
     text = (
         hex(value)
         if isinstance(value, int) and value.bit_length() > 1000
         else " ".join(repr(value).split("\n"))
     )
-    return text if len(text) <= 60 else text[:57] + "..."
+    return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def _width(text: str) -> int:
@@ -114,7 +140,7 @@ def progress(action: str, total: int | None) -> Iterator[None]:
     from rich.console import Console
 
     columns = action, bars.BarColumn(), bars.DownloadColumn(binary_units=True), bars.TransferSpeedColumn()
-    notices: list[str] = []
+    held: list[str] = []
     tell = on_notice.get() or warn
     try:
         with bars.Progress(
@@ -123,9 +149,9 @@ def progress(action: str, total: int | None) -> Iterator[None]:
             task = display.add_task(action, total=total)
             with (
                 listening(on_progress, lambda n: display.advance(task, n)),
-                listening(on_notice, notices.append),
+                listening(on_notice, held.append),
             ):
                 yield
     finally:
-        for notice in notices:
+        for notice in held:
             tell(notice)

@@ -11,7 +11,9 @@ from bundle._cli.ls import described
 from bundle._cli.statistics import summarise
 from bundle._core import dtypes, region
 from bundle._core.dtypes import Array
-from bundle._core.source import Source, TensorInfo
+from bundle._core.tensors import TensorInfo, Tensors
+from bundle._state import tree as trees
+from bundle._state.record import ATTRIBUTES, VARIABLE
 from bundle._storage import Options
 
 _MAX_SHOWN = 120
@@ -25,14 +27,24 @@ _MARKS = string.digits + string.ascii_letters
 @options.as_json
 @options.storage_options
 def show(path: str, key: str, as_json: bool, storage_options: Options) -> None:
-    """Show one tensor's values, statistics, histogram and slices."""
-    with opening.open(path, storage_options=storage_options) as source:
-        info = source.info(key)
+    """Show one tensor's values, statistics, histogram and slices; or a plain value."""
+    with opening.as_tensors(path, storage_options) as tensors:
+        if key not in tensors and key + ATTRIBUTES + VARIABLE in tensors:
+            key += ATTRIBUTES + VARIABLE
+        if key not in tensors and key not in tensors.omitted and (plain := _plain_values(tensors, key)):
+            if as_json:
+                output.say_json(
+                    {"key": key, "value": plain[key]} if key in plain else {"key": key, "values": plain}
+                )
+            else:
+                output.say(*(f"{name} = {output.brief(value, 10_000)}" for name, value in plain.items()))
+            return
+        info = tensors.info(key)
         if not as_json:  # First, since the layout explains a read that fails for a gap.
             output.say(f"{key}: {info.dtype_name} {list(info.shape)}, {output.size(info.nbytes)}")
             _draw_slices(key, info)
         is_numeric = dtypes.BY_NAME[info.dtype_name].family not in ("bytes", "packed")
-        summary, values = summarise(source, key) if is_numeric else {}, _corner(source, key, info)
+        summary, values = summarise(tensors, key) if is_numeric else {}, _corner(tensors, key, info)
     if as_json:
         output.say_json({"key": key, **described(info), "values": values, **summary})
         return
@@ -43,14 +55,20 @@ def show(path: str, key: str, as_json: bool, storage_options: Options) -> None:
         _draw_summary(summary)
 
 
-def _corner(source: Source, key: str, info: TensorInfo) -> Array:
+def _plain_values(tensors: Tensors, path: str) -> dict[str, Any]:
+    """The one at that path, or those under it."""
+    values = trees.plain_values(tensors)
+    return {name: value for name, value in values.items() if name == path or name.startswith(f"{path}/")}
+
+
+def _corner(tensors: Tensors, key: str, info: TensorInfo) -> Array:
     sizes, room = [], _MAX_SHOWN
     for size in reversed(info.shape):
         sizes.append(
             size if math.prod(info.shape) <= _MAX_SHOWN else min(size, 8 if len(info.shape) > 1 else 32, room)
         )
         room = max(1, room // max(1, sizes[-1]))
-    values = source._read(key, region.whole(tuple(reversed(sizes))), None)
+    (values,) = tensors.read([(key, region.whole(tuple(reversed(sizes))), None)])
     dtype = dtypes.BY_NAME[info.dtype_name]
     return (
         values.astype(np.float32 if dtype.family == "float" else np.int8) if dtype.from_ml_dtypes else values

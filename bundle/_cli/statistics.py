@@ -8,23 +8,23 @@ import numpy as np
 
 from bundle._core import dtypes
 from bundle._core.dtypes import Array
-from bundle._core.source import Source
+from bundle._core.tensors import Tensors
 
 _BINS = 12
 
 
-def _numbers(source: Source, key: str) -> Iterator[Array]:
-    for chunk in source._chunks(key, source._chunk_count(key)):
+def _numbers(tensors: Tensors, key: str) -> Iterator[Array]:
+    for chunk in tensors.stream(key, tensors.chunk_count(tensors.info(key))):
         with np.errstate(all="ignore"):
             values = abs(chunk.astype(np.complex128)) if chunk.dtype.kind == "c" else chunk.astype(np.float64)
         yield np.reshape(values, -1)
 
 
-def summarise(source: Source, key: str) -> dict[str, Any]:
+def summarise(tensors: Tensors, key: str) -> dict[str, Any]:
     """Of the finite values; for complex numbers, of their magnitudes."""
     count = nan = inf = zeros = 0
     low, high = math.inf, -math.inf
-    for values in _numbers(source, key):
+    for values in _numbers(tensors, key):
         finite = values[np.isfinite(values)]
         nan, inf = nan + int(np.isnan(values).sum()), inf + int(np.isinf(values).sum())
         count, zeros = count + len(finite), zeros + int((finite == 0).sum())
@@ -33,7 +33,7 @@ def summarise(source: Source, key: str) -> dict[str, Any]:
     if not count:
         return summary
     is_counted = (
-        dtypes.BY_NAME[source.info(key).dtype_name].family in ("bool", "integer") and high - low < _BINS
+        dtypes.BY_NAME[tensors.info(key).dtype_name].family in ("bool", "integer") and high - low < _BINS
     )
     bins = int(high - low) + 1 if is_counted or low == high else _BINS
     # Measured from the middle of the range, in units of the largest magnitude, so that nothing overflows.
@@ -41,7 +41,7 @@ def summarise(source: Source, key: str) -> dict[str, Any]:
     middle, width = (low / unit + high / unit) / 2, high / unit - low / unit
     total = squares = 0.0
     counts = np.zeros(bins, np.int64)
-    for values in _numbers(source, key):
+    for values in _numbers(tensors, key):
         offsets = values[np.isfinite(values)] / unit - middle
         total, squares = total + float(offsets.sum()), squares + float(np.square(offsets).sum())
         places = ((offsets / (width or 1) + 0.5) * bins).astype(np.int64).clip(0, bins - 1)

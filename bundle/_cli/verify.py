@@ -3,11 +3,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from bundle._api import opening
-from bundle._bundle.locate import bundles_among
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
-from bundle._storage import Options, resolve
+from bundle._storage import Options
 from bundle.ops import _verify
 
 if TYPE_CHECKING:
@@ -20,7 +18,7 @@ if TYPE_CHECKING:
 @options.scheduler
 @options.storage_options
 def verify(paths: tuple[str, ...], as_json: bool, scheduler: str | None, storage_options: Options) -> None:
-    """Check every checksum and every tensor's coverage."""
+    """Check every checksum and every tensor's coverage; in a folder, of every checkpoint."""
     reports = {}
     with options.executor_at(scheduler) as executor:
         for path in paths:
@@ -35,14 +33,8 @@ def verify(paths: tuple[str, ...], as_json: bool, scheduler: str | None, storage
 
 def _check(path: str, executor: "Executor | None", storage_options: Options) -> _verify.Verification:
     try:
-        with (
-            opening.open(path, storage_options=storage_options) as source,
-            output.progress("verifying", None),
-        ):
-            report = _verify.verify(source, executor=executor)
-        if (len(bundles := bundles_among(resolve(path, storage_options).names()))) > 1:
-            report.notes.append(f"of the folder's {len(bundles)} bundles, only {source._name} was checked")
-        return report
+        with output.progress("verifying", None):
+            return _verify.verify(path, executor=executor, storage_options=storage_options)
     except (BundleError, OSError) as error:
         return _verify.Verification(problems=[output.describe(error)])
 

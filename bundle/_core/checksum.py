@@ -13,8 +13,8 @@ _MASK_DELTA = 0xA282EAD8
 _X_TO_THE_0 = 1 << 31  # Polynomials are bit-reflected, as the CRCs are.
 
 
-def mask(crc: int) -> int:
-    """The form in which TensorFlow stores a CRC-32C."""
+def mask(crc: Any) -> Any:
+    """The form in which TensorFlow stores a CRC-32C. It also takes an array of them."""
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
@@ -41,6 +41,19 @@ def _x_to_the(exponent: int, polynomial: int) -> int:
     return _multiply(_x_to_the(half, polynomial), _x_to_the(exponent - half, polynomial), polynomial)
 
 
+@lru_cache(maxsize=64)
+def _shift_tables(size: int, polynomial: int) -> list[list[int]]:
+    """For each byte of a CRC, what each of its values becomes after `size` more bytes."""
+    factor, tables = _x_to_the(8 * size, polynomial), []
+    for byte in range(4):
+        table = [0]
+        for bit in range(8):
+            term = _multiply(1 << 8 * byte + bit, factor, polynomial)
+            table += [value ^ term for value in table]
+        tables.append(table)
+    return tables
+
+
 class Crc(NamedTuple):
     update: Callable[[Any, int], int]
     polynomial: int
@@ -49,7 +62,12 @@ class Crc(NamedTuple):
         """The CRC of consecutive runs of bytes, from each run's (CRC, size)."""
         total = 0
         for crc, size in runs:
-            total = _multiply(total, _x_to_the(8 * size, self.polynomial), self.polynomial) ^ crc
+            if total and size.bit_count() == 1:  # Most runs have one of a few such sizes.
+                a, b, c, d = _shift_tables(size, self.polynomial)
+                total = a[total & 255] ^ b[total >> 8 & 255] ^ c[total >> 16 & 255] ^ d[total >> 24]
+            elif total:
+                total = _multiply(total, _x_to_the(8 * size, self.polynomial), self.polynomial)
+            total ^= crc
         return total
 
 

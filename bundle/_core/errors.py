@@ -29,6 +29,18 @@ class UnsupportedTypeError(UnsupportedError, TypeError):
     """An argument holds a value or dtype that cannot be saved."""
 
 
+class ChecksumError(CorruptError):
+    """The bytes are there, but are not the ones that were written."""
+
+
+class ShortFileError(CorruptError):
+    """The file ends before the bytes that it should hold."""
+
+
+class ConflictError(BundleError):
+    """Another writer of the same checkpoint came first."""
+
+
 class OverwrittenError(BundleError):
     """The checkpoint was replaced under an open reader."""
 

@@ -79,3 +79,82 @@ def run_all(jobs: Sequence[Callable[[], T]], threads: int) -> list[T]:
         finally:
             failures.clear()  # The traceback refers to this list; the cycle would keep files open.
     return results
+
+
+class Task:
+    """A job on a thread of its own.
+
+    Waiting for it is safe under Ctrl-C, in a signal handler and in a fork.
+    """
+
+    def __init__(self, job: Callable[[], Any]) -> None:
+        self._jobs, self._process = [job], os.getpid()
+        self._is_started = self._is_done = False
+        self._runner: int | None = None
+        self._failures: list[BaseException] = []
+        self._ended = threading.Lock()
+        self._ended.acquire()
+        self.result: Any = None
+
+    def start(self) -> None:
+        # Python may refuse new threads while it exits; `join` then does the work.
+        with suppress(RuntimeError):
+            threading.Thread(target=contextvars.copy_context().run, args=(self._run,), daemon=False).start()
+            self._is_started = True
+
+    def _run(self) -> None:
+        try:
+            job = self._jobs.pop()
+        except IndexError:
+            return
+        try:
+            self._runner = threading.get_ident()
+            self.result = job()
+        except BaseException as error:
+            self._failures.append(error)
+        finally:
+            self._is_done = True
+            self._ended.release()
+
+    @property
+    def is_running(self) -> bool:
+        """A forked child has no thread that could finish the job, nor does the job concern it."""
+        return not self._is_done and self._process == os.getpid()
+
+    def join(self) -> None:
+        if self.is_running and not self._is_started:
+            self._run()
+        while self.is_running and self._runner != threading.get_ident():
+            if self._ended.acquire(timeout=0.1):
+                self._ended.release()
+
+    def wait(self) -> None:
+        """Join, and raise the job's failure, once."""
+        self.join()
+        if self._failures and self._process == os.getpid():
+            raise self._failures.pop()
+
+
+def aside(job: Callable[[], T]) -> T:
+    """Run a job where no signal handler can start in the middle of it, and wait for its end even so."""
+    if threading.current_thread() is not threading.main_thread():
+        return job()
+    stopped = threading.Event()
+
+    def stoppable() -> T:
+        _stopped.set(stopped)
+        return job()
+
+    task = Task(lambda: contextvars.copy_context().run(stoppable))
+    try:
+        task.start()
+        task.join()
+    except BaseException:
+        stopped.set()
+        while task.is_running:
+            with suppress(BaseException):
+                task.join()
+        raise
+    task.wait()
+    result: T = task.result
+    return result

@@ -56,12 +56,16 @@ def index(box: Box, within: Box | None = None) -> tuple[Any, ...]:
     return (*[slice(a - origin, b - origin) for (a, b), origin in zip(box, origins, strict=True)], ...)
 
 
+def relative(box: Box, within: Box) -> Box:
+    return tuple([(a - origin, b - origin) for (a, b), (origin, _) in zip(box, within, strict=True)])
+
+
 def describe(box: Box) -> str:
     return "[" + ", ".join(f"{start}:{stop}" for start, stop in box) + "]"
 
 
-def blocks(box: Box, limit: int) -> Iterator[Box]:
-    """Cut `box` into boxes of at most `limit` elements, which follow each other in row-major order."""
+def chunks(box: Box, limit: int) -> Iterator[Box]:
+    """Cut `box` into chunks of at most `limit` elements, which follow each other in row-major order."""
     if volume(box) <= limit:
         yield box
         return
@@ -73,6 +77,23 @@ def blocks(box: Box, limit: int) -> Iterator[Box]:
         outer = [(at, at + 1) for at in position]
         for start in range(first, last, step):
             yield (*outer, (start, min(start + step, last)), *inner)
+
+
+def stretches(box: Box, part: Box, gap: int, axis: int = 0, start: int = 0) -> Iterator[tuple[int, Box]]:
+    """Boxes that hold `part` between them, each unbroken in the row-major order of `box`, with its start.
+
+    Rows of at least `gap` elements, of which only some are wanted, get a box each.
+    """
+    if axis == len(box):
+        yield start, part
+        return
+    (first, stop), stride = part[axis], volume(box[axis + 1 :])
+    if stop - first > 1 and (stride < gap or part[axis + 1 :] == box[axis + 1 :]):
+        yield start + (first - box[axis][0]) * stride, (*part[: axis + 1], *box[axis + 1 :])
+        return
+    for at in range(first, stop):
+        row = (*part[:axis], (at, at + 1), *part[axis + 1 :])
+        yield from stretches(box, row, gap, axis + 1, start + (at - box[axis][0]) * stride)
 
 
 def terms(region: Region, rank: int, key: str) -> list[Any]:

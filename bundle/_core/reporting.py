@@ -4,9 +4,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_MAX_BULLETS = 40
 
 
 class Notice(UserWarning):
@@ -45,11 +47,12 @@ def printable(text: str, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
-def some(names: Sequence[object], most: int = 8) -> str:
+def some(names: Sequence[object], most: int = 8, spell: Callable[[Any], str] = repr) -> str:
     """A list for a message, cut short if it is long."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + rest
+    return ", ".join(map(spell, names[:most])) + rest
 
 
 def bullets(heading: str, lines: Sequence[str]) -> str:
-    return "\n  ".join([heading, *lines])
+    rest = [f"and {len(lines) - _MAX_BULLETS:,} more"] if len(lines) > _MAX_BULLETS else []
+    return "\n  ".join([heading, *lines[:_MAX_BULLETS], *rest])

@@ -1,11 +1,14 @@
-"""Runs work on a source here, or on an executor's workers."""
+"""Runs work on some tensors here, or on an executor's workers."""
 
+import os
 import pickle
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from bundle._core.parallel import run_all
 from bundle._core.reporting import advance, listening, notify, on_notice, on_progress
-from bundle._core.source import Source
+from bundle._core.tensors import Tensors
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -23,19 +26,23 @@ def task_size(total: int) -> int:
 
 
 def run_tasks(
-    tasks: Sequence[Callable[[Source], T]], source: Source, sizes: Sequence[int], executor: "Executor | None"
+    tasks: Sequence[Callable[[Tensors], T]],
+    tensors: Tensors,
+    sizes: Sequence[int],
+    executor: "Executor | None",
+    threads: int = 1,
 ) -> list[T]:
     """Each task's result. A task may be run twice. No task is still running when this returns."""
-    if executor is None or not source._has_location:
-        return [task(source) for task in tasks]
+    if executor is None or not tensors.traits.is_portable:
+        return run_all([partial(task, tensors) for task in tasks], threads)
     from concurrent.futures import as_completed, wait
 
-    # As bytes: Dask would walk a Mapping among a task's arguments, and so read every tensor.
-    recipe = pickle.dumps(source)
+    recipe = pickle.dumps(tensors)
     futures = {}
     try:
         for task, size in zip(tasks, sizes, strict=True):
-            futures[executor.submit(_run, pickle.dumps(task), recipe)] = size
+            # Dask would otherwise answer with the result of an earlier task that had equal arguments.
+            futures[executor.submit(_run, pickle.dumps(task), recipe, os.urandom(16).hex())] = size
         for future in as_completed(futures):
             for notice in future.result()[1]:
                 notify(notice)
@@ -50,7 +57,7 @@ def run_tasks(
     return [future.result()[0] for future in futures]
 
 
-def _run(task: bytes, recipe: bytes) -> tuple[Any, list[str]]:
+def _run(task: bytes, recipe: bytes, _unique: str) -> tuple[Any, list[str]]:
     notices: list[str] = []
-    with pickle.loads(recipe) as source, listening(on_notice, notices.append), listening(on_progress, None):
-        return pickle.loads(task)(source), notices
+    with pickle.loads(recipe) as tensors, listening(on_notice, notices.append), listening(on_progress, None):
+        return pickle.loads(task)(tensors), notices

@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import pairwise, product
+from typing import Any
 
-from bundle._core.region import Box, intersect, volume
+from bundle._core.region import Box, Shape, index, intersect, volume, whole
 
 
 class _Grid:
@@ -65,7 +67,35 @@ class Tiling:
         return None
 
 
-def find_gap(parts: list[Box], box: Box) -> Box | None:
+class Layout:
+    """How a tensor is sliced. A model's tensors share a few layouts, so each is worked out once."""
+
+    def __init__(self, shape: Shape, boxes: Sequence[Box]) -> None:
+        self.shape, self.boxes = shape, boxes
+
+    @cached_property
+    def _tiled(self) -> tuple[Tiling, tuple[int, int] | None]:
+        tiling = Tiling()
+        return tiling, tiling.extend(self.boxes)
+
+    @property
+    def overlap(self) -> tuple[int, int] | None:
+        """The numbers of two boxes that overlap. The rest of this class needs there to be none."""
+        return self._tiled[1]
+
+    @cached_property
+    def gap(self) -> Box | None:
+        return find_gap(self.boxes, whole(self.shape))
+
+    @cached_property
+    def indexes(self) -> list[tuple[Any, ...]]:
+        return list(map(index, self.boxes))
+
+    def meeting(self, box: Box) -> list[tuple[int, Box]]:
+        return self._tiled[0].meeting(box)
+
+
+def find_gap(parts: Sequence[Box], box: Box) -> Box | None:
     """An uncovered part of `box`, if there is one. `parts` are disjoint and lie inside it."""
     if sum(map(volume, parts)) == volume(box):
         return None

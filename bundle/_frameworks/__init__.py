@@ -6,14 +6,24 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
-
 from bundle._core.dtypes import Array
-from bundle._frameworks.base import Adapter, Shard
+from bundle._frameworks.base import Adapter, Named, Shard
 
-__all__ = ["FRAMEWORKS", "Adapter", "Shard", "adapter", "adapter_for", "convert", "is_installed"]
+__all__ = [
+    "FRAMEWORKS",
+    "Adapter",
+    "Shard",
+    "adapter",
+    "adapter_for",
+    "convert",
+    "in_use",
+    "is_installed",
+    "revive",
+]
 
 FRAMEWORKS = ("numpy", "torch", "jax", "tensorflow")
+_MAX_TYPES = 4096
+_by_type: dict[type, Adapter | None] = {}
 
 
 @cache
@@ -27,14 +37,28 @@ def is_installed(framework: str) -> bool:
     return sys.modules.get(framework) is not None or find_spec(framework) is not None
 
 
+def in_use() -> list[Adapter]:
+    """Those of the frameworks that the caller has imported, the more particular first."""
+    return [
+        adapter(name) for name in ("numpy", "keras", *FRAMEWORKS[1:]) if sys.modules.get(name) is not None
+    ]
+
+
 def adapter_for(value: object) -> Adapter | None:
     """None unless `value` is a tensor."""
-    if isinstance(value, np.ndarray | np.generic):
-        return adapter("numpy")
-    for framework in (*FRAMEWORKS[1:], "keras"):
-        if sys.modules.get(framework) is not None and adapter(framework).owns(value):
-            return adapter(framework)
-    return None
+    try:
+        return _by_type[type(value)]
+    except KeyError:
+        if len(_by_type) > _MAX_TYPES:
+            _by_type.clear()
+        return _by_type.setdefault(type(value), next((a for a in in_use() if a.owns(value)), None))
+
+
+def revive(named: Named, framework: str | None) -> Any:
+    """As the framework's own object, unless that is not installed or another was asked for."""
+    own = named.kind.partition(".")[0]
+    is_wanted = own in FRAMEWORKS and framework in (None, own) and is_installed(own)
+    return adapter(own).revive(named) if is_wanted else named.value
 
 
 def convert(array: Array, kind: str) -> Any:

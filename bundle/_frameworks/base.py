@@ -1,14 +1,17 @@
 """What the rest of the package needs from a framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from bundle._core.dtypes import Array, DType
-from bundle._core.region import Box, Shape, whole
+from bundle._core.region import Box, Shape
 
-# Returns the stored values in a box, in the given array if there is one.
-ReadBox = Callable[[Box, Array | None], Array]
+ANY: Any = object()  # In a template: take whatever was saved there, as new objects.
+# Keys in a TensorFlow object's state: a member's own tensors, and those that TensorFlow does not track.
+ATTRIBUTES_KEY, UNTRACKED_KEY = ".ATTRIBUTES", ".UNTRACKED"
+SAMPLE_SIZE = 1 << 14  # Enough for the whole of any random state.
 
 
 class Shard(NamedTuple):
@@ -16,9 +19,61 @@ class Shard(NamedTuple):
     tensor: Any
 
 
+class Footprint(NamedTuple):
+    """Where a tensor's elements lie. Two tensors share memory only within one space."""
+
+    space: Hashable
+    start: int = 0
+    strides: Shape | None = None  # In bytes. None for row-major.
+
+
+@dataclass(frozen=True)
+class Named:
+    """A framework's own sort of plain value, such as a dtype, in a form that needs no import."""
+
+    kind: str  # The framework's name, a dot and the class's.
+    value: Any
+
+
+class Misfit(Exception):
+    """What was saved cannot go into a live object. The message follows the object's path."""
+
+
+class Links(NamedTuple):
+    """Every edge between a TensorFlow object's members, of which its state is only a spanning tree."""
+
+    edges: Mapping[int, Mapping[str, int]]
+    places: Mapping[tuple[Any, ...], int]  # The member at each path of the state.
+    members: Sequence[Any]  # Kept alive, as they are told apart by `id`.
+
+
+class Live(ABC):
+    """A caller's object that is saved as the plain state that stands for it, and restored from that."""
+
+    is_last = False  # Whether restoring other objects could disturb it.
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @abstractmethod
+    def take(self) -> Any: ...
+
+    def template(self, saved: Callable[[], Any]) -> Any:
+        """What to fill, changing nothing. `saved` gives the stored state, with each tensor's `TensorInfo`."""
+        return self.take()
+
+    @abstractmethod
+    def put(self, state: Any) -> Any:
+        """The object with that state: the same one, unless it is immutable."""
+
+    def links(self) -> Links | None:
+        return None
+
+
 class Adapter(ABC):
     @abstractmethod
-    def owns(self, value: object) -> bool: ...
+    def owns(self, value: object) -> bool:
+        """Whether it is a tensor. The answer must depend only on its type."""
 
     @abstractmethod
     def kind(self, tensor: Any) -> str:
@@ -30,23 +85,68 @@ class Adapter(ABC):
 
     @abstractmethod
     def to_numpy(self, tensor: Any) -> Array:
-        """Shares the tensor's memory if it can."""
+        """Shares the tensor's memory if it can, and leaves the tensor as it was."""
 
     @abstractmethod
     def from_numpy(self, array: Array, detail: str) -> Any:
         """Returns `array` itself if the framework cannot hold its dtype exactly."""
 
+    def local_boxes(self, template: Any) -> Sequence[Box | None]:
+        """The parts that this process holds, where None is the whole."""
+        return (None,)
+
+    def destinations(self, template: Any) -> Sequence[Array | None]:
+        """For each local box, memory to read it into, or None for a new array."""
+        return [None] * len(self.local_boxes(template))
+
     @abstractmethod
-    def fill(self, template: Any, read: ReadBox) -> Any:
-        """The template with new values: the same object, unless it is immutable."""
+    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
+        """The template with those values: the same object, unless it is immutable."""
+
+    def as_saved(self, tensor: Any, kind: str, template: Any) -> Any:
+        """What `filled` gave, with whatever else the saved kind says of it."""
+        return tensor
 
     def is_fillable(self, template: Any) -> bool:
         return True
 
-    def local_boxes(self, tensor: Any) -> list[Box]:
-        """The parts that this process holds."""
-        return [whole(self.describe(tensor)[1])]
+    def blank_like(self, tensor: Any) -> Any:
+        """A template of the same kind and placement, whose filling leaves the tensor alone."""
+        return tensor
+
+    def footprint(self, tensor: Any) -> Footprint | None:
+        """Its values are those that lie there. None if that cannot be said."""
+        return Footprint(id(tensor))
+
+    def changes_in_place(self, template: Any) -> bool:
+        return False
 
     def own_shards(self, tensor: Any) -> list[Shard] | None:
         """The parts that this process should write, or None unless the tensor spans processes."""
         return None
+
+    def sample(self, tensor: Any) -> Array:
+        """The same few elements, from all over, of any tensor of that shape."""
+        array = self.to_numpy(tensor)
+        return array.flat[:: array.size // SAMPLE_SIZE | 1]
+
+    def snapshot_buffer(self, tensor: Any) -> tuple[Any, Array] | None:
+        """For a tensor that `copy_to_buffers` copies better than NumPy would: a buffer, and its array."""
+        return None
+
+    def copy_to_buffers(self, buffers: Sequence[Any], tensors: Sequence[Any]) -> None:
+        raise NotImplementedError
+
+    def live(self, value: object) -> Live | None:
+        """For one of the framework's own objects that holds tensors."""
+        return None
+
+    def global_generators(self, saved: Collection[str] | None) -> dict[str, Any]:
+        """Those in use, by name; or those that there are here of the ones that were saved."""
+        return {}
+
+    def named(self, value: object) -> Named | None:
+        return None
+
+    def revive(self, named: Named) -> Any:
+        return named.value

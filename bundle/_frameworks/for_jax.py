@@ -1,3 +1,5 @@
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -6,8 +8,8 @@ import numpy as np
 from bundle._core import dtypes
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import UnsupportedTypeError
-from bundle._core.region import Box, Shape, resolve, whole
-from bundle._frameworks.base import Adapter, ReadBox, Shard
+from bundle._core.region import Box, Shape, resolve
+from bundle._frameworks.base import Adapter, Live, Shard
 
 
 def _is_key(tensor: Any) -> bool:
@@ -28,6 +30,58 @@ def _box(index: Any, shape: Shape) -> Box:
     return resolve(index, shape, "")[0]
 
 
+def _weakened(tensor: Any) -> Any:
+    from jax._src.lax.lax import _convert_element_type  # No public call makes a weak type of an array.
+
+    return _convert_element_type(tensor, tensor.dtype, weak_type=True)
+
+
+def _is_own_node(value: Any) -> bool:
+    return type(value) not in (dict, list, tuple)
+
+
+def _is_code(value: Any) -> bool:
+    """An activation function, say. It is no state, and stays as the template has it."""
+    return callable(value) and bool(jax.tree_util.all_leaves([value]))
+
+
+class _Pytree(Live):
+    """One level of a registered class, by the names of its children."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        pairs, self._structure = jax.tree_util.tree_flatten_with_path(value, lambda node: node is not value)
+        self._children = {_name(path[0]): child for path, child in pairs}
+        if len(self._children) < len(pairs):
+            self._children = {at: child for at, (_, child) in enumerate(pairs)}
+
+    def take(self) -> Any:
+        return {name: _without_code(child) for name, child in self._children.items()}
+
+    def put(self, state: Any) -> Any:
+        children = {name: _with_code(old, state[name]) for name, old in self._children.items()}
+        variables = sys.modules.get("flax.nnx")
+        if variables and isinstance(self.value, variables.Variable):  # The model holds this very object.
+            self.value.update_from_state(self._structure.unflatten(children.values()))
+            return self.value
+        return self._structure.unflatten(children.values())
+
+
+def _without_code(child: Any) -> Any:
+    return jax.tree.map(lambda value: None if _is_code(value) else value, child, is_leaf=_is_own_node)
+
+
+def _with_code(old: Any, new: Any) -> Any:
+    if not any(map(_is_code, jax.tree.leaves(old, is_leaf=_is_own_node))):
+        return new
+    return jax.tree.map(lambda a, b: a if _is_code(a) else b, old, new, is_leaf=_is_own_node)
+
+
+def _name(step: Any) -> Any:
+    name = next((getattr(step, field) for field in ("name", "key", "idx") if hasattr(step, field)), step)
+    return name if type(name) in (str, int) else str(name)
+
+
 class _Jax(Adapter):
     def owns(self, value: object) -> bool:
         return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
@@ -35,28 +89,37 @@ class _Jax(Adapter):
     def kind(self, tensor: Any) -> str:
         if isinstance(tensor, jax.ShapeDtypeStruct):
             raise UnsupportedTypeError("a ShapeDtypeStruct has no values")
-        return f"jax:{jax.random.key_impl(tensor)}" if _is_key(tensor) else "jax"
+        if _is_key(tensor):
+            return f"jax:{jax.random.key_impl(tensor)}"
+        return "jax:weak" if tensor.weak_type else "jax"
 
     def describe(self, tensor: Any) -> tuple[DType, Shape]:
+        if getattr(tensor, "is_deleted", bool)():
+            raise UnsupportedTypeError("its buffer was deleted or donated")
         data = _data(tensor)
         return dtypes.from_numpy(data.dtype), tuple(data.shape)
 
     def to_numpy(self, tensor: Any) -> Array:
-        return np.asarray(_data(tensor))
+        data = _data(tensor)
+        # An array keeps any host copy that is made of it, so the copy is made of another over its buffers.
+        buffers = [shard.data for shard in data.addressable_shards]
+        return np.asarray(jax.make_array_from_single_device_arrays(data.shape, data.sharding, buffers))
 
     def from_numpy(self, array: Array, detail: str) -> Any:
         # Unless 64-bit types are enabled, JAX would silently narrow them.
         if array.dtype == object or jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
             return array
         tensor = jax.device_put(array)
+        if detail == "weak":
+            return _weakened(tensor)
         return jax.random.wrap_key_data(tensor, impl=detail) if detail else tensor
 
-    def fill(self, template: Any, read: ReadBox) -> Any:
-        data = _data(template)
-        if data.sharding is None or not getattr(data, "committed", True):
-            tensor = self.from_numpy(read(whole(data.shape), None), "")
+    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
+        data, boxes = _data(template), self.local_boxes(template)
+        if boxes == (None,):
+            tensor = self.from_numpy(arrays[0], "")
         else:
-            parts = {box: read(box, None) for box in self.local_boxes(template)}
+            parts = dict(zip(boxes, arrays, strict=True))
             tensor = jax.make_array_from_callback(
                 data.shape, data.sharding, lambda index: parts[_box(index, data.shape)], dtype=data.dtype
             )
@@ -66,10 +129,18 @@ class _Jax(Adapter):
         jax.eval_shape(lambda key: impls.append(jax.random.key_impl(key)), template)
         return jax.random.wrap_key_data(tensor, impl=impls[0])
 
-    def local_boxes(self, tensor: Any) -> list[Box]:
-        data = _data(tensor)
-        if data.sharding is None:
-            return [whole(data.shape)]
+    def as_saved(self, tensor: Any, kind: str, template: Any) -> Any:
+        """A checkpoint that JAX did not write says nothing of weak types, so there the template does."""
+        is_weak = kind == "jax:weak" or (kind != "jax" and getattr(template, "weak_type", False))
+        return _weakened(tensor) if is_weak and isinstance(tensor, jax.Array) else tensor
+
+    def live(self, value: object) -> Live | None:
+        return None if jax.tree_util.all_leaves([value]) else _Pytree(value)
+
+    def local_boxes(self, template: Any) -> Sequence[Box | None]:
+        data = _data(template)
+        if data.sharding is None or not getattr(data, "committed", True):
+            return (None,)
         indices = data.sharding.addressable_devices_indices_map(data.shape).values()
         return sorted({_box(index, data.shape) for index in indices})
 

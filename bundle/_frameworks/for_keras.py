@@ -1,11 +1,40 @@
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from bundle._core.dtypes import Array, DType
-from bundle._core.region import Shape, whole
+from bundle._core.region import Shape
 from bundle._frameworks import adapter
-from bundle._frameworks.base import Adapter, ReadBox, Shard
+from bundle._frameworks.base import Adapter, Live, Shard
+
+
+def _build_optimizer(model: Any) -> None:
+    """Keras puts that off until the first step, and until then the optimizer has nothing to restore."""
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is not None and model.built and not optimizer.built:
+        optimizer.build(model.trainable_variables)
+
+
+class _Variables(Live):
+    """With no TensorFlow under it, an object is its variables, in Keras' own order."""
+
+    def take(self) -> Any:
+        _build_optimizer(self.value)
+        optimizer = getattr(self.value, "optimizer", None)
+        return {"variables": list(self.value.variables), **({"optimizer": optimizer} if optimizer else {})}
+
+    def put(self, state: Any) -> Any:
+        return self.value
+
+
+def _tracked(value: Any) -> Live:
+    from bundle._frameworks.trackables import Trackable
+
+    _build_optimizer(value)
+    # TensorFlow does not track the state of a layer's random generator, on which dropout depends.
+    seeds = [v for v in getattr(value, "variables", ()) if v.name == "seed_generator_state"]
+    return Trackable(value, seeds)
 
 
 class _Keras(Adapter):
@@ -30,9 +59,21 @@ class _Keras(Adapter):
     def from_numpy(self, array: Array, detail: str) -> Any:
         return self._backend.from_numpy(array, detail)
 
-    def fill(self, template: Any, read: ReadBox) -> Any:
-        template.assign(self.from_numpy(read(whole(self.describe(template)[1]), None), ""))
+    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
+        template.assign(self.from_numpy(arrays[0], ""))
         return template
+
+    def changes_in_place(self, template: Any) -> bool:
+        return True
+
+    def live(self, value: object) -> Live | None:
+        if not (
+            hasattr(keras, "Variable") and isinstance(value, keras.Layer | keras.Optimizer | keras.Metric)
+        ):
+            return None
+        if keras.backend.backend() == "tensorflow":
+            return _tracked(value)
+        return _Variables(value)
 
     def own_shards(self, tensor: Any) -> list[Shard] | None:
         return self._backend.own_shards(tensor.value)

@@ -1,3 +1,4 @@
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -5,8 +6,28 @@ import numpy as np
 from bundle._core import dtypes
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import UnsupportedTypeError
-from bundle._core.region import Shape, whole
-from bundle._frameworks.base import Adapter, ReadBox
+from bundle._core.region import Shape
+from bundle._frameworks.base import Adapter, Footprint, Live, Misfit
+
+
+class _Generator(Live):
+    def take(self) -> Any:
+        if isinstance(self.value, np.random.Generator):
+            return self.value.bit_generator.state
+        return self.value.get_state(legacy=False)
+
+    def template(self, saved: Callable[[], Any]) -> Any:
+        state, stored = self.take(), saved()
+        if not isinstance(stored, dict) or stored.get("bit_generator") != state["bit_generator"]:
+            raise Misfit(f"is a {state['bit_generator']} generator, but something else was saved")
+        return state
+
+    def put(self, state: Any) -> Any:
+        if isinstance(self.value, np.random.Generator):
+            self.value.bit_generator.state = state
+        else:
+            self.value.set_state(state)
+        return self.value
 
 
 class _NumPy(Adapter):
@@ -35,21 +56,51 @@ class _NumPy(Adapter):
             return np.array(text, str).reshape(array.shape)
         if detail == "python" and array.ndim == 0:
             return array.item()
+        if detail == "bytes":
+            return array.tobytes()
         return array[()] if detail == "scalar" else array
 
     def is_fillable(self, template: Any) -> bool:
         return isinstance(template, np.generic) or bool(template.flags.writeable)
 
-    def fill(self, template: Any, read: ReadBox) -> Any:
-        box = whole(template.shape)
-        # A fixed-width string array could cut the stored strings short, so it is replaced.
-        if isinstance(template, np.generic) or template.dtype.kind in "SUT":
-            return self.from_numpy(read(box, None), self.kind(template).partition(":")[2])
-        if template.dtype.isnative:
-            read(box, self.to_numpy(template))
-        else:
-            template[...] = read(box, None)
+    def changes_in_place(self, template: Any) -> bool:
+        """A fixed-width string array could cut the stored strings short, so it is replaced."""
+        return isinstance(template, np.ndarray) and template.dtype.kind not in "SUT"
+
+    def destinations(self, template: Any) -> Sequence[Array | None]:
+        if type(template) is np.ndarray and id(template.dtype) in dtypes.BUILT_IN:
+            return (template,)
+        return (
+            self.to_numpy(template) if self.changes_in_place(template) and template.dtype.isnative else None,
+        )
+
+    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
+        if arrays[0] is template:
+            return template
+        if not self.changes_in_place(template):
+            return self.from_numpy(arrays[0], self.kind(template).partition(":")[2])
+        if not template.dtype.isnative:
+            template[...] = arrays[0]
         return template
+
+    def blank_like(self, tensor: Any) -> Any:
+        return np.empty_like(tensor) if isinstance(tensor, np.ndarray) else tensor
+
+    def footprint(self, tensor: Any) -> Footprint | None:
+        if not isinstance(tensor, np.ndarray) or not tensor.dtype.isnative:
+            return None
+        strides, owner = None if tensor.flags.c_contiguous else tensor.strides, tensor
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        if owner.base is not None:
+            return Footprint("cpu", tensor.ctypes.data, strides)
+        return Footprint(id(owner), 0 if owner is tensor else tensor.ctypes.data - owner.ctypes.data, strides)
+
+    def live(self, value: object) -> Live | None:
+        is_generator = type(value).__module__.startswith("numpy.random") and isinstance(
+            value, np.random.Generator | np.random.RandomState
+        )
+        return _Generator(value) if is_generator else None
 
 
 ADAPTER = _NumPy()

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -6,8 +7,9 @@ import tensorflow as tf
 from bundle._core import dtypes
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import UnsupportedTypeError
-from bundle._core.region import Shape, whole
-from bundle._frameworks.base import Adapter, ReadBox
+from bundle._core.region import Shape
+from bundle._frameworks.base import Adapter, Live
+from bundle._frameworks.trackables import Trackable
 
 
 class _TensorFlow(Adapter):
@@ -39,8 +41,17 @@ class _TensorFlow(Adapter):
             return tf.bitcast(array, tf.as_dtype(dtype.name))
         return tf.convert_to_tensor(array, tf.as_dtype(dtype.name))
 
-    def fill(self, template: Any, read: ReadBox) -> Any:
-        tensor = self.from_numpy(read(whole(self.describe(template)[1]), None), "")
+    def changes_in_place(self, template: Any) -> bool:
+        return isinstance(template, tf.Variable)
+
+    def blank_like(self, tensor: Any) -> Any:
+        return tf.convert_to_tensor(tensor)
+
+    def live(self, value: object) -> Live | None:
+        return Trackable(value) if isinstance(value, tf.__internal__.tracking.Trackable) else None
+
+    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
+        tensor = self.from_numpy(arrays[0], "")
         if not isinstance(template, tf.Variable):
             return tensor
         template.assign(tensor)

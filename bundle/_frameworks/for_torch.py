@@ -1,13 +1,19 @@
+import math
+import mmap
 import sys
+import weakref
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from bundle._core import dtypes
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import UnsupportedTypeError
-from bundle._core.region import Box, Shape, volume, whole
-from bundle._frameworks.base import Adapter, ReadBox, Shard
+from bundle._core.region import Box, Shape, shape_of, volume
+from bundle._frameworks.base import SAMPLE_SIZE, Adapter, Footprint, Live, Named, Shard
+from bundle._frameworks.torch_objects import live_object
 
 # torch's quantized and sub-byte integer types share these names, but not their meaning.
 _FALSE_FRIENDS = {"qint8", "quint8", "qint32", "int2", "uint2", "int4", "uint4"}
@@ -17,20 +23,107 @@ _TO_TORCH = {
     if hasattr(torch, name) and name not in _FALSE_FRIENDS
 }
 _FROM_TORCH = {dtype: dtypes.BY_NAME[name] for name, dtype in _TO_TORCH.items()}
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_COPIED_BY_TORCH = 64 << 10  # Up to this size, a call costs more than the copy.
+_MIN_REGISTERED = 1 << 20
 
 
 def torch_dtype(name: str) -> Any:
     return _TO_TORCH.get(name)
 
 
-def _bits(dtype: DType) -> str | None:
-    """The integer type in which a dtype that NumPy lacks crosses over."""
-    return f"int{8 * dtype.itemsize}" if dtype.from_ml_dtypes or dtype.carrier else None
-
-
 def _is_distributed(tensor: Any) -> bool:
+    if type(tensor) in _ORDINARY:
+        return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _is_bare(tensor: Any) -> bool:
+    """Whether its memory holds its values as they are."""
+    is_wrapper = type(tensor) not in _ORDINARY and torch._C._dispatch_keys(tensor).has(
+        torch._C.DispatchKey.Python
+    )
+    return not (is_wrapper or tensor.is_conj() or tensor.is_neg())
+
+
+def _local_shards(tensor: Any) -> list[Shard]:
+    if tensor.device_mesh.get_coordinate() is None:
+        return []
+    from torch.distributed.checkpoint.metadata import MetadataIndex
+
+    shards = []
+    with torch.no_grad():
+        for number, chunk in enumerate(tensor.__create_chunk_list__()):
+            box = tuple((start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+            if volume(box):
+                shards.append(
+                    Shard(box, tensor.__get_tensor_shard__(MetadataIndex("", chunk.offsets, number)))
+                )
+    return shards
+
+
+def _check_placements(tensor: Any) -> None:
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise UnsupportedTypeError("a DTensor with a Partial placement must be reduced first")
+    for at, placement in enumerate(tensor.placements):
+        # A strided shard is one box only where later axes of the mesh make the cuts that it skips.
+        later = zip(tensor.placements[at + 1 :], tensor.device_mesh.shape[at + 1 :], strict=True)
+        cuts = math.prod(
+            n for other, n in later if getattr(other, "dim", -1) == getattr(placement, "dim", -2)
+        )
+        if getattr(placement, "split_factor", cuts) != cuts and tensor.device_mesh.shape[at] > 1:
+            raise UnsupportedTypeError(
+                "the DTensor's local shard is not one box; redistribute it to Shard first"
+            )
+    for box, local in _local_shards(tensor):
+        if tuple(local.shape) != shape_of(box):
+            raise UnsupportedTypeError(
+                f"the DTensor's local shard {tuple(local.shape)} is not its {shape_of(box)}"
+            )
+        _check_storage(local)
+
+
+def _check_storage(tensor: Any) -> None:
+    if tensor.is_contiguous():
+        reach = tensor.nbytes
+    else:
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        reach = tensor.element_size() * (1 + sum((size - 1) * step for size, step in steps))
+    if reach and tensor.untyped_storage().nbytes() < reach + tensor.storage_offset() * tensor.element_size():
+        raise UnsupportedTypeError("its storage has been freed, as sharding and offloading do between uses")
+
+
+class _Memory:
+    """Lends a tensor's memory to NumPy. `Tensor.numpy` would forbid resizing its storage for good."""
+
+    __slots__ = ("__array_interface__", "_storage")
+
+    def __init__(self, tensor: Any, itemsize: int) -> None:
+        self._storage = tensor.untyped_storage()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": None
+            if tensor.is_contiguous()
+            else tuple([step * itemsize for step in tensor.stride()]),
+            "typestr": f"|V{itemsize}",
+        }
+
+
+def _pinned(shape: Shape, dtype: Any) -> Any:
+    """torch's own pinned memory comes in powers of two, which would nearly double a snapshot."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _MIN_REGISTERED:
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+    memory, runtime = (
+        np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8),
+        torch.cuda.cudart(),
+    )
+    torch.cuda.check_error(runtime.cudaHostRegister(memory.ctypes.data, size, 1))
+    weakref.finalize(memory, runtime.cudaHostUnregister, memory.ctypes.data).atexit = False
+    return torch.from_numpy(memory).view(dtype).view(shape)
 
 
 class _Torch(Adapter):
@@ -41,65 +134,130 @@ class _Torch(Adapter):
         return "torch"
 
     def describe(self, tensor: Any) -> tuple[DType, Shape]:
-        if type(tensor).__name__ == "ShardedTensor":
-            raise UnsupportedTypeError("a ShardedTensor can be saved only through bundle.dcp")
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        if type(tensor) not in _ORDINARY:
+            if type(tensor).__name__ == "ShardedTensor":
+                raise UnsupportedTypeError("a ShardedTensor can be saved only through bundle.dcp")
+            if torch.nn.parameter.is_lazy(tensor):
+                raise UnsupportedTypeError("a lazy module's parameter has no shape until the first call")
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
             raise UnsupportedTypeError("a sparse, nested or meta tensor has no dense values")
-        if tensor.dtype not in _FROM_TORCH:
+        if (dtype := _FROM_TORCH.get(tensor.dtype)) is None:
             raise UnsupportedTypeError(f"dtype {tensor.dtype} is not supported")
-        if _is_distributed(tensor) and any(placement.is_partial() for placement in tensor.placements):
-            raise UnsupportedTypeError("a DTensor with a Partial placement must be reduced first")
-        return _FROM_TORCH[tensor.dtype], tuple(tensor.shape)
+        (_check_placements if _is_distributed(tensor) else _check_storage)(tensor)
+        return dtype, tuple(tensor.shape)
 
     def to_numpy(self, tensor: Any) -> Array:
         dtype = _FROM_TORCH[tensor.dtype]
-        tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
-        bits = _bits(dtype)
-        array: Array = tensor.view(_TO_TORCH[bits]).numpy().view(dtype.numpy) if bits else tensor.numpy()
-        return array
+        if not (tensor.is_cpu and _is_bare(tensor)):
+            tensor = tensor.detach().resolve_conj().resolve_neg().to("cpu", copy=True)
+            if not _is_bare(tensor):
+                raise UnsupportedTypeError(f"a {type(tensor).__name__} does not give its values")
+        if not tensor.numel():
+            return np.empty(tensor.shape, dtype.numpy)
+        return np.asarray(_Memory(tensor, dtype.itemsize)).view(dtype.numpy)
 
     def from_numpy(self, array: Array, detail: str) -> Any:
         dtype = dtypes.from_numpy(array.dtype)
         if dtype.name not in _TO_TORCH:
             return array
-        bits = _bits(dtype)
+        if dtype.from_ml_dtypes or dtype.carrier:  # A dtype that NumPy lacks crosses over as integers.
+            return torch.from_numpy(array.view(f"int{8 * dtype.itemsize}")).view(_TO_TORCH[dtype.name])
+        return torch.from_numpy(array)
+
+    def _parts(self, template: Any) -> list[Any]:
         return (
-            torch.from_numpy(array.view(bits)).view(_TO_TORCH[dtype.name])
-            if bits
-            else torch.from_numpy(array)
+            [shard.tensor for shard in _local_shards(template)] if _is_distributed(template) else [template]
         )
 
-    def is_fillable(self, template: Any) -> bool:
-        expanded = any(
-            size > 1 and not step for size, step in zip(template.shape, template.stride(), strict=True)
-        )
-        return not (expanded and template.numel())
+    def local_boxes(self, template: Any) -> Sequence[Box | None]:
+        return [shard.box for shard in _local_shards(template)] if _is_distributed(template) else (None,)
 
-    def fill(self, template: Any, read: ReadBox) -> Any:
-        for box in self.local_boxes(template):
-            local = (template.to_local() if _is_distributed(template) else template).detach()
-            if local.device.type == "cpu" and not (local.is_conj() or local.is_neg()):
-                read(box, self.to_numpy(local))
-            else:
-                local.copy_(self.from_numpy(read(box, None), ""))
+    def destinations(self, template: Any) -> Sequence[Array | None]:
+        arrays: list[Array | None] = []
+        for part in self._parts(template):
+            if part.is_cuda:  # torch keeps this memory for the next tensor of that size.
+                part = torch.empty(part.shape, dtype=part.dtype, pin_memory=True)
+            arrays.append(self.to_numpy(part) if part.is_cpu and _is_bare(part) else None)
+        return arrays
+
+    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
+        for part, array in zip(self._parts(template), arrays, strict=True):
+            if not (part.is_cpu and _is_bare(part)):
+                part.detach().copy_(self.from_numpy(array, ""))
+        if not template.is_inference():  # So that a backward pass which needs the old values fails.
+            torch.autograd.graph.increment_version(template)
         return template
 
-    def local_boxes(self, tensor: Any) -> list[Box]:
-        if not _is_distributed(tensor):
-            return [whole(tuple(tensor.shape))]
-        if tensor.device_mesh.get_coordinate() is None:
-            return []
-        (chunk,) = tensor.__create_chunk_list__()
-        box = tuple((start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
-        return [box] if volume(box) else []
+    def is_fillable(self, template: Any) -> bool:
+        if template.is_contiguous() or not template.numel():
+            return True
+        return all(size == 1 or step for size, step in zip(template.shape, template.stride(), strict=True))
+
+    def changes_in_place(self, template: Any) -> bool:
+        return True
+
+    def blank_like(self, tensor: Any) -> Any:
+        return torch.empty_like(tensor.detach())
+
+    def footprint(self, tensor: Any) -> Footprint | None:
+        if not _is_bare(tensor):
+            return None
+        strides = (
+            None if tensor.is_contiguous() else tuple([s * tensor.element_size() for s in tensor.stride()])
+        )
+        return Footprint("cpu" if tensor.is_cpu else tensor.device, tensor.data_ptr(), strides)
 
     def own_shards(self, tensor: Any) -> list[Shard] | None:
         if not _is_distributed(tensor):
             return None
         places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
-        if any(placement.is_replicate() and position for placement, position in places):
-            return []
-        return [Shard(box, tensor.to_local()) for box in self.local_boxes(tensor)]
+        is_copy = any(placement.is_replicate() and position for placement, position in places)
+        return [] if is_copy else _local_shards(tensor)
+
+    def sample(self, tensor: Any) -> Array:
+        return self.to_numpy(tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLE_SIZE | 1])
+
+    def snapshot_buffer(self, tensor: Any) -> tuple[Any, Array] | None:
+        if tensor.is_cuda:
+            buffer = _pinned(tuple(tensor.shape), tensor.dtype)
+        elif tensor.is_cpu and tensor.nbytes <= _COPIED_BY_TORCH and _is_bare(tensor):
+            with torch.inference_mode(False):
+                buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        else:
+            return None
+        return buffer, self.to_numpy(buffer)
+
+    def copy_to_buffers(self, buffers: Sequence[Any], tensors: Sequence[Any]) -> None:
+        with torch.no_grad():
+            torch._foreach_copy_(list(buffers), list(tensors), non_blocking=True)
+        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+
+    def live(self, value: object) -> Live | None:
+        return live_object(value)
+
+    def global_generators(self, saved: Collection[str] | None) -> dict[str, Any]:
+        generators = {"torch": torch.default_generator}
+        if torch.cuda.is_initialized() if saved is None else "cuda" in saved and torch.cuda.is_available():
+            device = torch.cuda.current_device()  # First, since it is what makes the generators.
+            generators["cuda"] = torch.cuda.default_generators[device]
+        return generators
+
+    def named(self, value: object) -> Named | None:
+        if isinstance(value, torch.Size):
+            return Named("torch.Size", tuple(value))
+        if isinstance(value, torch.dtype | torch.device):
+            return Named(f"torch.{type(value).__name__}", str(value).removeprefix("torch."))
+        return None
+
+    def revive(self, named: Named) -> Any:
+        try:
+            if named.kind == "torch.dtype":  # Not by getattr, which may import a module of that name.
+                found = vars(torch).get(named.value)
+                return found if isinstance(found, torch.dtype) else named.value
+            return {"torch.Size": torch.Size, "torch.device": torch.device}[named.kind](named.value)
+        except (KeyError, TypeError, ValueError, RuntimeError):
+            return named.value
 
 
 ADAPTER = _Torch()

@@ -42,7 +42,8 @@ class Entry(Message):
     size: int
     crc32c: int
     slices: containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, *, dtype: int | None = ..., shape: bytes | None = ..., shard_id: int | None = ..., offset: int | None = ..., size: int | None = ..., crc32c: int | None = ..., slices: Iterable[bytes] | None = ...) -> None: ...
+    block_checksums: bytes
+    def __init__(self, *, dtype: int | None = ..., shape: bytes | None = ..., shard_id: int | None = ..., offset: int | None = ..., size: int | None = ..., crc32c: int | None = ..., slices: Iterable[bytes] | None = ..., block_checksums: bytes | None = ...) -> None: ...
 
 class V1Tensor(Message):
     name: bytes

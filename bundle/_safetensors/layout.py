@@ -1,21 +1,18 @@
-"""Parsing of headers and index files, and the names of shards."""
+"""Parsing of headers, and the names of shards."""
 
-import json
 import math
-import re
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from bundle._core import dtypes, region
-from bundle._core.errors import BundleError
-from bundle._core.source import TensorInfo
+from bundle._core.tensors import TensorInfo
 from bundle._storage import Location, ReadFile
-from bundle._storage.commit import FileSet
+from bundle._storage.staging import FileSet
+from bundle._transfer.weight_maps import INDEX_SUFFIX, SHARD, read_json, read_weight_map
 
 SUFFIX = ".safetensors"
-INDEX_SUFFIX = ".index.json"
 METADATA_KEY = "__metadata__"
 RECORD_FIELD = "tensorbundle"
-MAX_JSON_SIZE = 100_000_000  # The safetensors library's own limit.
 
 # fmt: off
 CODES = {
@@ -35,28 +32,9 @@ class Header(NamedTuple):
     metadata: dict[str, str]
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        raise ValueError("a key is repeated")
-    return found
-
-
-def _read_json(file: ReadFile, offset: int, size: int) -> dict[str, Any]:
-    if size > MAX_JSON_SIZE:
-        raise file.damaged(f"{size} bytes of JSON is past the limit of {MAX_JSON_SIZE}")
-    try:
-        document = json.loads(file.read(offset, size), object_pairs_hook=_unique)
-    except (ValueError, RecursionError) as error:
-        raise file.damaged(f"malformed JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise file.damaged("its JSON is not an object")
-    return document
-
-
 def read_header(file: ReadFile) -> Header:
     size = int.from_bytes(file.read(0, 8), "little")
-    document = _read_json(file, 8, size)
+    document = read_json(file, 8, size)
     header, spans = Header({}, {}, document.pop(METADATA_KEY, None) or {}), []
     if not isinstance(header.metadata, dict) or not all(isinstance(v, str) for v in header.metadata.values()):
         raise file.damaged("its metadata is not a map of strings")
@@ -89,32 +67,17 @@ def read_header(file: ReadFile) -> Header:
     return header
 
 
-def read_weight_map(file: ReadFile) -> dict[str, str]:
-    weights = _read_json(file, 0, file.size).get("weight_map")
-    if not isinstance(weights, dict):
-        raise file.damaged("not a checkpoint: its JSON has no weight_map")
-    for name in weights.values():
-        if not isinstance(name, str) or name in ("", ".", "..") or re.search(r"[/\\\0\ud800-\udfff]", name):
-            raise file.damaged(f"the shard {name!r} is not the name of a file beside the index")
-    return weights
-
-
 class ShardFiles(FileSet):
     def __init__(self, single: Location) -> None:
-        self.index, self._stem = single + INDEX_SUFFIX, single.name.removesuffix(SUFFIX)
+        self.index, self._name = single + INDEX_SUFFIX, single.name.removesuffix(SUFFIX)
 
-    def present(self) -> set[str]:
-        pattern = re.compile(re.escape(self._stem) + r"-\d{5,}-of-\d{5,}(\.spare\d+)?" + re.escape(SUFFIX))
-        return set(filter(pattern.fullmatch, self.index.folder.names()))
+    def among(self, names: Iterable[str]) -> set[str]:
+        matches = filter(None, map(SHARD.fullmatch, names))
+        return {match[0] for match in matches if (match["stem"], match["suffix"]) == (self._name, SUFFIX)}
 
     def live(self) -> set[str]:
-        try:
-            return set(read_weight_map(self.index.open()).values())
-        except FileNotFoundError:
-            return set()
-        except BundleError:
-            return self.present()
+        return set(read_weight_map(self.index.open()).values())
 
     def data_names(self, count: int, attempt: int) -> list[str]:
         spare = f".spare{attempt}" if attempt else ""
-        return [f"{self._stem}-{number:05d}-of-{count:05d}{spare}{SUFFIX}" for number in range(1, count + 1)]
+        return [f"{self._name}-{number:05d}-of-{count:05d}{spare}{SUFFIX}" for number in range(1, count + 1)]

@@ -1,30 +1,54 @@
 """Writes a source as one safetensors file, or as shards with an index file."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from bundle._core import dtypes
+from bundle._core.derived import Derived
 from bundle._core.errors import UnsupportedError
 from bundle._core.parallel import thread_count
 from bundle._core.reporting import notify, some
-from bundle._core.source import Source
-from bundle._safetensors.layout import CODES, MAX_JSON_SIZE, METADATA_KEY, RECORD_FIELD, ShardFiles
+from bundle._core.tensors import Tensors
+from bundle._safetensors.layout import CODES, METADATA_KEY, RECORD_FIELD, ShardFiles
 from bundle._state import record
 from bundle._storage import Location, WriteFile
-from bundle._storage.commit import Data, commit
-from bundle._storage.staging import Staging, fresh_name, locked, replacing, sweep
-from bundle._transfer.appender import Appender, in_batches
+from bundle._storage.base import finishing
+from bundle._storage.staging import Data, Staging
+from bundle._storage.writing import replacing, stage
+from bundle._transfer.appender import Appender, one_by_one
+from bundle._transfer.formats import SaveOptions, SavePlan, Writer
+from bundle._transfer.weight_maps import INDEX_SUFFIX, MAX_JSON_SIZE
+
+_CONTENT_HASH = re.compile(r"modelspec\.hash_\w+|sshs_\w*hash|(content_|model_)?(hash|checksum|sha256|md5)")
 
 
-def plan_shards(source: Source, limit: int | None) -> list[list[str]]:
+def _single(target: Location) -> Location:
+    return Location(target.storage, target.path.removesuffix(INDEX_SUFFIX))
+
+
+def _plan(tensors: Tensors, target: Location, options: SaveOptions) -> SavePlan:
+    shards, single = _plan_shards(tensors, options.max_shard_size), _single(target)
+    # transformers refuses a file whose metadata lacks "format".
+    metadata = {"format": "pt", **tensors.context.metadata}
+    if isinstance(tensors, Derived) and (hashes := list(filter(_CONTENT_HASH.fullmatch, metadata))):
+        notify(f"the metadata {some(hashes)} is dropped, as it is a hash of the input")
+        metadata = {name: text for name, text in metadata.items() if name not in hashes}
+    write = partial(_write, tensors, single, options.durable, shards, single != target, metadata)
+    return SavePlan(tensors, len(shards), write)
+
+
+def _plan_shards(tensors: Tensors, limit: int | None) -> list[list[str]]:
     shards: list[list[str]] = [[]]
     used, too_large = 0, []
-    for key in source._tensor_keys():
+    keys = tensors.keys()
+    for key, info in zip(keys, tensors.infos(keys), strict=True):
         if key == METADATA_KEY or key.encode(errors="replace").decode() != key:
             raise ValueError(f"safetensors cannot hold the key {key!r}; rename it")
-        size = source.info(key).nbytes
+        size = info.nbytes
         if limit and size > limit:
             too_large.append(key)
         if limit and shards[-1] and used + size > limit:
@@ -37,57 +61,63 @@ def plan_shards(source: Source, limit: int | None) -> list[list[str]]:
     return shards
 
 
-def write_safetensors(
-    source: Source, target: Location, durable: bool, shards: list[list[str]], indexed: bool
+def _write(
+    tensors: Tensors,
+    target: Location,
+    durable: bool,
+    shards: list[list[str]],
+    indexed: bool,
+    metadata: dict[str, str],
 ) -> None:
     """One shard is written as a single file, unless `indexed`."""
-    # transformers refuses a file whose metadata lacks "format".
-    metadata = {"format": "pt", **source._context.metadata}
     state = {}
-    if tree := source._context.tree:
+    if tree := tensors.context.tree:
         state[RECORD_FIELD] = record.encode(record.Record(tree.root)).decode(errors="surrogatepass")
-    files = ShardFiles(target)
     # Readers prefer the single file, so its appearing or going is the commit between the two forms.
     if len(shards) == 1 and not indexed:
         with replacing(target, durable) as file:
-            _write_file(file, source, shards[0], metadata | state)
-        with suppress(OSError), locked(target):
-            _drop_hidden_shards(target, files, durable)
+            _write_file(file, tensors, shards[0], metadata | state)
+        with suppress(OSError):
+            if (target + INDEX_SUFFIX).exists():
+                with stage(target, durable, ShardFiles) as staging:
+                    staging.exclusively(partial(_drop_hidden_shards, staging))
         return
-    sweep(target.folder, only=target.name)
-    with Staging(target, durable) as staging:
-        data = [Data(fresh_name(staging.lease), disposable=True) for _ in shards]
+    with stage(target, durable, ShardFiles) as staging:
+        lease = staging.share()
+        data = [Data(lease.fresh_name(), disposable=True) for _ in shards]
         for number, keys in enumerate(shards):
-            with data[number].location.creating(durable) as file:
-                _write_file(file, source, keys, metadata if number else metadata | state)
-        total = sum(source.info(key).nbytes for keys in shards for key in keys)
+            with finishing(lease.create(data[number].location)) as file:
+                _write_file(file, tensors, keys, metadata if number else metadata | state)
+        total = sum(info.nbytes for info in tensors.infos(tensors.keys()))
 
         def make_index(names: list[str]) -> bytes:
             weights = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
             index = {"metadata": {"total_size": total}, "weight_map": weights}
             return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()
 
-        with locked(target):
+        def commit() -> None:
             try:
-                commit(staging, files, data, make_index)
+                staging.commit(data, make_index, lambda: None)
                 target.remove()
                 staging.sync()
             finally:
                 with suppress(OSError):
-                    _drop_hidden_shards(target, files, durable)
+                    _drop_hidden_shards(staging)
+
+        staging.exclusively(commit)
 
 
-def _drop_hidden_shards(single: Location, files: ShardFiles, durable: bool) -> None:
-    if single.exists() and files.index.exists():
-        for name in files.present():
-            (single.folder / name).remove()
-        if durable:
-            single.storage.sync_folder(single.folder.path)
+def _drop_hidden_shards(staging: Staging) -> None:
+    folder, files = staging.target.folder, staging.files
+    if staging.target.exists() and files.index.exists():
+        for name in files.among(folder.names()):
+            (folder / name).remove()
+        staging.sync()
         files.index.remove()  # Last, as it is the only sign that those shards were this checkpoint's.
 
 
-def _write_file(file: WriteFile, source: Source, keys: Sequence[str], metadata: dict[str, str]) -> None:
-    infos = {key: source.info(key) for key in keys}
+def _write_file(file: WriteFile, tensors: Tensors, keys: Sequence[str], metadata: dict[str, str]) -> None:
+    infos = dict(zip(keys, tensors.infos(keys), strict=True))
     # Widest first, so that every tensor is aligned although the format allows no padding.
     keys = sorted(keys, key=lambda key: -dtypes.BY_NAME[infos[key].dtype_name].itemsize)
     header: dict[str, Any] = {METADATA_KEY: metadata}
@@ -106,6 +136,15 @@ def _write_file(file: WriteFile, source: Source, keys: Sequence[str], metadata: 
         )
     appender = Appender(file, None, thread_count())
     appender.write(len(text).to_bytes(8, "little") + text)
-    for key, array in in_batches(source, keys):
-        appender.write_tensor(source, key, array, lambda _: None)
+    for info, values, held in one_by_one(tensors, keys):
+        appender.write_tensor(info.nbytes, values, lambda *_: None, held=held)
     appender.flush()
+
+
+WRITER = Writer(
+    CODES,
+    _plan,
+    lambda target: [_single(target), _single(target) + INDEX_SUFFIX],
+    lambda value: f"a value of type {type(value).__name__}",
+    keeps_metadata=True,
+)

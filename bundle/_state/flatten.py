@@ -1,83 +1,136 @@
 """From a caller's state to a tree and its tensors."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import copy
+import math
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
+from bundle._core.batching import collector_paused
+from bundle._core.dtypes import DType
 from bundle._core.errors import UnsupportedTypeError
-from bundle._frameworks import adapter_for
+from bundle._core.region import Shape
+from bundle._core.tensors import TensorInfo
+from bundle._frameworks import Adapter, adapter, adapter_for, in_use
+from bundle._frameworks.base import Links, Live, Named
 from bundle._state import tree as trees
-from bundle._state.record import MAX_FIELDS, RECORD_KEY
-from bundle._state.tree import MAX_DEPTH, PLAIN, KeyMaker, Leaf, Path
+from bundle._state.kinds import MAX_FIELDS, Kind, kind_of
+from bundle._state.live import live_for
+from bundle._state.record import RECORD_KEY
+from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, PLAIN, KeyMaker, Leaf, Path, where
+
+_LARGE_BYTES = 1 << 20
 
 
-class Flattened(NamedTuple):
-    root: Any
-    tensors: dict[str, Any]
+@lru_cache(maxsize=4096)
+def info_of(dtype: DType, shape: Shape) -> TensorInfo:
+    """For byte strings, its nbytes is 0."""
+    return TensorInfo(dtype.name, shape, math.prod(shape) * dtype.itemsize)
 
 
-def is_flat(state: Any) -> bool:
-    """Whether `state` maps strings to NumPy arrays, and so needs no record."""
-    return (
-        isinstance(state, Mapping)
-        and all(issubclass(kind, str) for kind in set(map(type, state)))
-        and all(issubclass(kind, np.ndarray | np.generic) for kind in set(map(type, state.values())))
-    )
+def named_value(node: Any) -> Named | None:
+    if type(node).__module__ == "builtins":
+        return None
+    return next(filter(None, (found.named(node) for found in in_use())), None)
 
 
-def where(path: Path) -> str:
-    return "state" + "".join(f"[{key!r}]" for key in path)
+class Flattened:
+    def __init__(self, state: Any, numbers_as_tensors: bool = False) -> None:
+        self.tensors: dict[str, Any] = {}
+        self.infos: dict[str, TensorInfo] = {}
+        self.links: dict[Path, Links] = {}
+        self._numbers_as_tensors = numbers_as_tensors
+        self._make_key = KeyMaker(reserved=[RECORD_KEY])
+        self._ancestors: set[int] = set()
+        with collector_paused(len(state) if isinstance(state, dict) else 0):
+            self.root = self._visit(state, ())
 
-
-def flatten(state: Any, numbers_as_tensors: bool = False) -> Flattened:
-    tensors: dict[str, Any] = {}
-    make_key = KeyMaker(reserved=[RECORD_KEY])
-    ancestors: set[int] = set()
-
-    def leaf(path: Path, tensor: Any, kind: str) -> Leaf:
-        key = make_key(path)
-        tensors[key] = tensor
+    def _leaf(self, path: Path, tensor: Any, found: Adapter, kind: str | None = None) -> Leaf:
+        try:
+            info, kind = info_of(*found.describe(tensor)), kind or found.kind(tensor)
+        except UnsupportedTypeError as error:
+            raise UnsupportedTypeError(f"cannot save {where(path)}: {error}") from None
+        key = self._make_key(path)
+        self.tensors[key], self.infos[key] = tensor, info
         return Leaf(key, kind)
 
-    def visit(node: Any, path: Path) -> Any:
+    def _visit(self, node: Any, path: Path) -> Any:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"{where(path[:8])}... nests deeper than {MAX_DEPTH} levels")
-        if isinstance(node, np.str_ | np.bytes_):
-            return node.item()
         if type(node) in PLAIN:
-            if numbers_as_tensors and type(node) in (bool, int, float) and np.asarray(node).dtype != object:
-                return leaf(path, np.asarray(node), "numpy:python")
+            if (
+                self._numbers_as_tensors
+                and type(node) in (bool, int, float)
+                and np.asarray(node).dtype != object
+            ):
+                return self._leaf(path, np.asarray(node), adapter("numpy"), NUMBER)
+            if type(node) is bytes and len(node) >= _LARGE_BYTES:
+                return self._leaf(path, np.frombuffer(node, np.uint8), adapter("numpy"), BYTES)
             return node
-        if adapter := adapter_for(node):
-            try:
-                adapter.describe(node)
-                return leaf(path, node, adapter.kind(node))
-            except UnsupportedTypeError as error:
-                raise UnsupportedTypeError(f"cannot save {where(path)}: {error}") from None
-        items = trees.children(node)
-        if items is None:
+        if found := adapter_for(node):
+            return node.item() if type(node) in (np.str_, np.bytes_) else self._leaf(path, node, found)
+        if named := named_value(node):
+            return named
+        if id(node) in self._ancestors:
+            raise ValueError(f"cannot save {where(path)}: it contains itself")
+        self._ancestors.add(id(node))
+        if live := live_for(node):
+            value = self._live(live, path)
+        elif kind := kind_of(node):
+            value = self._container(node, kind, path) if kind.children else self._value(node, path)
+        else:
             raise UnsupportedTypeError(
                 f"cannot save {where(path)}: a {type(node).__module__}.{type(node).__qualname__} is not a "
-                "tensor, dict, list, tuple, None, bool, int, float, str or bytes; turn it into those"
+                "tensor, a plain value, a container of those, or an object with state_dict and "
+                "load_state_dict"
             )
-        if id(node) in ancestors:
-            raise ValueError(f"cannot save {where(path)}: it contains itself")
+        self._ancestors.remove(id(node))
+        return value
+
+    def _live(self, live: Live, path: Path) -> Any:
+        try:
+            state = live.take()
+        except UnsupportedTypeError as error:
+            raise UnsupportedTypeError(f"cannot save {where(path)}: {error}") from None
+        if links := live.links():
+            self.links[path] = links
+        return self._visit(state, path)
+
+    def _value(self, node: Any, path: Path) -> Any:
+        if not isinstance(node, set | frozenset):
+            return copy.copy(node)
+        members = [self._without_tensors(member, path, "a set's member") for member in node]
+        try:
+            return (set if isinstance(node, set) else frozenset)(members)
+        except TypeError:
+            raise UnsupportedTypeError(
+                f"cannot save {where(path)}: its members are not plain values"
+            ) from None
+
+    def _container(self, node: Any, kind: Kind, path: Path) -> Any:
+        items = trees.children(node) or []
         if trees.is_named_tuple(node) and len(items) > MAX_FIELDS:
             raise ValueError(f"cannot save {where(path)}: a named tuple may have at most {MAX_FIELDS} fields")
-        for key, _ in items:
-            if type(key) not in (str, int):
-                raise UnsupportedTypeError(
-                    f"cannot save {where(path)}: the key {key!r} is not a str or an int"
-                )
-        ancestors.add(id(node))
-        container = trees.rebuild(node, [(key, visit(child, (*path, key))) for key, child in items])
-        ancestors.remove(id(node))
-        if hasattr(container, "_metadata") and isinstance(container, Mapping):
-            metadata = flatten(getattr(container, "_metadata"))  # noqa: B009
-            if metadata.tensors:
-                raise UnsupportedTypeError(f"cannot save {where(path)}: its _metadata holds tensors")
-            setattr(container, "_metadata", metadata.root)  # noqa: B010
+        if not {type(key) for key, _ in items} <= {str, int}:
+            items = [(self._key(key, path), child) for key, child in items]
+        container = kind.rebuild(node, [(key, self._visit(child, (*path, key))) for key, child in items])
+        if kind.tag == "ordered_dict" and hasattr(container, "_metadata"):
+            container._metadata = self._without_tensors(container._metadata, path, "its _metadata")
         return container
 
-    return Flattened(visit(state, ()), tensors)
+    def _key(self, key: Any, path: Path) -> Any:
+        """One of a subclass must go on finding its value."""
+        plain = Flattened(key).root if isinstance(key, str | int) else None
+        if type(plain) not in (str, int) or plain != key:
+            raise UnsupportedTypeError(f"cannot save {where(path)}: the key {key!r} is not a str or an int")
+        return plain
+
+    def _without_tensors(self, node: Any, path: Path, subject: str) -> Any:
+        try:
+            inner = Flattened(node)
+        except UnsupportedTypeError:
+            raise UnsupportedTypeError(f"cannot save {where(path)}: {subject} is not a plain value") from None
+        if inner.tensors:
+            raise UnsupportedTypeError(f"cannot save {where(path)}: {subject} holds tensors")
+        return inner.root

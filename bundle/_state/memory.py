@@ -1,6 +1,7 @@
-"""A caller's own tensors as a source."""
+"""A caller's own tensors, behind the interface of every reader."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,10 @@ import numpy as np
 from bundle._core import dtypes, region
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import BundleError, UnsupportedTypeError
-from bundle._core.region import Box
-from bundle._core.source import Context, Source, TensorInfo, Tree, delivered
+from bundle._core.tensors import Audit, Context, Request, TensorInfo, Tensors, Traits, Tree, delivered
 from bundle._frameworks import Adapter, adapter, adapter_for
 from bundle._state import record
-from bundle._state.flatten import flatten, is_flat
+from bundle._state.flatten import Flattened, info_of
 from bundle._state.record import RECORD_KEY
 
 
@@ -22,9 +22,22 @@ def _adapt(tensor: Any) -> tuple[Adapter, Any]:
         array = np.asarray(tensor)
         # NumPy's own string types would drop trailing zero bytes.
         return adapter("numpy"), np.array(tensor, object) if array.dtype.kind in "SU" else array
-    if found.own_shards(tensor) is not None:
-        raise UnsupportedTypeError("it is spread over several processes; use CheckpointManager or bundle.dcp")
-    return found, tensor
+    if (shards := found.own_shards(tensor)) is None:
+        return found, tensor
+    if [shard.box for shard in shards] != [region.whole(found.describe(tensor)[1])]:
+        raise UnsupportedTypeError(
+            "it is spread over several processes, which must all save it, through CheckpointManager or "
+            "bundle.dcp"
+        )
+    return found, shards[0].tensor
+
+
+def local_part(key: str, tensor: Any) -> Any:
+    """The tensor itself; or, of one that could span processes but lies whole in this one, its only shard."""
+    try:
+        return _adapt(tensor)[1]
+    except UnsupportedTypeError as error:
+        raise UnsupportedTypeError(f"tensor {key!r}: {error}") from None
 
 
 def to_array(key: str, tensor: Any) -> tuple[DType, Array]:
@@ -42,59 +55,120 @@ def to_array(key: str, tensor: Any) -> tuple[DType, Array]:
     return dtype, array
 
 
-class MemorySource(Source):
+def describe(key: str, tensor: Any) -> TensorInfo:
+    if type(tensor) is np.ndarray and (dtype := dtypes.BUILT_IN.get(id(tensor.dtype))):
+        return info_of(dtype, tensor.shape)
+    try:
+        found, tensor = _adapt(tensor)
+        return _sized(key, tensor, info_of(*found.describe(tensor)))
+    except UnsupportedTypeError as error:
+        raise UnsupportedTypeError(f"tensor {key!r}: {error}") from None
+
+
+def _sized(key: str, tensor: Any, info: TensorInfo) -> TensorInfo:
+    if info.nbytes or dtypes.BY_NAME[info.dtype_name].itemsize:
+        return info
+    return replace(info, nbytes=sum(map(len, to_array(key, tensor)[1].reshape(-1).tolist())))
+
+
+class MemoryTensors(Tensors):
     """Converts a tensor only when it is read, so tensors leave an accelerator one at a time."""
 
-    _name = "the state"
-    _has_location = False
+    name = "the state"
+    traits = Traits(is_resident=True)
 
-    def __init__(self, tensors: Mapping[str, Any], tree: Tree | None = None) -> None:
-        self.tensors = tensors
-        self._context = Context(tree)
+    def __init__(
+        self,
+        tensors: Mapping[str, Any],
+        tree: Tree | None = None,
+        infos: Mapping[str, TensorInfo] | None = None,
+    ) -> None:
+        self.tensors, self._context = tensors, Context(tree)
+        self._infos = (
+            {key: describe(key, tensor) for key, tensor in tensors.items()} if infos is None else infos
+        )
 
     @classmethod
-    def of(cls, state: Any, numbers_as_tensors: bool = False) -> "MemorySource":
-        if is_flat(state):
-            return cls._with_stored_record(state) if RECORD_KEY in state else cls(state)
-        root, tensors = flatten(state, numbers_as_tensors)
-        return cls(tensors, Tree(root))
+    def flat(cls, state: Any) -> "MemoryTensors | None":
+        """If `state` maps strings to NumPy arrays, and so needs no record.
 
-    @classmethod
-    def _with_stored_record(cls, state: Mapping[str, Any]) -> "MemorySource":
-        """For a dict made from a reader's items, which may since have lost some of them."""
-        tensors = {key: tensor for key, tensor in state.items() if key != RECORD_KEY}
-        try:
+        A lazy mapping is not kept whole.
+        """
+        if not isinstance(state, Mapping):
+            return None
+        infos = {}
+        for key, tensor in state.items():
+            if not (isinstance(key, str) and isinstance(tensor, np.ndarray | np.generic)):
+                return None
+            infos[key] = describe(key, tensor)
+        if infos.pop(RECORD_KEY, None) is None:
+            return cls(state, None, infos)
+        try:  # A dict made from a reader's items, which may since have lost some of them.
             data = b"".join(dtypes.byte_strings(np.asarray(state[RECORD_KEY])))
-            return cls(tensors, record.reconcile(record.decode(data, cls._name).root, tensors, cls._name))
+            return cls(state, record.reconcile(record.decode(data, cls.name).root, infos, cls.name), infos)
         except BundleError as error:
             raise ValueError(f"{error}; leave out the key {RECORD_KEY!r}, or edit with bundle.ops") from None
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.tensors)
+    @classmethod
+    def nested(cls, state: Flattened, tensors: Mapping[str, Any] | None = None) -> "MemoryTensors":
+        """With `tensors`, those copies stand for the state's own."""
+        tensors = state.tensors if tensors is None else tensors
+        infos = {
+            key: info if info.nbytes else _sized(key, tensors[key], info) for key, info in state.infos.items()
+        }
+        return cls(tensors, Tree(state.root), infos)
 
-    def __len__(self) -> int:
-        return len(self.tensors)
+    @property
+    def context(self) -> Context:
+        return self._context
 
-    def _find(self, key: str) -> TensorInfo | None:
-        if key not in self.tensors:
-            return None
-        try:
-            found, tensor = _adapt(self.tensors[key])
-            dtype, shape = found.describe(tensor)
-        except UnsupportedTypeError as error:
-            raise UnsupportedTypeError(f"tensor {key!r}: {error}") from None
-        if dtype.family == "bytes":
-            return TensorInfo(dtype.name, shape, sum(map(len, to_array(key, tensor)[1].flat)))
-        return TensorInfo(dtype.name, shape, region.volume(region.whole(shape)) * dtype.itemsize)
+    @property
+    def omitted(self) -> Mapping[str, str]:
+        return {}
 
-    def _dtype_names(self, keys: Sequence[str]) -> Iterable[tuple[str, str]]:
-        for key in keys:
-            tensor = self.tensors[key]
-            dtype = dtypes.BUILT_IN.get(id(tensor.dtype)) if type(tensor) is np.ndarray else None
-            yield key, dtype.name if dtype else self.info(key).dtype_name
+    def keys(self) -> list[str]:
+        return list(self._infos)
 
-    def __getitem__(self, key: str) -> Array:
-        return to_array(key, self.tensors[key])[1]
+    def find(self, keys: Sequence[str]) -> list[TensorInfo | None]:
+        return list(map(self._infos.get, keys))
 
-    def _read(self, key: str, box: Box, out: Array | None) -> Array:
-        return delivered(self[key][region.index(box)], out)
+    def check(self, keys: Sequence[str]) -> None:
+        """Each was described when it was taken."""
+
+    def _array(self, key: str) -> Array:
+        (dtype, array), info = to_array(key, self.tensors[key]), self._infos[key]
+        if array.shape != info.shape or dtype.name != info.dtype_name:
+            raise ValueError(f"tensor {key!r} was {info.dtype_name} {info.shape}, and has changed since")
+        return array
+
+    def read(self, requests: Sequence[Request], as_opened: bool = False) -> list[Array]:
+        return [
+            self._array(key)
+            if box is None and out is None
+            else delivered(self._array(key)[... if box is None else region.index(box)], out)
+            for key, box, out in requests
+        ]
+
+    def stream(self, key: str, count: int) -> Iterator[Array]:
+        array = self._array(key)  # Now, as the caller's thread has the accelerator's stream.
+        return (array[region.index(box)] for box in region.chunks(region.whole(array.shape), count))
+
+    def verify(self, requests: Sequence[Request]) -> None:
+        """Memory has no checksums."""
+
+    def audit(self) -> Audit:
+        return Audit(self.keys())
+
+    def identities(self, keys: Sequence[str]) -> list[Hashable]:
+        if not isinstance(self.tensors, dict):  # What a lazy mapping makes may lie where an earlier one did.
+            return [None] * len(keys)
+        return [identity(self.tensors[key], self._infos[key]) for key in keys]
+
+    def close(self) -> None:
+        pass
+
+
+def identity(tensor: Any, info: TensorInfo) -> Hashable:
+    found = adapter_for(tensor)
+    footprint = found.footprint(tensor) if found else None
+    return None if footprint is None else (*footprint, info.dtype_name, info.shape)

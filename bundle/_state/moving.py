@@ -1,6 +1,7 @@
 """Reshapes a tree to follow its renamed keys, so that the state loads under the new names."""
 
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,16 +14,22 @@ from bundle._state.tree import MAX_DEPTH, Leaf, Path
 class _Branch:
     like: Any  # The old container that it takes after.
     children: dict[Any, Any] = field(default_factory=dict)
+    arrivals: list[tuple[Any, str, str]] = field(default_factory=list)  # From a state dict: old and new name.
 
 
-def moved(root: Any, renames: Mapping[str, str], rename_path: Callable[[str], str]) -> Any:
-    """`renames` gives each tensor's new key, and `rename_path` the new label of any other value."""
+def moved(
+    root: Any, renames: Mapping[str, str], rename_path: Callable[[str], str]
+) -> tuple[Any, dict[Path, Path]]:
+    """The new tree, and where each terminal has gone.
+
+    `renames` gives each tensor's new key, and `rename_path` the new label of any other value.
+    """
     if not trees.children(root):
-        return Leaf(renames[root.key], root.kind) if isinstance(root, Leaf) else root
-    terminals = list(trees.terminals(root))
-    is_flat = all(len(path) == 1 for path, _ in terminals)
-    top = _Branch(None)
-    for path, value in terminals:
+        return Leaf(renames[root.key], root.kind) if isinstance(root, Leaf) else root, {(): ()}
+    terminals = list(_terminals(root, (), ()))
+    is_flat = all(len(path) == 1 for path, _, _ in terminals)
+    top, moves = _Branch(None), {}
+    for path, containers, value in terminals:
         old = value.key if isinstance(value, Leaf) else trees.label(path)
         new = renames[old] if isinstance(value, Leaf) else rename_path(old)
         separator = next((s for s in "/." if s.join(map(str, path)) == old), None)
@@ -30,33 +37,55 @@ def moved(root: Any, renames: Mapping[str, str], rename_path: Callable[[str], st
             new_path, head, tail = path, len(path), 0
         else:
             new_path, head, tail = ((new,), 0, 0) if is_flat else _follow(path, new, separator)
-        containers = _containers(root, path)
-        branch: Any = top
-        for depth, key in enumerate(new_path):
-            from_end = len(new_path) - depth
-            if branch.like is None:
-                is_known = depth <= head and depth < len(path)
-                branch.like = (
-                    containers[-from_end] if from_end <= tail else containers[depth] if is_known else {}
-                )
-            branch = branch.children.setdefault(key, _Branch(None)) if from_end > 1 else branch
-            if (
-                not isinstance(branch, _Branch)
-                or (from_end == 1 and key in branch.children)
-                or depth >= MAX_DEPTH
-            ):
-                raise ValueError(
-                    f"after the renaming, {new!r} would collide with another value in the nested state"
-                )
+        # The containers on the way take after the old ones: at the path's end, or else at its start.
+        likes: list[Any] = [
+            containers[at] if at <= head and at < len(path) else {} for at in range(len(new_path))
+        ]
+        likes[len(likes) - tail :] = containers[len(containers) - tail :]
+        branch = _branch_for(top, new_path, likes, new)
         branch.children[new_path[-1]] = Leaf(new, value.kind) if isinstance(value, Leaf) else value
-    return _build(top)
+        if getattr(containers[-1], "_metadata", None):
+            branch.arrivals.append((containers[-1], str(path[-1]), str(new_path[-1])))
+        moves[path] = new_path
+    return _build(top), moves
 
 
-def _containers(root: Any, path: Path) -> list[Any]:
-    found = [root]
-    for key in path[:-1]:
-        found.append(getattr(found[-1], key) if trees.is_named_tuple(found[-1]) else found[-1][key])
+def _terminals(
+    node: Any, path: Path, containers: tuple[Any, ...]
+) -> Iterator[tuple[Path, tuple[Any, ...], Any]]:
+    if items := trees.children(node):
+        for key, child in items:
+            yield from _terminals(child, (*path, key), (*containers, node))
+    else:
+        yield path, containers, node
+
+
+def _branch_for(top: _Branch, path: Path, likes: list[Any], label: str) -> _Branch:
+    branch: Any = top
+    for depth, (key, like) in enumerate(zip(path, likes, strict=True), 1):
+        branch.like = like if branch.like is None else branch.like
+        if depth == len(path) and key not in branch.children and depth <= MAX_DEPTH:
+            break
+        if depth == len(path) or not isinstance(
+            branch := branch.children.setdefault(key, _Branch(None)), _Branch
+        ):
+            raise ValueError(
+                f"after the renaming, {label!r} would collide with another value in the nested state"
+            )
+    found: _Branch = branch
     return found
+
+
+def _moved_versions(arrivals: list[tuple[Any, str, str]]) -> dict[str, Any]:
+    """torch keeps a version under each module's name, and upgrades the state of one that has none."""
+    versions: dict[str, Any] = {}
+    for container, old, new in arrivals:
+        olds, news = old.split(".")[:-1], new.split(".")[:-1]
+        for count in range(min(len(olds), len(news)) + 1):  # From the tensor's own module outward.
+            was, now = (".".join(steps[: len(steps) - count]) for steps in (olds, news))
+            if was in container._metadata:
+                versions.setdefault(now, container._metadata[was])
+    return versions
 
 
 def _follow(path: Path, label: str, separator: str) -> tuple[Path, int, int]:
@@ -83,9 +112,13 @@ def _build(node: Any) -> Any:
     if not isinstance(node, _Branch):
         return node
     children = {key: _build(child) for key, child in node.children.items()}
-    if isinstance(node.like, Mapping):
+    if any(old != new for _, old, new in node.arrivals):
+        state: Any = OrderedDict(children)
+        state._metadata = OrderedDict(sorted(_moved_versions(node.arrivals).items()))
+        return state
+    if not isinstance(node.like, list | tuple):
         return trees.rebuild(node.like, list(children.items()))
-    order = node.like._fields if trees.is_named_tuple(node.like) else range(len(children))
+    order = getattr(node.like, "_fields", range(len(children)))
     return (
         trees.rebuild(node.like, [(key, children[key]) for key in order])
         if set(order) == set(children)

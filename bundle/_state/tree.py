@@ -1,75 +1,38 @@
 """Trees of containers and plain values, with a `Leaf` in place of each tensor."""
 
-from collections import Counter, OrderedDict, namedtuple
+import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-from bundle._core.source import Source
+from bundle._core.tensors import Tensors
+from bundle._state.kinds import Items, Leaf, is_named_tuple, kind_of, origin
+
+__all__ = ["Items", "Leaf", "is_named_tuple", "origin"]
 
 MAX_DEPTH = 100
 PLAIN = (type(None), bool, int, float, str, bytes)
 Path = tuple[Any, ...]
-Items = list[tuple[Any, Any]]
+# Plain values that are stored as tensors: numbers, for TensorFlow's sake, and large bytes.
+NUMBER, BYTES = "numpy:python", "numpy:bytes"
 
 DROP = object()  # Returned by the function given to `transform`, to remove a value.
 
 
-@dataclass(frozen=True, slots=True)
-class Leaf:
-    key: str
-    kind: str = "numpy"
-
-
-def is_named_tuple(node: object) -> bool:
-    return isinstance(node, tuple) and hasattr(node, "_fields") and hasattr(node, "_make")
-
-
-def origin(named_tuple: Any) -> str:
-    """The module that defined its class."""
-    return str(getattr(named_tuple, "_origin", type(named_tuple).__module__))
-
-
-@lru_cache(maxsize=1024)
-def _stand_in_class(module: str, name: str, fields: tuple[str, ...]) -> Any:
-    make_class: Any = namedtuple  # It refuses any name that is not an identifier.
-    cls = make_class(name, fields, rename=True)
-    cls._origin = module
-    cls.__reduce__ = lambda self: (stand_in, (module, name, fields, tuple(self)))
-    return cls
-
-
-def stand_in(module: str, name: str, fields: tuple[str, ...], values: Iterable[Any]) -> Any:
-    """A named tuple like the one that was saved, whose own class is never imported."""
-    return _stand_in_class(module, name, fields)._make(values)
-
-
 def children(node: Any) -> Items | None:
     """(key, child) pairs, or None unless `node` is a container."""
-    if type(node) in PLAIN or type(node) is Leaf:
-        return None
-    if isinstance(node, Mapping):
-        return list(node.items())
-    if is_named_tuple(node):
-        return list(zip(node._fields, node, strict=True))
-    return list(enumerate(node)) if isinstance(node, list | tuple) else None
+    kind = kind_of(node)
+    return kind.children(node) if kind and kind.children else None
 
 
 def rebuild(like: Any, items: Items) -> Any:
     """A container of the same sort as `like`."""
-    if isinstance(like, OrderedDict):
-        ordered: Any = OrderedDict(items)
-        # torch keeps its modules' versions here, and reads them in load_state_dict.
-        if metadata := getattr(like, "_metadata", None):
-            ordered._metadata = metadata
-        return ordered
-    if isinstance(like, Mapping):
-        return Counter(dict(items)) if isinstance(like, Counter) else dict(items)
-    values = [value for _, value in items]
-    if is_named_tuple(like):
-        return like._make(values)
-    return values if isinstance(like, list) else tuple(values)
+    kind = kind_of(like)
+    assert kind is not None
+    return kind.rebuild(like, items)
+
+
+def where(path: Path) -> str:
+    return "state" + "".join(f"[{key!r}]" for key in path)
 
 
 def label(path: Path) -> str:
@@ -86,7 +49,17 @@ def terminals(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def leaves(node: Any) -> list[Leaf]:
-    return [value for _, value in terminals(node) if isinstance(value, Leaf)]
+    found: list[Leaf] = []
+
+    def visit(items: Items) -> None:
+        for _, child in items:
+            if type(child) is Leaf:
+                found.append(child)
+            elif inner := children(child):
+                visit(inner)
+
+    visit([(None, node)])
+    return found
 
 
 def transform(node: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
@@ -100,13 +73,48 @@ def transform(node: Any, change: Callable[[Path, Any], Any], path: Path = ()) ->
     kept = [item for item in changed if item[1] is not DROP]
     if not kept:
         return DROP if path else {}
-    if isinstance(node, Mapping):
+    if not isinstance(node, list | tuple):
         return rebuild(node, kept)
     return rebuild(node, [(key, None if value is DROP else value) for key, value in changed])
 
 
 def map_leaves(root: Any, change: Callable[[Leaf], Any]) -> Any:
-    return transform(root, lambda _, value: change(value) if isinstance(value, Leaf) else value)
+    return map_terminals(root, lambda value: change(value) if type(value) is Leaf else value)
+
+
+def map_terminals(node: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy, with each leaf and plain value replaced."""
+    if type(node) is Leaf or (items := children(node)) is None:
+        return change(node)
+    return rebuild(node, [(key, map_terminals(child, change)) for key, child in items])
+
+
+def nested(values: Mapping[Path, Any]) -> Any:
+    """The tree with these values at these paths, in which a run of integers is a list.
+
+    None if paths collide.
+    """
+
+    class Branch(dict[Any, Any]):
+        pass
+
+    def finished(node: Any) -> Any:
+        if type(node) is not Branch:
+            return node
+        if node and all(type(key) is int and 0 <= key < len(node) + 1000 for key in node):
+            return [finished(node.get(at)) for at in range(max(node) + 1)]
+        return {key: finished(child) for key, child in node.items()}
+
+    root = Branch()
+    for path, value in values.items():
+        branch: Any = root
+        for key in path[:-1]:
+            if type(branch := branch.setdefault(key, Branch())) is not Branch:
+                return None
+        if path[-1] in branch:
+            return None
+        branch[path[-1]] = value
+    return finished(root)
 
 
 def union(first: Any, second: Any, conflict: Callable[[Path], None], path: Path = ()) -> Any:
@@ -131,28 +139,28 @@ def is_same(first: Any, second: Any) -> bool:
     """Equality of terminals, in which NaN equals NaN and a tensor's framework does not count."""
     if isinstance(first, Leaf) and isinstance(second, Leaf):
         return first.key == second.key
+    if isinstance(first, io.BytesIO) and isinstance(second, io.BytesIO):
+        return first.getvalue() == second.getvalue()
     return type(first) is type(second) and bool(first == second or (first != first and second != second))
 
 
-def root_of(source: Source) -> Any:
+def root_of(tensors: Tensors) -> Any:
     """The source's tree; for a flat mapping, a dict of its leaves."""
-    context = source._context
-    return (
-        context.tree.root if context.tree else {key: Leaf(key, context.kind) for key in source._tensor_keys()}
-    )
+    context = tensors.context
+    return context.tree.root if context.tree else {key: Leaf(key, context.kind) for key in tensors.keys()}
 
 
-def plain_values(source: Source) -> dict[str, Any]:
+def plain_values(tensors: Tensors) -> dict[str, Any]:
     """The values that are not tensors, by path. Empty containers do not count."""
-    tree = source._context.tree
+    tree = tensors.context.tree
     found = terminals(tree.root) if tree else ()
     return {label(path): v for path, v in found if not isinstance(v, Leaf) and children(v) is None}
 
 
-def python_numbers(source: Source) -> set[str]:
+def python_numbers(tensors: Tensors) -> set[str]:
     """The keys of plain values that were stored as tensors for TensorFlow's sake."""
-    tree = source._context.tree
-    return {leaf.key for leaf in leaves(tree.root) if leaf.kind == "numpy:python"} if tree else set()
+    tree = tensors.context.tree
+    return {leaf.key for leaf in leaves(tree.root) if leaf.kind == NUMBER} if tree else set()
 
 
 class KeyMaker:
@@ -163,8 +171,8 @@ class KeyMaker:
         self._uses = dict.fromkeys(reserved, 1)
 
     def __call__(self, path: Path) -> str:
-        name = self._separator.join(map(str, path)).encode(errors="backslashreplace").decode() or "value"
-        key = name
+        name = self._separator.join(map(str, path)) or "value"
+        key = name = name if name.isascii() else name.encode(errors="backslashreplace").decode()
         while key in self._uses:
             self._uses[name] += 1
             key = f"{name}~{self._uses[name]}"

@@ -14,6 +14,7 @@ PathLike = str | os.PathLike[str] | Location
 Options = Mapping[str, Any] | None
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_CHAIN = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://[^:]*)?::([A-Za-z0-9+.-]+::)*[A-Za-z0-9+.-]+://")
 
 
 def resolve(path: PathLike, options: Options = None) -> Location:
@@ -22,6 +23,8 @@ def resolve(path: PathLike, options: Options = None) -> Location:
     text = os.fsdecode(path).removeprefix("file://")
     if not text:
         raise ValueError("the path is empty")
+    if _CHAIN.match(text) and not _URL.match(text):
+        raise ValueError(f"{text} chains file systems; give the URL after the last '::' by itself")
     if url := _URL.match(text):
         from bundle._storage.stores import resolve_url
 

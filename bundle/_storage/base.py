@@ -1,20 +1,36 @@
 """The seam between the formats and wherever their bytes are kept."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from bundle._core.errors import CorruptError
+from bundle._core.errors import ConflictError, CorruptError, ShortFileError
+from bundle._core.parallel import stop_if_cancelled, thread_count
 from bundle._core.reporting import advance
 
 # Changes whenever a name comes to hold other content: the size, a time or tag, and optionally
 # a third item that only one machine can compare.
 Version = tuple[Any, ...]
+Access = tuple[int, int]  # A file's mode and group.
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_LFS_POINTER_SIZE = 1024
+
+
+class Listing(NamedTuple):
+    names: list[str]
+    versions: Mapping[str, Version] = {}  # Where listing a folder tells them at no further cost.
+
+
+def containing(names: Iterable[str], text: str) -> list[str]:
+    """Searches a folder's names as one string, so that thousands of kept steps add little to a save."""
+    joined, found, end = "\0".join(names), [], -1
+    while (at := joined.find(text, end + 1)) >= 0:
+        end = joined.find("\0", at) % (len(joined) + 1)
+        found.append(joined[joined.rfind("\0", 0, at) + 1 : end])
+    return found
 
 
 class ReadFile(ABC):
@@ -49,7 +65,8 @@ class ReadFile(ABC):
     def require(self, offset: int, size: int, subject: str = "") -> None:
         if not 0 <= offset <= offset + size <= self.size:
             raise self.damaged(
-                f"{subject}needs bytes {offset} to {offset + size}, but the file has only {self.size}"
+                f"{subject}needs bytes {offset} to {offset + size}, but the file has only {self.size}",
+                ShortFileError,
             )
 
     def is_lfs_pointer(self) -> bool:
@@ -58,14 +75,15 @@ class ReadFile(ABC):
             self._fill(0, start)
         return start == _LFS_POINTER
 
-    def damaged(self, problem: str) -> CorruptError:
+    def damaged(self, problem: str, kind: type[CorruptError] = CorruptError) -> CorruptError:
         if self.is_lfs_pointer():
             problem = "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
-        return CorruptError(f"{self.name}: {problem}")
+        return kind(f"{self.name}: {problem}")
 
 
 class WriteFile(ABC):
     positional = True  # If False, writes must arrive in order, from one thread.
+    version: Version | None = None  # Set by `finish`, if the storage tells it.
 
     @abstractmethod
     def write_at(self, offset: int, data: memoryview) -> None: ...
@@ -88,9 +106,29 @@ class Storage(ABC):
     read_size = 512 << 10  # Checksummed while it is still in the processor's cache.
     reads_per_job = 8
     min_threads = 1
+    max_gap = 4096  # Neighbours this close are read in one call.
+    max_open = 8  # Files that a reader keeps open.
+
+    @property
+    def threads(self) -> int:
+        return max(thread_count(), self.min_threads)
+
+    @property
+    def keeps_open_files(self) -> bool:
+        """Whether a file that is open can still be read after it is replaced."""
+        return not self.is_store
+
+    @property
+    def has_links(self) -> bool:
+        """Whether a clone takes no space."""
+        return not self.is_store
 
     @abstractmethod
     def open(self, path: str) -> ReadFile: ...
+
+    def open_with_tail(self, path: str, size: int) -> ReadFile:
+        """For a file whose last bytes are about to be read."""
+        return self.open(path)
 
     @abstractmethod
     def version(self, path: str) -> Version | None:
@@ -99,6 +137,10 @@ class Storage(ABC):
     @abstractmethod
     def names(self, folder: str) -> list[str]:
         """What the folder holds; nothing if it is not a folder."""
+
+    def listing(self, folder: str) -> Listing:
+        """The folder as it is now."""
+        return Listing(self.names(folder))
 
     @abstractmethod
     def create(self, path: str, durable: bool) -> WriteFile:
@@ -112,6 +154,30 @@ class Storage(ABC):
     def clone(self, source: str, target: str, durable: bool) -> bool:
         """Give a file a second name without reading it, or return False if that cannot be done."""
 
+    def modified(self, path: str) -> float:
+        """When the file last changed, or 0 if that is unknown."""
+        return 0
+
+    # What only a store is asked. One that cannot make a request conditional looks first.
+
+    def create_if(self, path: str, expected: Version | None) -> WriteFile:
+        """Its `finish` raises ConflictError unless that version is there; or nothing, for None."""
+        return _Looking(self.create(path, True), Location(self, path), expected)
+
+    def clone_if_absent(self, source: str, target: str) -> Version | None:
+        """The copy's version, or None if it cannot be made without reading the file."""
+        Location(self, target).expect(None)
+        return self.version(target) if self.clone(source, target, True) else None
+
+    def remove_if(self, path: str, expected: Version) -> bool:
+        """False if another version is there, which stays."""
+        if self.version(path) not in (None, expected):
+            return False
+        self.remove(path)
+        return True
+
+    # What only a file system is asked.
+
     def rename(self, source: str, target: str) -> None:
         raise NotImplementedError("a store has no rename")
 
@@ -121,11 +187,25 @@ class Storage(ABC):
     def sync_folder(self, folder: str) -> None:  # noqa: B027
         """Make the folder's names survive a power loss."""
 
-    def lock(self, path: str, wait: bool) -> Callable[[], None] | None:
-        """Take a lock that dies with the process, and return the function that releases it.
+    def is_folder(self, path: str) -> bool:
+        return False
 
-        None means that the lock is held elsewhere, or that the storage has no locks.
-        """
+    def access(self, path: str) -> Access | None:
+        return None
+
+    def grant(self, path: str, access: Access) -> None:  # noqa: B027
+        """As far as the file system and this user's rights allow."""
+
+    def lock_domain(self, folder: str) -> str:
+        """Eight hexadecimal digits, equal for two processes only if each sees the other's locks there."""
+        return "00000001"
+
+    def lock(self, path: str) -> Callable[[], None] | None:
+        """Create a file with a lock that dies with the process. Return what removes it; None if no locks."""
+        return None
+
+    def probe(self, path: str) -> Callable[[], None] | None:
+        """None if the file's lock may be held. Otherwise nobody gets it until the result is called."""
         return None
 
     def split(self, path: str) -> tuple[str, str]:
@@ -173,31 +253,66 @@ class Location:
     def names(self) -> list[str]:
         return self.storage.names(self.path)
 
+    def listing(self) -> Listing:
+        return self.storage.listing(self.path)
+
+    def is_same_file(self, other: "Location") -> bool:
+        if self.storage.is_store or other.storage.is_store:  # There, equal versions mean only equal bytes.
+            return self.path == other.path
+        return self.version() == other.version()
+
+    def expect(self, version: Version | None) -> None:
+        if self.version() != version:
+            raise conflict(self)
+
     def remove(self) -> None:
         self.storage.remove(self.path)
 
-    @contextmanager
-    def creating(self, durable: bool) -> Iterator[WriteFile]:
-        file = self.storage.create(self.path, durable)
-        try:
-            yield file
-            file.finish()
-        finally:
-            file.discard()
-
     def write(self, data: bytes, durable: bool) -> None:
-        with self.creating(durable) as file:
+        with finishing(self.storage.create(self.path, durable)) as file:
             file.write_at(0, memoryview(data))
 
-    def copy_to(self, target: "Location", durable: bool) -> None:
-        """Link or copy on the server where that is possible; otherwise move the bytes."""
-        if self.storage == target.storage and self.storage.clone(self.path, target.path, durable):
-            return
-        source = self.open()
-        buffer = memoryview(bytearray(min(source.size, self.storage.read_size) or 1))
-        with target.creating(durable) as file:
+    def pour(self, file: WriteFile) -> None:
+        """Write all of this file's bytes to another, and finish that."""
+        with finishing(file):
+            source = self.open()
+            buffer = memoryview(bytearray(min(source.size, self.storage.read_size) or 1))
             for offset in range(0, source.size, len(buffer)):
+                stop_if_cancelled()
                 chunk = buffer[: source.size - offset]
                 source.read_into(offset, chunk)
                 file.write_at(offset, chunk)
                 advance(len(chunk))
+
+
+@contextmanager
+def finishing(file: WriteFile) -> Iterator[WriteFile]:
+    try:
+        yield file
+        file.finish()
+    finally:
+        file.discard()
+
+
+def conflict(location: Location) -> ConflictError:
+    return ConflictError(
+        f"another writer changed {location} during this save, which is dropped; a checkpoint takes one "
+        "writer at a time"
+    )
+
+
+class _Looking(WriteFile):
+    def __init__(self, file: WriteFile, location: Location, expected: Version | None) -> None:
+        self._file, self._location, self._expected = file, location, expected
+        self.positional = file.positional
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        self._file.write_at(offset, data)
+
+    def finish(self) -> None:
+        self._location.expect(self._expected)
+        self._file.finish()
+        self.version = self._location.version()
+
+    def discard(self) -> None:
+        self._file.discard()

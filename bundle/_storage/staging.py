@@ -1,49 +1,94 @@
-"""A writer's temporary files, and the clearing of those that dead writers left.
+"""A write in progress: its temporary files, and the steps by which it replaces a checkpoint.
 
-    .NAME.TOKEN.tmp      the lease: locked for as long as the writer lives
-    .NAME.TOKEN.tmp.*    its files
-    .NAME.lock           held while NAME's files are being switched
-
-A token is the time in seconds and a random number, in hexadecimal.
+The rule: never touch a data file that the live index names. New data goes under names that the
+live index does not use, and replacing the index is the commit. When the final names are taken,
+the new data is first committed under spare names, and then once more under the final ones.
 """
 
 import os
-import re
-import time
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Self
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self, TypeVar
 
-from bundle._storage.base import Location, WriteFile
+from bundle._core.parallel import run_all
+from bundle._storage.base import Listing, Location, Version, WriteFile
+from bundle._storage.leases import Lease, take_lease
 
-_STAGED = re.compile(r"(?P<lease>\.(?P<name>.+)\.(?P<time>[0-9a-f]{8})[0-9a-f]{8}\.tmp)(\..+)?", re.DOTALL)
-_STORE_LEASE_SECONDS = 24 * 3600
-
-
-def is_staged(name: str) -> bool:
-    return _STAGED.fullmatch(name) is not None
+T = TypeVar("T")
 
 
-def fresh_name(lease: Location) -> Location:
-    """A new name under a lease. Any process may take one, so a retried task never meets its twin."""
-    return lease + f".{os.urandom(6).hex()}"
+class FileSet(ABC):
+    """How one format names the files of a checkpoint."""
+
+    index: Location
+    sweeps_all = False  # Whether its writers also clear what dead writers of other names left.
+
+    @abstractmethod
+    def among(self, names: Iterable[str]) -> set[str]:
+        """Those of a folder's files that are this checkpoint's data, live or not."""
+
+    @abstractmethod
+    def live(self) -> set[str]:
+        """The data files that the index names now. Raises if it is missing or cannot be parsed."""
+
+    @abstractmethod
+    def data_names(self, count: int, attempt: int) -> list[str]:
+        """At least `count` names: the final ones for attempt 0, and new spare ones for each later one."""
+
+    def plan(self, count: int, taken: Collection[str]) -> list[list[str]]:
+        """The names for each step of a commit."""
+        attempt = 0
+        while any(name in taken for name in self.data_names(count, attempt)):
+            attempt += 1
+        return [self.data_names(count, step) for step in dict.fromkeys((attempt, 0))]
 
 
-class Staging:
+class Data(NamedTuple):
+    location: Location
+    disposable: bool  # Written under the lease, and already synced, so it can be renamed into place.
+
+
+@dataclass
+class _Litter:
+    lease: Location
+    release: Callable[[], None] | None
+    owner: int = field(default_factory=os.getpid)
+    open_files: list[WriteFile] = field(default_factory=list)
+    names: set[str] | None = field(default_factory=set)  # None once others may write under the lease.
+
+    def clear(self) -> None:
+        if os.getpid() != self.owner:
+            return
+        folder = self.lease.folder
+        # What cannot be removed now is swept by a later write, and must not hide the real error.
+        try:
+            for file in self.open_files:
+                file.discard()
+            with suppress(OSError):
+                names = folder.names() if self.names is None else self.names
+                own = sorted(name for name in names if name.startswith(self.lease.name + "."))
+                side_by_side(folder, [(folder / name).remove for name in own])
+        finally:
+            if self.release:
+                with suppress(OSError):
+                    self.release()
+
+
+def side_by_side(place: Location, jobs: Sequence[Callable[[], T]]) -> list[T]:
+    return run_all(jobs, place.storage.min_threads)
+
+
+class Staging(ABC):
     """Owns every name made from its lease, and removes them all when closed or collected."""
 
-    def __init__(self, target: Location, durable: bool) -> None:
-        if target.name in ("", ".", ".."):
-            raise ValueError(f"{target} names a folder; add a name for the checkpoint inside it")
-        self.target, self.durable = target, durable
-        storage = target.storage
-        storage.make_folder(target.folder.path, durable)
-        self.lease = target.folder / f".{target.name}.{int(time.time()):08x}{os.urandom(4).hex()}.tmp"
-        self.close = weakref.finalize(
-            self, _clear, self.lease, storage.lock(self.lease.path, True), os.getpid()
-        )
+    def __init__(self, target: Location, durable: bool, listing: Listing, files: FileSet | None) -> None:
+        self.target, self.durable, self.listing, self._files = target, durable, listing, files
+        self._lease, release = take_lease(target, durable)
+        self._litter = _Litter(self._lease.location, release)
+        self.close = weakref.finalize(self, self._litter.clear)
         self.close.atexit = False  # An exit handler may still be finishing the write.
 
     def __enter__(self) -> Self:
@@ -52,76 +97,51 @@ class Staging:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def files(self) -> FileSet:
+        assert self._files is not None
+        return self._files
+
+    def share(self) -> Lease:
+        """For other processes to write under."""
+        self._litter.names = None
+        return self._lease
+
+    def _fresh_name(self) -> Location:
+        name = self._lease.fresh_name()
+        if self._litter.names is not None:
+            self._litter.names.add(name.name)
+        return name
+
+    def _tracked(self, file: WriteFile) -> WriteFile:
+        self._litter.open_files.append(file)
+        return file
+
+    @abstractmethod
+    def create_sole(self) -> tuple[Location, WriteFile]:
+        """The new checkpoint's only data file, or the checkpoint itself if it is one file."""
+
+    @abstractmethod
+    def publish(self, sole: Location) -> None:
+        """Make that finished file the checkpoint, for a format with no index."""
+
+    @abstractmethod
+    def exclusively(self, job: Callable[[], T]) -> T:
+        """Run a job that commits or removes, so that no other writer's is mixed with it."""
+
+    @abstractmethod
+    def commit(
+        self, data: Sequence[Data], make_index: Callable[[list[str]], bytes], confirm: Callable[[], None]
+    ) -> Version | None:
+        """Publish `data` and its index, and return the version of that. `confirm` may veto at the last."""
+
+    @abstractmethod
+    def remove(self, index: Version | None) -> bool:
+        """Remove the checkpoint, unless its index is there in another version than this.
+
+        The index goes first, so what is left is never a broken checkpoint.
+        """
+
     def sync(self) -> None:
         if self.durable:
             self.target.storage.sync_folder(self.target.folder.path)
-
-
-def _clear(lease: Location, release: Callable[[], None] | None, owner: int) -> None:
-    if os.getpid() != owner:
-        return
-    # What cannot be removed now is swept by a later write, and must not hide the real error.
-    try:
-        with suppress(OSError):
-            for name in lease.folder.names():
-                if name.startswith(lease.name + "."):
-                    (lease.folder / name).remove()
-    finally:
-        if release:
-            with suppress(OSError):
-                release()
-
-
-def _lock_file(target: Location) -> Location:
-    return target.folder / f".{target.name}.lock"
-
-
-@contextmanager
-def locked(target: Location) -> Iterator[None]:
-    release = target.storage.lock(_lock_file(target).path, True)
-    try:
-        yield
-    finally:
-        if release:
-            with suppress(OSError):
-                release()
-
-
-def sweep(folder: Location, only: str | None = None, tidy: Callable[[Location], None] | None = None) -> None:
-    """Remove what dead writers left, calling `tidy` under the lock of what each was writing."""
-    leases: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for name in folder.names():
-        if (match := _STAGED.fullmatch(name)) and only in (None, match["name"]):
-            leases[match.group("lease", "name", "time")].append(name)
-    for (lease, target, started), names in leases.items():
-        with suppress(OSError):  # Another user's debris, for one, is no reason to fail a save.
-            release = folder.storage.lock((folder / lease).path, False)
-            expired = folder.storage.is_store and time.time() - int(started, 16) > _STORE_LEASE_SECONDS
-            if not (release or expired):
-                continue
-            try:
-                for name in set(names) - {lease}:
-                    (folder / name).remove()
-                # Not waited for: a live holder will tidy, and may be this very thread.
-                if unlock := folder.storage.lock(_lock_file(folder / target).path, False):
-                    try:
-                        if tidy:
-                            tidy(folder / target)
-                    finally:
-                        unlock()
-            finally:
-                if release:
-                    release()
-
-
-@contextmanager
-def replacing(target: Location, durable: bool) -> Iterator[WriteFile]:
-    """Write one file, which takes the place of `target` whole or not at all."""
-    sweep(target.folder, only=target.name)
-    with Staging(target, durable) as staging:
-        staged = target if target.storage.is_store else fresh_name(staging.lease)
-        with staged.creating(durable) as file:
-            yield file
-        if staged != target:
-            target.storage.rename(staged.path, target.path)
-            staging.sync()

@@ -8,8 +8,8 @@ import threading
 from typing import Any
 
 _SYNC_FILE_RANGE_WRITE = 2
-_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_seeking = threading.Lock()
+_FUSE = 0x65735546
+_seeking = threading.RLock()
 
 
 def _linux_call(name: str, *argtypes: Any) -> Any:
@@ -23,6 +23,38 @@ def _linux_call(name: str, *argtypes: Any) -> Any:
 # Not os.posix_fallocate: where the file system lacks the call, glibc writes to every block instead.
 _fallocate = _linux_call("fallocate", ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 _sync_file_range = _linux_call("sync_file_range", ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
+_fstatfs = _linux_call("fstatfs", ctypes.c_int, ctypes.c_void_p)
+
+
+def _forget_lock() -> None:
+    global _seeking
+    _seeking = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # Or a child could inherit it held.
+    os.register_at_fork(after_in_child=_forget_lock)
+
+
+def takes_any_order(descriptor: int) -> bool:
+    """False where the file may be on a mounted bucket, which takes writes only from front to back."""
+    if _fstatfs is None:
+        try:
+            return os.fstat(descriptor).st_dev == os.stat(os.path.expanduser("~")).st_dev
+        except OSError:
+            return False
+    status = (ctypes.c_long * 32)()
+    return _fstatfs(descriptor, status) == 0 and status[0] != _FUSE
+
+
+def kernel() -> str:
+    """Differs between any two running kernels."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read()
+    except OSError:
+        import uuid
+
+        return str(uuid.getnode())
 
 
 def preallocate(descriptor: int, offset: int, size: int) -> None:
@@ -61,27 +93,21 @@ def sync(descriptor: int) -> None:
         try:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
         except OSError as error:
-            if error.errno not in (errno.ENOTSUP, errno.EINVAL):
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):
                 raise
 
 
-def lock(descriptor: int, wait: bool) -> bool:
-    """False if the system or file system has no locks. BlockingIOError if the lock is held."""
+def lock(descriptor: int, shared: bool) -> bool:
+    """False if the lock is held, or refused. Only an exclusive one is waited for."""
     try:
-        import fcntl
+        if sys.platform == "win32":
+            import msvcrt
 
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except ImportError:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK if shared else msvcrt.LK_LOCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB if shared else fcntl.LOCK_EX)
+    except (ImportError, OSError):
         return False
-    except OSError as error:
-        if error.errno in _NO_LOCKS:
-            return False
-        raise
     return True
-
-
-def unlock(descriptor: int) -> None:
-    """Closing is not enough: a forked child may share the descriptor."""
-    import fcntl
-
-    fcntl.flock(descriptor, fcntl.LOCK_UN)

@@ -3,20 +3,21 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from bundle._core.errors import CorruptError
 from bundle._core.reporting import notify
-from bundle._core.source import Source, Tree
+from bundle._core.tensors import Tensors
+from bundle._frameworks.base import ATTRIBUTES_KEY
 from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
 from bundle._state import view
 from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, VARIABLE
 from bundle._state.tree import Leaf
-from bundle._state.view import Rekeyed
+
+INNER: Any = object()
 
 
 class _NotAGraphError(CorruptError):
@@ -31,13 +32,13 @@ def unescape(path: str) -> str:
     return ".".join(run.replace(".S", "/") for run in path.split(".."))
 
 
-def read(source: Source) -> pb.ObjectGraph | None:
-    if OBJECT_GRAPH_KEY not in source:
+def read(tensors: Tensors) -> pb.ObjectGraph | None:
+    if OBJECT_GRAPH_KEY not in tensors:
         return None
     try:
-        graph = pb.ObjectGraph.FromString(source[OBJECT_GRAPH_KEY].item())
+        graph = pb.ObjectGraph.FromString(tensors.read_whole([OBJECT_GRAPH_KEY])[0].item())
     except (DecodeError, ValueError, TypeError):
-        raise _NotAGraphError(f"{source._name}: tensor {OBJECT_GRAPH_KEY!r} is not an object graph") from None
+        raise _NotAGraphError(f"{tensors.name}: tensor {OBJECT_GRAPH_KEY!r} is not an object graph") from None
     ids = [0]
     for node in graph.nodes:
         ids += [child.node_id for child in node.children]
@@ -47,7 +48,7 @@ def read(source: Source) -> pb.ObjectGraph | None:
             for i in (slot.original_variable_node_id, slot.slot_variable_node_id)
         ]
     if not 0 <= min(ids) <= max(ids) < len(graph.nodes):
-        raise _NotAGraphError(f"{source._name}: its object graph refers to nodes that it lacks")
+        raise _NotAGraphError(f"{tensors.name}: its object graph refers to nodes that it lacks")
     return graph
 
 
@@ -80,39 +81,39 @@ def shortest_paths(
 
 
 def edited(
-    source: Source,
+    tensors: Tensors,
     renames: Mapping[str, str],
     keeps_value: Callable[[str], bool] = lambda _: True,
     drop: Collection[int] = (),
-) -> Source:
+) -> Tensors:
     """`view.edited`, with the graph kept true unless `renames` leaves it out."""
-    graph = read(source) if OBJECT_GRAPH_KEY in renames else None
-    keys = [key for key in source._tensor_keys() if key != OBJECT_GRAPH_KEY]
+    graph = read(tensors) if OBJECT_GRAPH_KEY in renames else None
+    keys = [key for key in tensors.keys() if key != OBJECT_GRAPH_KEY]
     strings = {OBJECT_GRAPH_KEY: _rewritten(graph, keys, renames, drop)} if graph else {}
-    return view.edited(source, renames, keeps_value, strings)
+    return view.edited(tensors, renames, keeps_value, strings)
 
 
-def restorable(source: Source) -> Source:
+def restorable(tensors: Tensors) -> Tensors:
     """The source, with "/.ATTRIBUTES/..." back on any key that a renaming took it from."""
     try:
-        graph = read(source)
+        graph = read(tensors)
     except _NotAGraphError:
-        return source  # Not ours to judge in a plain copy.
+        return tensors  # Not ours to judge in a plain copy.
     if graph is None:
-        return source
-    tensors = keys_by_attribute(graph, source._tensor_keys())
+        return tensors
+    owned = keys_by_attribute(graph, tensors.keys())
     renames: dict[str, str] = {}
     for attribute in (attribute for node in graph.nodes for attribute in node.attributes):
         prefix, ending = attribute.checkpoint_key, ATTRIBUTES + escape(attribute.name)
         if not prefix.endswith(ending) if attribute.name == VARIABLE else ATTRIBUTES not in prefix:
-            renames |= {key: prefix + ending + key.removeprefix(prefix) for key in tensors[prefix]}
+            renames |= {key: prefix + ending + key.removeprefix(prefix) for key in owned[prefix]}
     if not renames:
-        return source
+        return tensors
     notify(
         f"{len(renames)} keys keep an ending such as {ATTRIBUTES + VARIABLE}, which TensorFlow needs to "
         f"restore them; exclude {OBJECT_GRAPH_KEY} to drop the graph and the endings"
     )
-    return edited(source, {key: renames.get(key, key) for key in source._tensor_keys()})
+    return edited(tensors, {key: renames.get(key, key) for key in tensors.keys()})
 
 
 def _rewritten(
@@ -163,33 +164,39 @@ def _new_prefix(prefix: str, keys: list[str], renames: Mapping[str, str]) -> str
     return new
 
 
-def with_object_graph(source: Source) -> Source:
-    """The source's tensors under TF2's keys, with a graph in the shape of its tree."""
-    if OBJECT_GRAPH_KEY in source:
-        return source
-    root = trees.root_of(source)
-    if trees.children(root) is None:
-        raise ValueError("an object graph needs a dict of named values at the top")
-    graph, keys = pb.ObjectGraph(), {}
-    queue: deque[tuple[Any, tuple[str, ...]]] = deque([(root, ())])
-    while queue:
-        value, path = queue.popleft()
-        node = graph.nodes.add(has_checkpoint_values=pb.Flag(value=True))
-        if isinstance(value, Leaf):
-            keys[value.key] = "/".join(map(escape, path)) + ATTRIBUTES + VARIABLE
-            node.attributes.add(name=VARIABLE, full_name="/".join(path), checkpoint_key=keys[value.key])
-        for name, child in trees.children(value) or ():
-            if trees.leaves(child):
-                node.children.add(node_id=len(graph.nodes) + len(queue), local_name=str(name))
-                queue.append((child, (*path, str(name))))
-    if all(child.local_name != "save_counter" for child in graph.nodes[0].children):
-        # `Checkpoint.restore` adds this variable itself, and `assert_consumed` wants a node for it.
-        graph.nodes[0].children.add(node_id=len(graph.nodes), local_name="save_counter")
-        graph.nodes.add(has_checkpoint_values=pb.Flag(value=True))
-    origins = {new: old for old, new in keys.items()}
-    if len(origins) < len(keys):
-        raise ValueError("an object graph cannot tell apart two keys that print alike, such as 1 and '1'")
-    tree = Tree(trees.map_leaves(root, lambda leaf: Leaf(keys[leaf.key], leaf.kind)))
-    return Rekeyed(
-        source, origins, replace(source._context, tree=tree), {OBJECT_GRAPH_KEY: graph.SerializeToString()}
-    )
+class Walker:
+    """Follows any path of attribute names through a graph, as `tf.train.Checkpoint` does."""
+
+    def __init__(self, graph: pb.ObjectGraph, keys: list[str]) -> None:
+        self._nodes, self._tensors = graph.nodes, keys_by_attribute(graph, keys)
+        self._edges = [{child.local_name: child.node_id for child in node.children} for node in graph.nodes]
+
+    @classmethod
+    def of(cls, tensors: Tensors) -> "Walker | None":
+        try:
+            graph = read(tensors)
+        except _NotAGraphError:
+            return None
+        return cls(graph, tensors.keys()) if graph else None
+
+    def at(self, path: trees.Path) -> Any:
+        """A leaf; the dict of a node's own tensors; INNER for any other node; None if nothing is there."""
+        number = 0
+        for name in map(str, path[:-1]):
+            if (number := self._edges[number].get(name, -1)) < 0:
+                return None
+        if path[-1] == ATTRIBUTES_KEY:
+            return {
+                attribute.name: self._own(attribute) for attribute in self._nodes[number].attributes
+            } or None
+        if (number := self._edges[number].get(str(path[-1]), -1)) < 0:
+            return None
+        own = (
+            self._own(attribute) for attribute in self._nodes[number].attributes if attribute.name == VARIABLE
+        )
+        return next(own, INNER) or None
+
+    def _own(self, attribute: pb.Attribute) -> Any:
+        prefix = attribute.checkpoint_key
+        leaves = {key.removeprefix(prefix): Leaf(key) for key in self._tensors[prefix]}
+        return leaves.get("", leaves)

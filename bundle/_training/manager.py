@@ -1,25 +1,32 @@
 """Saves a training loop's state in the background, and resumes from the newest intact step."""
 
 import errno
+import math
 import operator
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from bundle._bundle.reader import BundleReader
-from bundle._core.errors import CorruptError, SliceError
-from bundle._core.reporting import bullets, notify
+from bundle._bundle.reader import BundleTensors
+from bundle._core.errors import BundleError, CorruptError, OverwrittenError, SliceError
+from bundle._core.reporting import bullets, listening, notify
+from bundle._frameworks import adapter_for
 from bundle._restore import restore
-from bundle._state.record import Record
+from bundle._state import ranked
 from bundle._storage import Options, PathLike, resolve
 from bundle._training import ranks
 from bundle._training.background import Background
-from bundle._training.folder import StepFolder
+from bundle._training.folder import StepFolder, Survey
 from bundle._training.retention import Retention
+from bundle._training.schedule import Schedule
+from bundle._training.shares import Line
 from bundle._training.snapshot import Snapshot
-from bundle._training.step_writing import JointWrite, Step, write_alone
+from bundle._training.step_writing import JointWrite, Step, is_stored, write_alone
 
+_MAX_SURVEYS = 100
+_CHANGED = object()
 # Any other failure, such as a denied permission, says nothing against the step, so it is raised.
 _DAMAGE = (CorruptError, SliceError, FileNotFoundError)
 
@@ -43,28 +50,40 @@ class CheckpointManager:
         directory: PathLike,
         *,
         max_to_keep: int | None = 3,
-        save_interval: int = 1,
+        save_interval: int | None = None,
+        save_seconds: float | None = None,
+        save_on: Iterable[int] = (),
         keep_every: int | None = None,
         keep_best: int = 0,
         best_metric: str | None = None,
         best_mode: Literal["min", "max"] = "min",
+        keep_finite: bool = False,
+        incremental: bool = False,
         blocking: bool = False,
         object_graph: bool = False,
         distributed: bool = True,
         storage_options: Options = None,
     ) -> None:
-        if save_interval < 1:
-            raise ValueError(f"save_interval must be at least 1, not {save_interval}")
         self._folder = StepFolder(resolve(directory, storage_options))
-        self._retention = Retention(max_to_keep, keep_every, keep_best, best_metric, best_mode)
-        self._interval, self._object_graph, self._distributed = save_interval, object_graph, distributed
+        self._retention = Retention(max_to_keep, keep_every, keep_best, best_metric, best_mode, keep_finite)
+        self._object_graph, self._distributed = object_graph, distributed
         self._snapshot = None if blocking else Snapshot()
+        self._lines: list[tuple[int, Line]] | None = [] if incremental else None  # The last two steps saved.
         self._background: Background | None = None
-        self._closed = False
+        self._groups: dict[str, ranks.Ranks] = {}
+        self._closed = self._is_saving = self._has_warned_of_nan = False
+        self._process = os.getpid()
+        self._schedule = Schedule(save_interval, save_seconds, save_on)  # Last, as it installs handlers.
 
-    @cached_property
+    def _group(self, purpose: str) -> ranks.Ranks:
+        """Polling has its own, since a background save may be using the other at the time."""
+        if purpose not in self._groups:
+            self._groups[purpose] = ranks.of_this_job() if self._distributed else ranks.Ranks()
+        return self._groups[purpose]
+
+    @property
     def _ranks(self) -> ranks.Ranks:
-        return ranks.of_this_job() if self._distributed else ranks.Ranks()
+        return self._group("saving")
 
     def save(
         self,
@@ -74,34 +93,83 @@ class CheckpointManager:
         *,
         force: bool = False,
     ) -> bool:
-        """Save if `step` is a multiple of the interval, or if `force`; return whether it was.
+        """Save if the interval, the clock, a signal or `force` calls for it; return whether it was.
 
         It returns once the state is copied, after waiting for the save before. A failure of that
         earlier save is raised here, and this one is then not made.
         """
         if self._closed:
             raise ValueError("the manager is closed")
-        number = _step_number(step)
-        is_due = force or number % self._interval == 0
-        if is_due or (self._background and not self._background.is_running and self._ranks.size == 1):
-            self.wait()
-        if not is_due:
-            return False
-        scores = self._scores(metrics or {})
-        committed = partial(self._folder.after_saving, number, scores, self._retention)
-        job = Step(self._folder.prefix(number), scores, self._snapshot, committed)
-        if self._ranks.size == 1:
-            finish = write_alone(job, state, self._object_graph)
-        elif self._object_graph:
+        if self._is_saving and self._ranks.size > 1:
+            raise BundleError("a signal handler cannot save while its rank is in `save`; use save_on")
+        number, schedule = _step_number(step), self._schedule
+        was_saving, self._is_saving, urgency = self._is_saving, True, 0
+        try:
+            urgency = self._group("polling").highest(schedule.urgency()) if schedule.is_local else 0
+            is_due = bool(force or urgency or schedule.is_on_interval(number))
+            if is_due or (self._background and not self._background.is_running and self._ranks.size == 1):
+                self.wait()
+            if is_due:
+                # A save that interrupts another must leave the buffers to that one.
+                self._save(number, state, metrics, is_blocking=was_saving or urgency > 1)
+                schedule.restart_clock()
+            return is_due
+        except Exception as error:
+            if urgency > 1:  # The signal may end the process before anything else could report this.
+                notify(f"the save of step {number}, for signal {urgency - 1}, failed: {error}")
+            raise
+        finally:
+            self._is_saving = was_saving
+            if urgency > 1:
+                schedule.deliver(urgency - 1)
+
+    def _save(self, number: int, state: Any, metrics: Mapping[str, Any] | None, is_blocking: bool) -> None:
+        folder, alone = self._folder, self._ranks.size == 1
+        snapshot = None if is_blocking or (alone and is_stored(state)) else self._snapshot
+        job = Step(
+            folder.prefix(number),
+            snapshot,
+            self._lines_for(number),
+            self._retention.keep_finite and self._retention.max_to_keep is not None,
+            partial(folder.metrics_for, number, self._scores(metrics or {})),
+            partial(folder.after_saving, number, self._retention),
+        )
+        if self._object_graph and not alone:
             raise ValueError("an object graph cannot be written by several ranks")
-        else:
-            finish = JointWrite(job, self._ranks).begin(state)
-        if self._snapshot:
-            self._background = Background(finish)
+        with listening(ranked.place, self._ranks.place):
+            write = (
+                write_alone(job, state, self._object_graph)
+                if alone
+                else JointWrite(job, self._ranks).begin(state)
+            )
+        if snapshot:
+            self._background = Background(partial(self._finish, number, write))
             self._background.start()
         else:
-            finish()
-        return True
+            self._finish(number, write)
+
+    def _lines_for(self, number: int) -> list[Line] | None:
+        """The step to build on, and the last one. The new step must share no file with the one before it."""
+        if self._lines is None:
+            return None
+        earlier = [line for step, line in self._lines if step != number]
+        again = [line for step, line in self._lines if step == number]
+        last = earlier[-1] if earlier else Line()
+        if again or self._retention.max_to_keep == 1:  # Then that one is about to go.
+            return [again[0] if again else last, last]
+        return [earlier[0] if len(earlier) > 1 else Line(), last]
+
+    def _finish(self, number: int, write: Callable[[], Line | None]) -> None:
+        try:
+            line = write()
+        except BaseException:
+            self._forget_lines()
+            raise
+        if self._lines is not None:
+            self._lines = [*[own for own in self._lines if own[0] != number][-1:], (number, line or Line())]
+
+    def _forget_lines(self) -> None:
+        self._lines = None if self._lines is None else []
 
     def _scores(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         if not all(isinstance(name, str) for name in metrics):
@@ -112,7 +180,16 @@ class CheckpointManager:
         for name, value in metrics.items():
             if not hasattr(value, "__float__"):
                 raise TypeError(f"the metric {name!r} must be a number, not a {type(value).__name__}")
-        return {str(name): float(v.item() if hasattr(v, "item") else v) for name, v in metrics.items()}
+        scores = {str(name): float(v.item() if hasattr(v, "item") else v) for name, v in metrics.items()}
+        diverged = [name for name, score in scores.items() if math.isnan(score)]
+        if diverged and not (self._retention.keep_finite or self._has_warned_of_nan):
+            self._has_warned_of_nan = True
+            notify(
+                f"the metric {diverged[0]!r} is NaN. If the run has diverged, its steps will push out the "
+                f"good "
+                "ones; keep_finite=True keeps the newest step with no NaN"
+            )
+        return scores
 
     def wait(self) -> None:
         """Block until the last save is durable, and raise its failure if it had one."""
@@ -122,7 +199,28 @@ class CheckpointManager:
     def steps(self) -> list[int]:
         """The steps in the folder, in rising order, unverified."""
         self.wait()
-        return list(self._folder.steps())
+        return list(self._folder.survey().steps)
+
+    def metrics(self) -> dict[int, dict[str, float]]:
+        """Each step's metrics, in rising order of step."""
+        return self._folder.current_metrics(self.steps())
+
+    def delete(self, step: SupportsIndex) -> None:
+        """Delete a step, whoever wrote it."""
+        number = _step_number(step)
+        self.wait()
+        self._forget_lines()
+
+        def delete(_: object) -> None:
+            self._expect(number, self._folder.survey())
+            self._folder.delete(number)
+
+        self._ranks.consult(lambda: None, delete)
+
+    def _expect(self, step: int, survey: Survey) -> str:
+        if step not in survey.steps:
+            raise FileNotFoundError(errno.ENOENT, f"No step {step} in", str(self._folder.location))
+        return survey.steps[step]
 
     def restore(
         self,
@@ -131,28 +229,52 @@ class CheckpointManager:
         framework: str | None = None,
         into: Any = None,
         strict: bool = True,
+        verify_first: bool = True,
     ) -> Checkpoint | None:
         """The given step, or else the newest intact one; None only if there is no checkpoint at all."""
         self.wait()
-        steps = self._ranks.consult(lambda: None, lambda _: self._folder.steps())
-        load = partial(self._load, framework=framework, into=into, strict=strict)
+        load = partial(self._load, framework=framework, into=into, strict=strict, verify_first=verify_first)
+        survey = self._survey()
         if step is not None:
             number = _step_number(step)
-            if number not in steps:
-                raise FileNotFoundError(errno.ENOENT, f"No step {number} in", str(self._folder.location))
-            return load(number, steps[number])
+            found, self._folder.restored = load(number, self._expect(number, survey)), number
+            return found
+        self._folder.restored = None
+        for _ in range(_MAX_SURVEYS):
+            newest: Checkpoint | None
+            newest, survey = self._newest(survey, load)
+            if newest is not _CHANGED:
+                return newest
+        raise OverwrittenError(
+            f"the steps in {self._folder.location} are deleted faster than they can be read"
+        )
+
+    def _survey(self) -> Survey:
+        return self._ranks.consult(lambda: None, lambda _: self._folder.survey())
+
+    def _newest(self, survey: Survey, load: Callable[[int, str], Checkpoint]) -> tuple[Any, Survey]:
+        """A run that is live may delete a step while it is read. That is no damage: there is a later one."""
         skipped = []
-        for number, name in reversed(steps.items()):
+        for number in survey.resumable():
             try:
-                return load(number, name)
+                found = load(number, survey.steps[number])
+            except OverwrittenError:
+                return _CHANGED, self._survey()
             except _DAMAGE as error:
+                if (now := self._survey()).steps != survey.steps:
+                    return _CHANGED, now
                 self._folder.damaged.add(number)
                 skipped.append(f"step {number}: {error}")
-            notify(f"skipped the damaged {skipped[-1]}")
+                notify(f"skipped the damaged {skipped[-1]}")
+            else:
+                self._folder.explain_choice(survey, number)
+                return found, survey
         if skipped:
             raise CorruptError(bullets(f"no checkpoint in {self._folder.location} is intact:", skipped))
-        self._folder.explain_emptiness()
-        return None
+        if survey.state.names and (now := self._survey()).steps:
+            return _CHANGED, now
+        self._folder.explain_emptiness(survey)
+        return None, survey
 
     def _load(self, step: int, name: str, **options: Any) -> Checkpoint:
         loaded = []
@@ -160,22 +282,33 @@ class CheckpointManager:
         def read() -> Exception | None:
             """Damage is returned, so that any other failure on another rank comes first for all."""
             try:
-                with BundleReader(self._folder.location / name) as reader:
-                    metrics = (reader._record() or Record({})).metrics
-                    loaded.append(Checkpoint(step, restore(reader, **options), dict(metrics or {})))
+                with (
+                    BundleTensors(self._folder.location / name) as tensors,
+                    listening(ranked.place, self._ranks.place),
+                ):
+                    metrics = tensors.record.metrics if tensors.record else None
+                    loaded.append(Checkpoint(step, restore(tensors, **options), dict(metrics or {})))
             except _DAMAGE as error:
                 return error
             return None
 
         if damage := self._ranks.consult(read, lambda found: next(filter(None, found), None)):
+            self._forget_lines()
             raise damage
         self._folder.damaged.discard(step)
         return loaded[0]
 
     def close(self) -> None:
-        """Wait for the last save, and free the copy of the state."""
+        """Wait for the last save, free the copy of the state, and give signals back to their handlers."""
         self._closed, self._snapshot = True, None
-        self.wait()
+        try:
+            self.wait()
+        finally:
+            self._schedule.close()
+            if self._process == os.getpid() and not (self._background and self._background.is_running):
+                for purpose, group in self._groups.items():
+                    group.close()
+                    self._groups[purpose] = ranks.Ranks()
 
     def __enter__(self) -> Self:
         return self
@@ -185,6 +318,9 @@ class CheckpointManager:
 
 
 def _step_number(step: SupportsIndex) -> int:
+    if not isinstance(step, int) and (adapter := adapter_for(step)):  # A variable may have no `__index__`.
+        values = adapter.to_numpy(step)
+        step = values.item() if values.size == 1 and values.dtype.kind in "iu" else values.tolist()
     if not hasattr(step, "__index__"):
         raise TypeError(f"a step must be an integer, not {step!r}")
     number = operator.index(step)

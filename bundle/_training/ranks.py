@@ -5,9 +5,11 @@ import pickle
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from bundle._core.errors import BundleError
+from bundle._state.ranked import Place, job
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,9 +28,20 @@ class Ranks:
     rank = 0
     size = 1
 
+    @property
+    def place(self) -> Place:
+        return Place(self.rank, self.size)
+
     def consult(self, report: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
         """Every rank reports, rank 0 decides, and all get the decision. Any failure raises everywhere."""
         return decide([report()])
+
+    def highest(self, number: int) -> int:
+        """Of every rank's number. It is cheap enough for every step of a loop."""
+        return number
+
+    def close(self) -> None:
+        pass
 
 
 class _Several(Ranks, ABC):
@@ -52,6 +65,10 @@ class _Several(Ranks, ABC):
             raise error
         result: R = shared.value
         return result
+
+    def highest(self, number: int) -> int:
+        numbers = self._gather(b"%d" % number)
+        return int(self._broadcast(b"%d" % max(map(int, numbers), default=0)))
 
     def _portable(self, outcome: _Outcome) -> bytes:
         error = outcome.error
@@ -89,6 +106,17 @@ class _Torch(_Several):
         self._distributed.broadcast_object_list(messages, src=0, group=self._group)
         return messages[0]
 
+    def highest(self, number: int) -> int:
+        value = sys.modules["torch"].tensor([number], device="cpu")
+        self._distributed.all_reduce(value, self._distributed.ReduceOp.MAX, self._group)
+        return int(value)
+
+    def close(self) -> None:
+        with suppress(ValueError, AssertionError):  # It went with the job's own group.
+            if self._distributed.is_initialized():
+                self._distributed.destroy_process_group(self._group)
+        self._group = None
+
 
 class _Jax(_Several):
     """Uses the coordination service's key-value store, which is safe off the main thread."""
@@ -122,10 +150,5 @@ class _Jax(_Several):
 
 def of_this_job() -> Ranks:
     """Every rank must call this at the same point."""
-    torch: Any = sys.modules.get("torch.distributed")
-    if torch and torch.is_available() and torch.is_initialized() and torch.get_world_size() > 1:
-        return _Torch(torch)
-    jax: Any = sys.modules.get("jax._src.distributed")
-    if jax and jax.global_state.client is not None and jax.global_state.num_processes > 1:
-        return _Jax(jax.global_state)
-    return Ranks()
+    framework, handle = job()
+    return _Torch(handle) if framework == "torch" else _Jax(handle) if framework == "jax" else Ranks()

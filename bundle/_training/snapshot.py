@@ -1,15 +1,20 @@
 """Copies of a state's tensors, in buffers that later saves use again."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from bundle._core import region
+from bundle._bundle.saving import MIN_TIED_SIZE
+from bundle._core import dtypes, region
+from bundle._core.batching import collector_paused
 from bundle._core.dtypes import Array
 from bundle._core.parallel import run_all, thread_count
-from bundle._state.memory import to_array
+from bundle._core.tensors import TensorInfo
+from bundle._frameworks import Adapter, adapter_for
+from bundle._state.memory import identity, to_array
 
 K = TypeVar("K", bound=Hashable)
 
@@ -17,34 +22,64 @@ _JOB_SIZE = 8 << 20
 _MAX_PENDING = 256 << 20  # Bounds the host copies of an accelerator's tensors that are alive at once.
 
 
+class _Buffer(NamedTuple):
+    form: tuple[Any, ...]  # What a tensor must be like to use it.
+    array: Array
+    copier: Adapter | None = None  # The framework that copies into it, through its own `handle` on it.
+    handle: Any = None
+
+
 class Snapshot:
     """Reuse matters: the first touch of fresh memory costs more than the copy."""
 
     def __init__(self) -> None:
-        self._buffers: dict[Any, Array] = {}
+        self._buffers: dict[Any, _Buffer] = {}
 
-    def take(self, tensors: Mapping[K, Any]) -> dict[K, Array]:
-        """The result is valid until the next call."""
+    def take(self, tensors: Mapping[K, Any], infos: Mapping[K, TensorInfo]) -> dict[K, Array]:
+        """The result is valid until the next call. Tied tensors share one copy."""
         buffers = self._buffers = {key: buffer for key, buffer in self._buffers.items() if key in tensors}
+        copies: dict[K, Array] = {}
+        tied: dict[Hashable, Array] = {}
+        by_framework: dict[Adapter, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
         jobs: list[Callable[[], None]] = []
         pending = 0
-        for key, tensor in tensors.items():
-            dtype, array = to_array(str(key), tensor)
-            if (
-                key not in buffers
-                or buffers[key].dtype is not dtype.numpy
-                or buffers[key].shape != array.shape
-            ):
-                buffers.pop(key, None)
-                buffers[key] = np.empty(array.shape, dtype.numpy)
-            if array.nbytes < _JOB_SIZE // 32:
-                buffers[key][...] = array
-                continue
-            for block in region.blocks(region.whole(array.shape), _JOB_SIZE // array.itemsize):
-                jobs.append(partial(np.copyto, buffers[key][region.index(block)], array[region.index(block)]))
-            pending += array.nbytes
-            if pending > _MAX_PENDING:
-                run_all(jobs, thread_count())
-                jobs, pending = [], 0
+        with collector_paused(len(tensors)):
+            for key, tensor in tensors.items():
+                info = infos[key]
+                same = identity(tensor, info) if info.nbytes >= MIN_TIED_SIZE else None
+                if same in tied:
+                    buffers.pop(key, None)
+                    copies[key] = tied[same]
+                    continue
+                form = type(tensor), info.dtype_name, info.shape, getattr(tensor, "is_cuda", False)
+                if key not in buffers or buffers[key].form != form:
+                    buffers.pop(key, None)
+                    buffers[key] = _allocated(form, tensor, info)
+                _, copies[key], copier, handle = buffers[key]
+                if same is not None:
+                    tied[same] = copies[key]
+                if copier:
+                    by_framework[copier][0].append(handle)
+                    by_framework[copier][1].append(tensor)
+                    continue
+                array = to_array(str(key), tensor)[1]
+                if array.nbytes < _JOB_SIZE // 32:
+                    copies[key][...] = array
+                    continue
+                for box in region.chunks(region.whole(array.shape), _JOB_SIZE // array.itemsize):
+                    jobs.append(partial(np.copyto, copies[key][region.index(box)], array[region.index(box)]))
+                pending += array.nbytes
+                if pending > _MAX_PENDING:
+                    run_all(jobs, thread_count())
+                    jobs, pending = [], 0
+        for copier, (handles, own) in by_framework.items():
+            copier.copy_to_buffers(handles, own)
         run_all(jobs, thread_count())
-        return {key: buffers[key] for key in tensors}
+        return copies
+
+
+def _allocated(form: tuple[Any, ...], tensor: Any, info: TensorInfo) -> _Buffer:
+    adapter = adapter_for(tensor)
+    if adapter and (found := adapter.snapshot_buffer(tensor)):
+        return _Buffer(form, found[1], adapter, found[0])
+    return _Buffer(form, np.empty(info.shape, dtypes.BY_NAME[info.dtype_name].numpy))

@@ -6,31 +6,36 @@ from itertools import islice
 from typing import NamedTuple
 
 from bundle._core import region
+from bundle._core.batching import SMALL, batches, is_streamed
 from bundle._core.checksum import Crc
 from bundle._core.dtypes import Array, as_bytes, is_little_endian, stored_form
 from bundle._core.parallel import run_all, stop_if_cancelled
 from bundle._core.reporting import advance
-from bundle._core.source import Source
+from bundle._core.tensors import TensorInfo, Tensors
 from bundle._storage import WriteFile
+from bundle._transfer.pieces import block_size_for
 
-_SMALL = 256 << 10  # Anything up to this size is copied into a batch.
 _BATCH_SIZE = 1 << 20
 _CHUNK_SIZE = 512 << 10  # Written while its checksum has left it in the processor's cache.
 _JOB_SIZE = 2 << 20
 _MAX_HELD = 128 << 20  # Bounds the host copies of an accelerator's tensors that are alive at once.
 
-_Job = Callable[[], tuple[int, int]]  # Gives the CRC and the size of what it wrote.
+_Runs = list[tuple[int, int]]  # The CRC and the size of each run of bytes, in order.
+Values = Array | Iterator[Array]  # A tensor whole, or in row-major chunks.
+# Takes a tensor's CRC and its blocks' CRCs, and returns any bytes that follow the tensor.
+Done = Callable[[int, Sequence[int]], bytes | None]
 
 
 class _Deferred(NamedTuple):
-    jobs: list[_Job]
-    done: Callable[[int], bytes | None]
+    jobs: list[Callable[[], _Runs]]
+    done: Done
+    size: int
     end: int
 
 
 class Appender:
-    def __init__(self, file: WriteFile, crc: Crc | None, threads: int) -> None:
-        self._file, self._crc = file, crc
+    def __init__(self, file: WriteFile, crc: Crc | None, threads: int, in_blocks: bool = False) -> None:
+        self._file, self._crc, self._in_blocks = file, crc, in_blocks
         self._threads = threads if file.positional else 1
         self._batch: list[bytes] = []
         self._batch_start = 0
@@ -44,65 +49,55 @@ class Appender:
         if self.offset - self._batch_start >= _BATCH_SIZE:
             self._write_batch()
 
-    def write_array(self, array: Array) -> int:
-        """Return the CRC. The array is no longer needed afterwards."""
-        if array.nbytes <= _SMALL:
-            data = (array if is_little_endian(array.dtype) else stored_form(array)).tobytes()
-            self.write(data)
-            return self._crc.update(data, 0) if self._crc else 0
-        jobs = self._array_jobs(self._reserve(array.nbytes), array)
-        return self._joined(run_all(jobs, self._threads))
+    def write_tensor(self, size: int, values: Values, done: Done, trailer: int = 0, held: int = 0) -> None:
+        """Write by the end of the next `flush`, so that threads span tensors.
 
-    def write_stream(self, size: int, chunks: Iterable[Array]) -> int:
-        """Write `size` bytes as they are produced, and return their CRC."""
-        return self._write_chunks(self._reserve(size), chunks)[0]
-
-    def write_tensor(
-        self,
-        source: Source,
-        key: str,
-        array: Array | None,
-        done: Callable[[int], bytes | None],
-        trailer: int = 0,
-    ) -> None:
-        """Write what `in_batches` gave, by the end of the next `flush`, so that threads span tensors.
-
-        `done` gets the CRC, and returns the `trailer` bytes that follow the tensor.
+        `done` returns `trailer` bytes. `held` is the memory that a stream takes until then.
         """
-        size = source.info(key).nbytes if array is None else array.nbytes
-        if array is not None and size <= _SMALL:
-            self.write(done(self.write_array(array)) or b"")
+        if not isinstance(values, Iterator) and size <= SMALL:
+            data = small_bytes(values)
+            self.write(data)
+            self.write(done(self._crc.update(data, 0) if self._crc else 0, ()) or b"")
             return
         offset = self._reserve(size + trailer)
-        if array is not None:
-            jobs = self._array_jobs(offset, array)
-            self._held += size
+        write = partial(self._write_chunks, offset, size)
+        if isinstance(values, Iterator):
+            jobs: list[Callable[[], _Runs]] = [partial(write, 0, values, size)]
         else:
-            jobs = [lambda: self._write_chunks(offset, source._chunks(key, source._chunk_count(key)))]
-        self._deferred.append(_Deferred(jobs, done, offset + size))
+            jobs, held = [partial(write, at, [run], run.nbytes) for at, run in _runs_of(values)], size
+        self._deferred.append(_Deferred(jobs, done, size, offset + size))
+        self._held += held
         if self._threads == 1 or self._held > _MAX_HELD:
-            self.flush()
+            self.settle()
+
+    def settle(self) -> None:
+        """Write the deferred tensors, after which their arrays are no longer needed."""
+        if not self._deferred:
+            return
+        deferred, self._deferred, self._held = self._deferred, [], 0
+        results = iter(run_all([job for tensor in deferred for job in tensor.jobs], self._threads))
+        for jobs, done, size, end in deferred:
+            runs = [run for own in islice(results, len(jobs)) for run in own]
+            if self._in_blocks:
+                runs = self._as_blocks(runs, block_size_for(size))
+            blocks = [crc for crc, _ in runs] if self._in_blocks and size > SMALL else ()
+            if trailer := done(self._crc.join(runs) if self._crc else 0, blocks):
+                self._file.write_at(end, memoryview(trailer))
 
     def flush(self) -> None:
         self._write_batch()
-        deferred, self._deferred, self._held = self._deferred, [], 0
-        runs = iter(run_all([job for tensor in deferred for job in tensor.jobs], self._threads))
-        for jobs, done, end in deferred:
-            if trailer := done(self._joined(list(islice(runs, len(jobs))))):
-                self._file.write_at(end, memoryview(trailer))
+        self.settle()
 
-    def _array_jobs(self, offset: int, array: Array) -> list[_Job]:
-        jobs: list[_Job] = []
-        if array.flags.c_contiguous:
-            array = array.reshape(-1)
-        for block in region.blocks(region.whole(array.shape), _JOB_SIZE // array.itemsize):
-            part = array[region.index(block)]
-            jobs.append(partial(self._write_chunks, offset, [part]))
-            offset += part.nbytes
-        return jobs
-
-    def _joined(self, runs: list[tuple[int, int]]) -> int:
-        return self._crc.join(runs) if self._crc else 0
+    def _as_blocks(self, runs: _Runs, step: int) -> _Runs:
+        """No run crosses a block's edge, but a block may take several."""
+        assert self._crc is not None
+        blocks = runs[:1]
+        for run in runs[1:]:
+            if blocks[-1][1] < step:
+                blocks[-1] = self._crc.join((blocks[-1], run)), blocks[-1][1] + run[1]
+            else:
+                blocks.append(run)
+        return blocks
 
     def _reserve(self, size: int) -> int:
         self._write_batch()
@@ -118,51 +113,65 @@ class Appender:
         self._batch_start = self.offset
         advance(len(data))
 
-    def _write_chunks(self, offset: int, chunks: Iterable[Array]) -> tuple[int, int]:
-        crc = size = 0
+    def _write_chunks(self, origin: int, size: int, start: int, chunks: Iterable[Array], count: int) -> _Runs:
+        """Write `count` bytes, from `start` on, of the tensor of `size` bytes that lies at `origin`."""
+        step = block_size_for(size) if self._in_blocks else size
+        runs: _Runs = []
+        crc, position, run_start, stop = 0, start, start, start + count
         for chunk in chunks:
             stop_if_cancelled()
             data = as_bytes(stored_form(chunk))
-            for start in range(0, len(data), _CHUNK_SIZE):
-                part = data[start : start + _CHUNK_SIZE]
-                if self._crc:
-                    crc = self._crc.update(part, crc)
-                self._file.write_at(offset + size + start, part)
-            size += len(data)
+            for at in range(0, len(data), _CHUNK_SIZE):
+                rest = part = data[at : at + _CHUNK_SIZE]
+                offset = origin + position
+                while rest:
+                    run, rest = rest[: step - position % step], rest[step - position % step :]
+                    crc, position = self._crc.update(run, crc) if self._crc else 0, position + len(run)
+                    if position == stop or not position % step:
+                        runs.append((crc, position - run_start))
+                        crc, run_start = 0, position
+                self._file.write_at(offset, part)
             advance(len(data))
-        return crc, size
+        if position != stop:
+            raise ValueError(f"a tensor that was to have {count} bytes had {position - start}")
+        return runs
 
 
-def in_batches(source: Source, keys: Sequence[str]) -> Iterator[tuple[str, Array | None]]:
-    """Each key, with its array; or with None if it is large, and so should be streamed from storage."""
-    if not source._has_location:  # Tensors leave an accelerator on the caller's thread, and so on its stream.
-        yield from ((key, source[key]) for key in keys)
-        return
-    batch, size = [], 0
-    for key in keys:
-        info = source.info(key)
-        streamed = info.nbytes > _SMALL and info.dtype_name not in ("string", "variant")
-        if not streamed:
-            batch.append(key)
-            size += info.nbytes + 100  # Empty tensors take memory too.
-        if streamed or size >= source._chunk_bytes:
-            yield from source._read_all(batch).items()
-            batch, size = [], 0
-        if streamed:
-            yield key, None
-    yield from source._read_all(batch).items()
+def small_bytes(array: Array) -> bytes:
+    return (array if is_little_endian(array.dtype) else stored_form(array)).tobytes()
 
 
-class ElementStream:
-    """Hands out a tensor's elements in runs of any length, reading the tensor once."""
+def _runs_of(array: Array) -> Iterator[tuple[int, Array]]:
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)
+    start = 0
+    for box in region.chunks(region.whole(array.shape), _JOB_SIZE // array.itemsize):
+        run = array[region.index(box)]
+        yield start, run
+        start += run.nbytes
 
-    def __init__(self, source: Source, key: str) -> None:
-        self._chunks = source._chunks(key, source._chunk_count(key))
-        self._rest: Array | None = None
 
-    def take(self, count: int) -> Iterator[Array]:
-        while count:
-            flat = next(self._chunks).reshape(-1) if self._rest is None else self._rest
-            self._rest = flat[count:] if len(flat) > count else None
-            yield flat[:count]
-            count -= min(count, len(flat))
+class Batch(NamedTuple):
+    """Small tensors, or one large one."""
+
+    keys: Sequence[str]
+    infos: Sequence[TensorInfo]
+    values: Sequence[Values]
+    held: int = 0
+
+
+def in_batches(tensors: Tensors, keys: Sequence[str]) -> Iterator[Batch]:
+    """What a writer takes from a source. Tensors leave an accelerator here, on the caller's thread."""
+    infos, traits = tensors.infos(keys), tensors.traits
+    for run in batches(infos, traits.chunk_bytes):
+        key, info = keys[run.start], infos[run.start]
+        if is_streamed(info) and not traits.is_resident:
+            chunks = tensors.stream(key, tensors.chunk_count(info))
+            yield Batch([key], [info], [chunks], 0 if traits.is_portable else info.nbytes)
+        else:
+            yield Batch(keys[run], infos[run], tensors.read_whole(keys[run]))
+
+
+def one_by_one(tensors: Tensors, keys: Sequence[str]) -> Iterator[tuple[TensorInfo, Values, int]]:
+    for _, infos, values, held in in_batches(tensors, keys):
+        yield from ((info, own, held) for info, own in zip(infos, values, strict=True))

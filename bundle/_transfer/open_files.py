@@ -1,14 +1,14 @@
 """The data files of an open checkpoint, all of one version, within a small number of descriptors."""
 
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from bundle._core.errors import OverwrittenError
+from bundle._core.parallel import run_all
 from bundle._storage import Location, ReadFile
-
-MAX_OPEN = 8
 
 
 class OpenFiles:
@@ -19,14 +19,28 @@ class OpenFiles:
     def __init__(self, index: Location, index_file: ReadFile, locate: Callable[[Any], Location]) -> None:
         self._index, self._index_file, self.locate = index, index_file, locate
         self._open: dict[Any, ReadFile] = {}
-        self._opening = threading.Lock()
 
     def pin(self, ids: Iterable[Any]) -> None:
-        """Open the first few now, so that an overwrite goes unnoticed. On a store that would not help."""
-        if not self._index.storage.is_store:
-            for _, file_id in zip(range(MAX_OPEN), ids, strict=False):
-                with suppress(OSError):  # Reported by the read that needs the file.
-                    self[file_id]
+        """Open the first few now, so that an overwrite goes unnoticed where the storage allows that."""
+        if self._index.storage.keeps_open_files:
+            self.prepare(ids)
+
+    def prepare(self, ids: Iterable[Any]) -> None:
+        """Open as many of these as may stay open, side by side, with one look at the index for all."""
+        storage = self._index.storage
+        absent = [file_id for file_id in islice(ids, storage.max_open) if file_id not in self._open]
+        if not absent:
+            return
+        files = run_all([partial(self._try, file_id) for file_id in absent], storage.min_threads)
+        self.confirm()
+        for file_id, file in zip(absent, files, strict=True):
+            if file:
+                self.hold(file_id, file)
+
+    def _try(self, file_id: Any) -> ReadFile | None:
+        with suppress(OSError):  # Reported by the read that needs the file.
+            return self.locate(file_id).open()
+        return None
 
     def confirm(self) -> None:
         if self._index.version() != self._index_file.version:
@@ -43,7 +57,8 @@ class OpenFiles:
         return file
 
     def hold(self, file_id: Any, file: ReadFile) -> None:
-        with self._opening:
-            self._open[file_id] = file
-            if len(self._open) > MAX_OPEN:  # It closes once no thread is reading it.
-                del self._open[next(iter(self._open))]
+        """Takes no lock, which a fork could inherit held. A file closes once no thread is reading it."""
+        self._open[file_id] = file
+        if len(self._open) > self._index.storage.max_open:
+            for oldest in list(self._open)[: -self._index.storage.max_open]:
+                self._open.pop(oldest, None)

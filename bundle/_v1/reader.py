@@ -5,7 +5,7 @@ tensor. The tables' block checksums cover all of the data.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,15 @@ from bundle._core import region
 from bundle._core.checksum import CRC32C
 from bundle._core.dtypes import Array
 from bundle._core.errors import CorruptError, UnsupportedError
-from bundle._core.source import TensorInfo
+from bundle._core.tensors import Audit, Context, TensorInfo
+from bundle._core.tiling import Layout
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location, ReadFile
 from bundle._table import Table
-from bundle._transfer.fetcher import Piece
+from bundle._transfer.fetcher import Fetcher
 from bundle._transfer.open_files import OpenFiles
-from bundle._transfer.stored import Stored, StoredSource, tile
+from bundle._transfer.pieces import Piece
+from bundle._transfer.stored import Stored, StoredTensors
 
 # The field that holds a dtype's values, and the type of that field. The other integers use `ints`.
 _FIELDS = {
@@ -38,7 +40,7 @@ _FIELDS = {
 }
 
 
-class V1Reader(StoredSource):
+class V1Tensors(StoredTensors):
     """`location` is the file, or any one of its shards. A piece's file is (shard, table key)."""
 
     def __init__(self, location: Location) -> None:
@@ -81,30 +83,37 @@ class V1Reader(StoredSource):
     def close(self) -> None:
         self._files = None
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
+    def keys(self) -> list[str]:
+        return list(self._tensors)
 
-    def __len__(self) -> int:
-        return len(self._tensors)
+    @property
+    def context(self) -> Context:
+        return Context()
+
+    @property
+    def omitted(self) -> Mapping[str, str]:
+        return {}
+
+    def audit(self) -> Audit:
+        return Audit(self.keys())
 
     def _file(self, file_id: Any) -> ReadFile:
         return self._while_open(self._files)[file_id[0]]
 
-    def _find(self, key: str) -> TensorInfo | None:
-        if key not in self._tensors:
-            return None
-        form, pieces, spellings = self._tensors[key]
-        is_whole = [piece.box for piece in pieces] == [form.box]
-        return form.info if is_whole else dataclasses.replace(form.info, slices=tuple(spellings))
+    def find(self, keys: Sequence[str]) -> list[TensorInfo | None]:
+        return [self._stored(key).info if key in self._tensors else None for key in keys]
+
+    def _locate(self, keys: Sequence[str]) -> list[Stored]:
+        return list(map(self._stored, keys))
 
     def _stored(self, key: str) -> Stored:
-        form, pieces, _ = self._tensors[key]
-        boxes = [piece.box for piece in pieces]
-        return Stored(
-            self.info(key), pieces, None if boxes == [form.box] else tile(self._name, key, boxes), True
-        )
+        form, pieces, spellings = self._tensors[key]
+        if (boxes := [piece.box for piece in pieces]) == [form.box]:
+            return Stored(form.info, pieces, None, True)
+        info = dataclasses.replace(form.info, slices=tuple(spellings))
+        return Stored(info, pieces, Layout(info.shape, boxes), True)
 
-    def _decode(self, piece: Piece) -> Array:
+    def _decode(self, piece: Piece, fetcher: Fetcher) -> Array:
         dtype, file = piece.dtype, self._file(piece.file)
         if dtype.name not in _FIELDS and (
             dtype.family != "integer" or dtype.from_ml_dtypes or dtype.itemsize > 4

@@ -2,10 +2,27 @@
 
 from bundle.ops._average import average
 from bundle.ops._cast import cast
+from bundle.ops._combine import combine
 from bundle.ops._diff import diff
+from bundle.ops._joining import concat, union
+from bundle.ops._lora import fold_lora
+from bundle.ops._map import map
 from bundle.ops._rename import rename
 from bundle.ops._select import select
 from bundle.ops._strip import strip_optimizer
 from bundle.ops._verify import verify
 
-__all__ = ["average", "cast", "diff", "rename", "select", "strip_optimizer", "verify"]
+__all__ = [
+    "average",
+    "cast",
+    "combine",
+    "concat",
+    "diff",
+    "fold_lora",
+    "map",
+    "rename",
+    "select",
+    "strip_optimizer",
+    "union",
+    "verify",
+]

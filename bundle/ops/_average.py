@@ -1,24 +1,21 @@
 import math
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
+from bundle._api.opening import Input
 from bundle._core import dtypes, region
+from bundle._core.derived import Chunk, Pointwise, Recipe
 from bundle._core.dtypes import Array, DType
-from bundle._core.errors import BundleError, UnsupportedError
-from bundle._core.region import Box
-from bundle._core.reporting import bullets, some
-from bundle._core.source import Source, TensorInfo, delivered
-from bundle._state import tree as trees
-from bundle._state.record import OBJECT_GRAPH_KEY
-from bundle._state.view import Rekeyed
+from bundle._core.source import Source
+from bundle._core.tensors import TensorInfo, Tensors
 from bundle._storage import Options
-from bundle.ops._inputs import Input, as_source
-from bundle.ops._rounding import rounded
+from bundle.ops._blending import blended, open_each
+from bundle.ops._rounding import round_into
 
 _WIDE = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}
+_AT_ONCE, _MAX_GROUPED = 4, 1 << 21  # Inputs whose arrays are held together, if they are no longer than this.
 _STEP = 1 << 15  # Elements added at a time, which keeps the wide temporaries in the processor's cache.
 
 
@@ -34,12 +31,13 @@ def average(
     `weights` are relative. `ema` is a decay: starting from the first input, each later one `x`
     makes the mean `ema * mean + (1 - ema) * x`.
     """
-    if isinstance(sources, str | os.PathLike | Mapping):
-        raise TypeError("sources must be a list of checkpoints, not one checkpoint")
-    opened = [as_source(source, storage_options) for source in sources]
-    shares = _shares(len(opened), weights, ema)
-    _expect_alike(opened)
-    return _Average(opened, shares)
+    return Source(averaged(open_each(sources, storage_options), weights, ema))
+
+
+def averaged(
+    inputs: Sequence[Tensors], weights: Sequence[float] | None, ema: float | None, widened: bool = False
+) -> Tensors:
+    return blended(inputs, _Means(inputs, _shares(len(inputs), weights, ema)), "averaged", widened)
 
 
 def _shares(count: int, weights: Sequence[float] | None, ema: float | None) -> list[float]:
@@ -61,88 +59,66 @@ def _shares(count: int, weights: Sequence[float] | None, ema: float | None) -> l
     return [math.ldexp(share, scale) for share in shares]
 
 
-def _expect_alike(sources: list[Source]) -> None:
-    last, problems = sources[-1], []
-    infos = {key: last.info(key) for key in last._tensor_keys() if key != OBJECT_GRAPH_KEY}
-    if packed := [key for key, info in infos.items() if dtypes.BY_NAME[info.dtype_name].family == "packed"]:
-        raise UnsupportedError(f"{last._name}: tensors of a packed dtype cannot be averaged: {some(packed)}")
-    for source in sources[:-1]:
-        keys = set(source._tensor_keys()) - {OBJECT_GRAPH_KEY}
-        for one, other, only in ((source, last, keys - infos.keys()), (last, source, infos.keys() - keys)):
-            if only:
-                problems.append(f"in {one._name} but not in {other._name}: {some(sorted(only))}")
-        for key in sorted(keys & infos.keys()):
-            ours, theirs = (f"{info.dtype_name} {info.shape}" for info in (source.info(key), infos[key]))
-            if ours != theirs:
-                problems.append(f"{key!r} is {ours} in {source._name}, but {theirs} in {last._name}")
-    if problems:
-        raise BundleError(bullets("the inputs cannot be averaged:", problems))
-
-
-def _accumulator(dtype: DType, count: int) -> Array:
-    return np.empty(count, _WIDE.get(dtype.name, np.float64))
-
-
-class _Average(Rekeyed):
-    def __init__(self, sources: list[Source], shares: list[float]) -> None:
-        last = sources[-1]
-        super().__init__(last, {key: key for key in last._tensor_keys()}, last._context)
-        self._sources, self._plain = sources, trees.python_numbers(last)
+class _Means:
+    def __init__(self, inputs: Sequence[Tensors], shares: list[float]) -> None:
         # An input of weight zero is left out, or an infinity in it would make a NaN.
-        self._terms = [(source, share) for source, share in zip(sources, shares, strict=True) if share]
-        self._has_location = all(source._has_location for source in sources)
+        self._inputs = [tensors for tensors, share in zip(inputs, shares, strict=True) if share]
+        self._functions = {
+            name: _Mean(list(filter(None, shares)), dtype) for name, dtype in dtypes.BY_NAME.items()
+        }
 
-    def _averaged(self, key: str) -> DType | None:
-        dtype = dtypes.BY_NAME[self.info(key).dtype_name]
-        return dtype if dtype.family in ("float", "complex") and key not in self._plain else None
+    def __call__(self, key: str, info: TensorInfo) -> Recipe:
+        return Recipe(info, [(tensors, key) for tensors in self._inputs], self._functions[info.dtype_name])
 
-    def _mean(self, dtype: DType, arrays: Iterable[Array], sums: Array) -> Array:
-        """Takes one input's array at a time, so memory does not grow with the number of inputs."""
-        with np.errstate(all="ignore"):
-            for number, (array, (_, share)) in enumerate(zip(arrays, self._terms, strict=True)):
-                values = array.reshape(-1)
-                sums = sums[: len(values)]
-                for start in range(0, len(values), _STEP):
-                    term, total = values[start : start + _STEP], sums[start : start + _STEP]
-                    if share != 1:
-                        term = term.astype(sums.dtype) * share
-                    if number:
-                        total += term.astype(sums.dtype, copy=False)
-                    else:
-                        total[...] = term
-            sums /= np.sum([share for _, share in self._terms], dtype=sums.real.dtype)
-        return rounded(sums, dtype).reshape(array.shape)
 
-    def _find(self, key: str) -> TensorInfo | None:
-        info = super()._find(key)
-        return replace(info, slices=()) if info and info.slices else info
+class _Mean(Pointwise):
+    def __init__(self, shares: list[float], dtype: DType) -> None:
+        self._shares, self._dtype = shares, dtype
 
-    def _read(self, key: str, box: Box, out: Array | None) -> Array:
-        if (dtype := self._averaged(key)) is None:
-            return super()._read(key, box, out)
-        arrays = (source._read(key, box, None) for source, _ in self._terms)
-        return delivered(self._mean(dtype, arrays, _accumulator(dtype, region.volume(box))), out)
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
+        """Takes a few inputs' arrays at a time, so memory does not grow with the number of inputs."""
+        sums: Array | None = None
+        for box, arrays, _ in chunks:
+            result = np.empty(region.shape_of(box), self._dtype.numpy)
+            flat, terms = result.reshape(-1), zip(arrays, self._shares, strict=True)
+            group = _AT_ONCE if len(flat) <= _MAX_GROUPED else 1
+            is_one_group = len(self._shares) <= group
+            for first in range(0, len(self._shares), group):
+                own = [(array.reshape(-1), share) for array, share in islice(terms, group)]
+                if sums is None:
+                    wide = _WIDE.get(own[0][0].dtype.name, np.float64)
+                    sums = np.empty(min(len(flat), _STEP) if is_one_group else len(flat), wide)
+                is_last = first + group >= len(self._shares)
+                for start in range(0, len(flat), _STEP):
+                    out = flat[start : start + _STEP]
+                    total = sums[: len(out)] if is_one_group else sums[start : start + len(out)]
+                    with np.errstate(all="ignore"):
+                        _add(
+                            [(values[start : start + _STEP], share) for values, share in own],
+                            total,
+                            not first,
+                        )
+                        if is_last:
+                            self._divide(total, out)
+            sums = sums if sums is not None and len(sums) >= _STEP and is_one_group else None
+            yield result
 
-    def _read_all(self, keys: Sequence[str]) -> dict[str, Array]:
-        return {key: self[key] for key in keys}
+    def _divide(self, total: Array, out: Array) -> None:
+        count = np.sum(self._shares, dtype=total.real.dtype)
+        if (
+            math.frexp(count)[0] == 0.5 and not self._dtype.from_ml_dtypes
+        ):  # Exact, and several times as fast.
+            np.multiply(total, 1 / count, out=out, casting="same_kind")
+        else:
+            total /= count
+            round_into(total, out)
 
-    def _chunks(self, key: str, count: int) -> Iterator[Array]:
-        if (dtype := self._averaged(key)) is None:
-            return super()._chunks(key, count)
-        streams = [source._chunks(key, count) for source, _ in self._terms]
-        whole = region.whole(self.info(key).shape)
-        sums = _accumulator(dtype, min(count, region.volume(whole)))
-        return (self._mean(dtype, map(next, streams), sums) for _ in region.blocks(whole, count))
 
-    def _check(self, keys: Sequence[str]) -> None:
-        super()._check(keys)
-        averaged = [key for key in keys if self._averaged(key)]
-        for source, _ in self._terms:
-            source._check(averaged)
-
-    def _caveats(self) -> list[str]:
-        return list(dict.fromkeys(caveat for source in self._sources for caveat in source._caveats()))
-
-    def close(self) -> None:
-        for source in self._sources:
-            source.close()
+def _add(terms: list[tuple[Array, float]], total: Array, is_first: bool) -> None:
+    for number, (term, share) in enumerate(terms):
+        if share != 1:
+            term = term.astype(total.dtype) * share
+        if number or not is_first:
+            total += term.astype(total.dtype, copy=False)
+        else:
+            total[...] = term

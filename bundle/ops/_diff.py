@@ -1,18 +1,21 @@
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from bundle._api.opening import Input, as_tensors
 from bundle._core import dtypes
+from bundle._core.batching import batches, collector_paused, is_streamed
 from bundle._core.dtypes import Array
 from bundle._core.parallel import run_all, stop_if_cancelled, thread_count
 from bundle._core.reporting import advance, notify, some
-from bundle._core.source import Source, TensorInfo
+from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
 from bundle._storage import Options
-from bundle.ops._inputs import Input, as_source
 
 _CHUNK_ELEMENTS = 1 << 18
 
@@ -38,10 +41,11 @@ class Diff:
     only_in_b: list[str]
     tensors: dict[str, TensorDiff]  # Every key that both sides have.
     values: dict[str, tuple[Any, Any]]  # The plain values that differ.
+    unread: list[str] = field(default_factory=list)  # What either side holds that cannot be read.
 
     @property
     def equal(self) -> bool:
-        alike = not (self.only_in_a or self.only_in_b or self.values)
+        alike = not (self.only_in_a or self.only_in_b or self.values or self.unread)
         return alike and all(tensor.equal for tensor in self.tensors.values())
 
 
@@ -51,60 +55,123 @@ def diff(
     """Compare two checkpoints. Values agree if `|a - b| <= atol + rtol * max(|a|, |b|)`, or both are NaN."""
     if not (atol >= 0 and rtol >= 0):
         raise ValueError(f"atol and rtol must not be negative: {atol}, {rtol}")
-    first, second = as_source(a, storage_options), as_source(b, storage_options)
-    for source in (first, second):
-        if source._context.omitted:
-            notify(
-                f"{source._name}: not compared, as they cannot be read: {some(list(source._context.omitted))}"
-            )
-    ours, theirs = set(first._tensor_keys()), set(second._tensor_keys())
+    first, second = as_tensors(a, storage_options), as_tensors(b, storage_options)
+    for tensors in (first, second):
+        if tensors.omitted:
+            notify(f"{tensors.name}: not compared, as they cannot be read: {some(list(tensors.omitted))}")
+    ours, theirs = set(first.keys()), set(second.keys())
     common = sorted(ours & theirs)
-    for source in (first, second):
-        source._check(common)
-    results = run_all([partial(_compare, first, second, key, atol, rtol) for key in common], thread_count())
+    for tensors in (first, second):
+        tensors.check(common)
+    results = _compare(first, second, common, _Tolerance(atol, rtol))
     left, right = trees.plain_values(first), trees.plain_values(second)
     return Diff(
         sorted((ours - theirs) | (left.keys() - right.keys())),
         sorted((theirs - ours) | (right.keys() - left.keys())),
-        dict(zip(common, results, strict=True)),
+        results,
         {
             path: (v, right[path])
             for path, v in left.items()
             if path in right and not trees.is_same(v, right[path])
         },
+        sorted({*first.omitted, *second.omitted}),
     )
 
 
-def _compare(first: Source, second: Source, key: str, atol: float, rtol: float) -> TensorDiff:
-    a, b = first.info(key), second.info(key)
-    families = {dtypes.BY_NAME[info.dtype_name].family for info in (a, b)}
-    is_opaque = not families.isdisjoint({"bytes", "packed"})
-    if a.shape != b.shape or (is_opaque and a.dtype_name != b.dtype_name):
-        return TensorDiff(a, b)
-    # float64 cannot tell large 64-bit integers apart.
-    is_long = not {a.dtype_name, b.dtype_name}.isdisjoint({"int64", "uint64"})
-    wide = np.complex128 if "complex" in families else np.longdouble if is_long else np.float64
-    differing, largest = 0, np.zeros(2)
-    for x, y in zip(first._chunks(key, _CHUNK_ELEMENTS), second._chunks(key, _CHUNK_ELEMENTS), strict=True):
+def unequal(first: Tensors, second: Tensors, keys: Sequence[str]) -> list[str]:
+    return [key for key, found in _compare(first, second, keys, _Tolerance(0, 0)).items() if not found.equal]
+
+
+@dataclass(frozen=True)
+class _Tolerance:
+    absolute: float
+    relative: float
+
+
+_Pair = tuple[str, TensorInfo, TensorInfo]
+
+
+def _compare(
+    first: Tensors, second: Tensors, keys: Sequence[str], tolerance: _Tolerance
+) -> dict[str, TensorDiff]:
+    with collector_paused(len(keys)):
+        pairs = list(zip(keys, first.infos(keys), second.infos(keys), strict=True))
+        results = {key: TensorDiff(a, b) for key, a, b in pairs if a is not b and not _are_comparable(a, b)}
+        pairs = [pair for pair in pairs if pair[0] not in results]
+        runs = [pairs[run] for run in batches([a for _, a, _ in pairs], first.traits.chunk_bytes)]
+        for run in [run for run in runs if not is_streamed(run[0][1])]:
+            results.update(_compare_batch(first, second, run, tolerance))
+    large = [run[0] for run in runs if is_streamed(run[0][1])]
+    jobs = [partial(_compare_streams, first, second, pair, tolerance) for pair in large]
+    results.update(zip([key for key, _, _ in large], run_all(jobs, thread_count()), strict=True))
+    return {key: results[key] for key in keys}
+
+
+def _is_opaque(info: TensorInfo) -> bool:
+    return dtypes.BY_NAME[info.dtype_name].family in ("bytes", "packed")
+
+
+def _are_comparable(a: TensorInfo, b: TensorInfo) -> bool:
+    return a.shape == b.shape and (a.dtype_name == b.dtype_name or not (_is_opaque(a) or _is_opaque(b)))
+
+
+def _compare_batch(
+    first: Tensors, second: Tensors, pairs: list[_Pair], tolerance: _Tolerance
+) -> Iterator[tuple[str, TensorDiff]]:
+    """Tensors of like dtypes are measured end to end, as one."""
+    keys = [key for key, _, _ in pairs]
+    xs, ys = first.read_whole(keys), second.read_whole(keys)
+    groups: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for at, (key, a, b) in enumerate(pairs):
+        if xs[at].size:
+            groups[a.dtype_name, b.dtype_name].append(at)
+        else:
+            yield key, TensorDiff(a, b, 0) if _is_opaque(a) else TensorDiff(a, b, 0, 0.0, 0.0)
+    for members in groups.values():
+        x, y = (np.concatenate([arrays[at] for at in members], axis=None) for arrays in (xs, ys))
+        starts = np.cumsum([0, *[xs[at].size for at in members[:-1]]])
+        figures = _measure(x, y, starts, _is_opaque(pairs[members[0]][1]), tolerance)
+        for at, *own in zip(members, *(column.tolist() for column in figures), strict=True):
+            yield keys[at], TensorDiff(*pairs[at][1:], *own)
+    advance(sum(a.nbytes for _, a, _ in pairs))
+
+
+def _compare_streams(first: Tensors, second: Tensors, pair: _Pair, tolerance: _Tolerance) -> TensorDiff:
+    key, a, b = pair
+    differing, largest = 0, np.zeros(0 if _is_opaque(a) else 2)
+    for x, y in zip(first.stream(key, _CHUNK_ELEMENTS), second.stream(key, _CHUNK_ELEMENTS), strict=True):
         stop_if_cancelled()
-        x, y = x.reshape(-1), y.reshape(-1)
-        if is_opaque:
-            differing += int(np.count_nonzero(x != y))
-        elif x.dtype != y.dtype or x.tobytes() != y.tobytes():
-            with np.errstate(all="ignore"):
-                count, figures = _measure(x.astype(wide), y.astype(wide), atol, rtol)
-            differing, largest = differing + count, np.maximum(largest, figures)
-        advance(a.nbytes * x.size // max(1, math.prod(a.shape)))
-    return TensorDiff(a, b, differing) if is_opaque else TensorDiff(a, b, differing, *map(float, largest))
+        count, *figures = _measure(x.reshape(-1), y.reshape(-1), np.zeros(1, int), _is_opaque(a), tolerance)
+        differing, largest = (
+            differing + int(count[0]),
+            np.maximum(largest, [float(own[0]) for own in figures]),
+        )
+        advance(a.nbytes * x.size // math.prod(a.shape))
+    return TensorDiff(a, b, differing, *map(float, largest))
 
 
-def _measure(x: Array, y: Array, atol: float, rtol: float) -> tuple[int, tuple[float, float]]:
-    unequal = (x != y) & ~(np.isnan(x) & np.isnan(y))
-    x, y = x[unequal], y[unequal]
-    distance, scale = abs(x - y), np.maximum(abs(x), abs(y))
-    close = np.isfinite(distance) & (distance <= atol + rtol * scale)
-    relative = np.where(np.isinf(distance), np.inf, distance / scale)
-    return len(x) - int(np.count_nonzero(close)), (
-        float(distance.max(initial=0)),
-        float(relative.max(initial=0)),
-    )
+def _measure(x: Array, y: Array, starts: Array, is_opaque: bool, tolerance: _Tolerance) -> list[Array]:
+    """For each run, how many elements differ; and, for numbers, the largest absolute and relative gap."""
+    if is_opaque:
+        return [np.add.reduceat(x != y, starts, dtype=np.int64)]
+    if x.dtype == y.dtype and x.tobytes() == y.tobytes():
+        return [np.zeros(len(starts), np.int64), np.zeros(len(starts)), np.zeros(len(starts))]
+    # float64 cannot tell large 64-bit integers apart.
+    is_long = any(array.dtype.kind in "iu" and array.itemsize == 8 for array in (x, y))
+    wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.longdouble if is_long else np.float64
+    with np.errstate(all="ignore"):
+        x, y = x.astype(wide), y.astype(wide)
+        distance, scale = abs(x - y), np.maximum(abs(x), abs(y))
+        differs = (
+            distance > tolerance.absolute + tolerance.relative * scale
+            if tolerance.relative
+            else distance > tolerance.absolute
+        )
+        relative = np.divide(distance, scale, out=np.zeros_like(distance), where=distance != 0)
+        if not (is_finite := np.isfinite(distance)).all():
+            same = (x == y) | (np.isnan(x) & np.isnan(y))
+            differs = ~same & (differs | ~is_finite)
+            relative[np.isinf(distance)] = np.inf
+            distance[same] = relative[same] = 0
+        largest = (np.maximum.reduceat(values, starts).astype(np.float64) for values in (distance, relative))
+        return [np.add.reduceat(differs, starts, dtype=np.int64), *largest]

@@ -1,15 +1,18 @@
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from bundle._api.opening import Input, as_tensors
 from bundle._core.reporting import notify
-from bundle._core.source import Source, Tree
+from bundle._core.source import Source
+from bundle._core.tensors import Tensors, Tree
 from bundle._state.moving import moved
 from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, RECORD_KEY, VARIABLE
+from bundle._state.view import rekeyed
 from bundle._storage import Options
 from bundle._tensorflow import object_graph
-from bundle.ops._inputs import Input, as_source
+from bundle.ops._modules import as_state_dicts
 
 _UNNAMED = re.compile(r"((.*/)?[Vv]ariable(_\d+)?)?")
 
@@ -23,9 +26,16 @@ def rename(
 ) -> Source:
     """Apply each (regular expression, replacement) rule to every key, in order, as `re.sub` does.
 
-    With `readable`, an object checkpoint's keys first become its variables' names.
+    With `readable`, an object checkpoint's keys first become its variables' names, and a pickled
+    torch module's those of its state dict.
     """
-    source = as_source(source, storage_options)
+    return Source(rename_each([as_tensors(source, storage_options)], rules, readable)[0])
+
+
+def rename_each(
+    inputs: Sequence[Tensors], rules: Mapping[str, str] | Iterable[tuple[str, str]], readable: bool
+) -> list[Tensors]:
+    """A pattern need match in only one of them."""
     pairs = list(rules.items() if isinstance(rules, Mapping) else rules)
     unused = dict.fromkeys(old for old, _ in pairs)
 
@@ -41,36 +51,49 @@ def rename(
                 unused.pop(old, None)
         return name
 
-    names = _readable_names(source) if readable else {}
-    renames = {key: apply(names.get(key, key)) for key in source._tensor_keys() if key != OBJECT_GRAPH_KEY}
+    renamed = [_renamed(tensors, apply, readable) for tensors in inputs]
+    if unused:
+        raise ValueError(f"the pattern {next(iter(unused))!r} matches nothing in {inputs[-1].name}")
+    return renamed
+
+
+def _renamed(tensors: Tensors, apply: Callable[[str], str], readable: bool) -> Tensors:
+    if readable and (unpacked := as_state_dicts(tensors)):
+        tensors, readable = unpacked, False
+    names = _readable_names(tensors) if readable else {}
+    renames = {key: apply(names.get(key, key)) for key in tensors.keys() if key != OBJECT_GRAPH_KEY}
     for old, new in renames.items():
         if new in ("", OBJECT_GRAPH_KEY, RECORD_KEY):
             raise ValueError(f"{old!r} would be renamed to {new!r}, which is reserved")
-    graph = {OBJECT_GRAPH_KEY: OBJECT_GRAPH_KEY} if OBJECT_GRAPH_KEY in source else {}
-    view = object_graph.edited(source, renames | graph)
-    if tree := source._context.tree:
-        view._context = replace(view._context, tree=Tree(moved(tree.root, renames, apply)))
-    if unused:
-        raise ValueError(f"the pattern {next(iter(unused))!r} matches nothing in {source._name}")
-    return view
+    graph = {OBJECT_GRAPH_KEY: OBJECT_GRAPH_KEY} if OBJECT_GRAPH_KEY in tensors else {}
+    view, context = object_graph.edited(tensors, renames | graph), tensors.context
+    if context.tree is None:
+        return view
+    root, moves = moved(context.tree.root, renames, apply)
+    # An unopened object goes where its place does. One that holds tensors can go on only if they stay put.
+    stirred = {old[:depth] for old, new in moves.items() if old != new for depth in range(len(old))}
+    carried = {moves.get(path, path): found for path, found in context.carried.items() if path not in stirred}
+    return rekeyed(
+        view, {key: key for key in view.keys()}, replace(context, tree=Tree(root), carried=carried)
+    )
 
 
-def _readable_names(source: Source) -> dict[str, str]:
+def _readable_names(tensors: Tensors) -> dict[str, str]:
     """A variable's own name if that tells it apart, and otherwise its path."""
-    graph = object_graph.read(source)
+    graph = object_graph.read(tensors)
     if graph is None:
-        notify(f"{source._name} has no object graph, so its names stay as they are")
+        notify(f"{tensors.name} has no object graph and no pickled module, so its names stay as they are")
         return {}
     attributes = [attribute for node in graph.nodes for attribute in node.attributes]
     paths = {attribute.checkpoint_key: _plain_path(attribute.checkpoint_key) for attribute in attributes}
     uses = Counter(attribute.full_name for attribute in attributes if attribute.name == VARIABLE)
     owners = {path: key for key, path in paths.items()}
-    tensors, names = object_graph.keys_by_attribute(graph, source._tensor_keys()), {}
+    owned, names = object_graph.keys_by_attribute(graph, tensors.keys()), {}
     for attribute in attributes:
         prefix, name = attribute.checkpoint_key, attribute.full_name
         is_telling = uses[name] == 1 and owners.get(name, prefix) == prefix and not _UNNAMED.fullmatch(name)
         new = name if attribute.name == VARIABLE and is_telling else paths[prefix]
-        names.update({key: new + key.removeprefix(prefix) for key in tensors[prefix]})
+        names.update({key: new + key.removeprefix(prefix) for key in owned[prefix]})
     return names
 
 

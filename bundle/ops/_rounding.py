@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bundle._core.dtypes import Array, DType
+from bundle._core.dtypes import Array, DType, from_numpy
 
 
 def rounded(values: Array, dtype: DType) -> Array:
@@ -18,3 +18,9 @@ def rounded(values: Array, dtype: DType) -> Array:
             bits -= inexact & (np.abs(single) > np.abs(values))
             bits |= inexact
         return single.astype(dtype.numpy)
+
+
+def round_into(values: Array, out: Array) -> None:
+    dtype = from_numpy(out.dtype)
+    with np.errstate(all="ignore"):
+        out[...] = rounded(values, dtype) if dtype.from_ml_dtypes else values

@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from bundle._api.opening import Input, as_tensors
 from bundle._core.reporting import notify
 from bundle._core.source import Source
+from bundle._core.tensors import Tensors
 from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
 from bundle._state.record import ATTRIBUTES
 from bundle._state.tree import Leaf, Path
 from bundle._storage import Options
 from bundle._tensorflow import object_graph
-from bundle.ops._inputs import Input, as_source
 
 _TF1_OPTIMIZERS = (
     "Adam|AdamW|AdamWeightDecayOptimizer|LazyAdam|Nadam|Ada[Mm]ax|Momentum|MomentumW|RMS[Pp]rop|Adagrad|AdagradDA"
@@ -35,14 +36,19 @@ _OPTIMIZER_SIGNS = [
     {"iter", "learning_rate", "decay"},
 ]
 _EDGES_TO_WEIGHTS = ("_trainable_variables", "inner_optimizer")
+_EDGE_TO_AVERAGES = "_model_variables_moving_average"
 _OPTIMIZER_NAME = re.compile(r"(?:opt|optim|optimi[sz]ers?)(?:_states?(?:_dict)?|_variables)?")
 _MODEL_NAME = re.compile(r"model|net|network|params|weights|target|(?:model_)?state_dict|trainable_variables")
+_AVERAGE_NAME = re.compile(r"(?<![A-Za-z])(?:(?i:ema|swa|shadow)(?![a-z])|Ema|Params?Ema)")
 
 
 def strip_optimizer(source: Input, *, storage_options: Options = None) -> Source:
     """Drop optimizer state from a TF1, TF2 or Keras checkpoint, or from nested state."""
-    source = as_source(source, storage_options)
-    keys, tree, graph = source._tensor_keys(), source._context.tree, object_graph.read(source)
+    return Source(stripped(as_tensors(source, storage_options)))
+
+
+def stripped(tensors: Tensors) -> Tensors:
+    keys, tree, graph = tensors.keys(), tensors.context.tree, object_graph.read(tensors)
     renames, dropped_nodes = _strip_graph(graph, keys) if graph else ({key: key for key in keys}, set())
     dropped_values = set()
     for path, value in _optimizer_values(tree.root, ()) if tree else ():
@@ -50,22 +56,22 @@ def strip_optimizer(source: Input, *, storage_options: Options = None) -> Source
             renames.pop(value.key, None)
         dropped_values.add(trees.label(path))
     if not graph:
-        renames = {key: key for key in renames if not _is_tf1_state(source, key)}
+        renames = {key: key for key in renames if not _is_tf1_state(tensors, key)}
     if len(renames) == len(keys) and not dropped_values:
-        notify(f"found no optimizer state in {source._name}")
-    return object_graph.edited(source, renames, lambda path: path not in dropped_values, dropped_nodes)
+        notify(f"found no optimizer state in {tensors.name}")
+    return object_graph.edited(tensors, renames, lambda path: path not in dropped_values, dropped_nodes)
 
 
-def _is_tf1_state(source: Source, key: str) -> bool:
+def _is_tf1_state(tensors: Tensors, key: str) -> bool:
     """A slot has a known name, and extends the name of a variable that is there."""
     if _COUNTER.fullmatch(key):
-        return not source.info(key).shape
+        return not tensors.info(key).shape
     for pattern in (*_SLOTS, _FACTORED_SLOT):
         if match := pattern.fullmatch(key):
             steps = match[1].split("/")  # The scope that was open at `minimize` comes first.
             for variable in ("/".join(steps[start:]) for start in range(len(steps))):
-                if variable in source and (
-                    pattern is _FACTORED_SLOT or source.info(variable).shape == source.info(key).shape
+                if variable in tensors and (
+                    pattern is _FACTORED_SLOT or tensors.info(variable).shape == tensors.info(key).shape
                 ):
                     return True
     return False
@@ -87,6 +93,12 @@ def _strip_graph(graph: pb.ObjectGraph, keys: list[str]) -> tuple[dict[str, str]
     )
     if any(graph.nodes[number].attributes for number in further.keys() - paths.keys() - optimizers):
         paths = further
+    averages = object_graph.shortest_paths(
+        graph, lambda parent, child: parent not in optimizers or child.local_name == _EDGE_TO_AVERAGES, paths
+    )
+    if kept := {n: p for n, p in averages.items() if n not in paths and _EDGE_TO_AVERAGES in p}:
+        notify("the optimizer's moving averages of the weights stay; exclude drops them")
+        paths |= kept | {n: p for n, p in averages.items() if n in optimizers}
     tensors, renames = object_graph.keys_by_attribute(graph, keys), {key: key for key in keys}
     for number, node in enumerate(graph.nodes):
         for key in (key for attribute in node.attributes for key in tensors[attribute.checkpoint_key]):
@@ -104,14 +116,34 @@ def _optimizer_values(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         and trees.origin(node).startswith("optax.")
         and type(node).__name__.endswith("State")
     )
+    if is_optax and any(_has_average(child) for _, child in trees.children(node) or ()):
+        is_optax = False  # A wrapper, inside which the average is told from the rest.
     if is_torch or is_optax:
-        yield from trees.terminals(node, path)
+        terminals = list(trees.terminals(node, path))
+        # An average of the weights is often kept in an optimizer's form, and is what people go on to use.
+        names = [
+            type(node).__name__,
+            *path[-1:],
+            *(at[-1] for at, v in terminals if isinstance(v, Leaf) and is_torch),
+        ]
+        if any(_AVERAGE_NAME.search(str(name)) for name in names):
+            notify(f"{trees.where(path)} stays, as it seems to hold averaged weights; exclude drops it")
+        else:
+            yield from terminals
         return
     # By name only beside a model: an "optimizer" may hold the weights, as Flax's did, or be a layer.
     by_name = _has_model(node) and not any(_MODEL_NAME.fullmatch(str(step)) for step in path)
     for key, child in trees.children(node) or ():
         is_named = by_name and _OPTIMIZER_NAME.fullmatch(str(key)) and not _has_model(child)
-        yield from (trees.terminals if is_named else _optimizer_values)(child, (*path, key))
+        is_whole = is_named and not _has_average(child)
+        yield from (trees.terminals if is_whole else _optimizer_values)(child, (*path, key))
+
+
+def _has_average(node: Any) -> bool:
+    items = trees.children(node) or ()
+    return any(
+        _AVERAGE_NAME.search(str(key)) or _has_average(child) for key, child in items if trees.leaves(child)
+    )
 
 
 def _has_model(node: Any) -> bool:

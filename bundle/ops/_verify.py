@@ -1,15 +1,24 @@
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from bundle._core import region
-from bundle._core.errors import BundleError, CorruptError, OverwrittenError
-from bundle._core.reporting import advance
-from bundle._core.source import Source
+from bundle._api import folders
+from bundle._api.opening import Input, as_tensors
+from bundle._bundle import locate
+from bundle._core.errors import (
+    BundleError,
+    ChecksumError,
+    CorruptError,
+    OverwrittenError,
+    ShortFileError,
+    UnsupportedError,
+)
+from bundle._core.reporting import advance, listening, on_notice, some
 from bundle._core.tasks import run_tasks, task_size
-from bundle._storage import Options
-from bundle.ops._inputs import Input, as_source
+from bundle._core.tensors import Tensors
+from bundle._storage import Location, Options, resolve
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -31,59 +40,126 @@ class Verification:
 def verify(
     source: Input, *, executor: "Executor | None" = None, storage_options: Options = None
 ) -> Verification:
-    """Check every checksum and every tensor's coverage. Damage is reported, not raised."""
+    """Check every checksum and every tensor's coverage. Damage is reported, not raised.
+
+    In a folder, every checkpoint is checked.
+    """
+    if isinstance(source, Mapping):
+        return _verified(as_tensors(source), executor)
+    path = resolve(source, storage_options)
+    is_file = path.exists() or locate.has_index(path)
+    names = [] if is_file else path.names()
+    if found := folders.checkpoints_in(path, names):
+        return _of_folder(path, names, found, executor)
+    return _at(path, executor)
+
+
+def _at(path: Location, executor: "Executor | None") -> Verification:
+    notes: list[str] = []
     try:
-        source = as_source(source, storage_options)
+        with listening(on_notice, notes.append):
+            tensors = as_tensors(path)
     except CorruptError as error:
         return Verification(problems=[str(error)])
-    keys, problems = source._salvage()
-    sizes = _sizes_of(source, keys)
-    batches: list[list[str]] = []
-    totals: list[int] = []
-    room = task_size(sum(sizes))
-    for key, size in zip(keys, sizes, strict=True):
+    with tensors:
+        return _verified(tensors, executor, notes)
+
+
+def _of_folder(
+    folder: Location, names: list[str], found: Mapping[str, Collection[str]], executor: "Executor | None"
+) -> Verification:
+    problems, unchecked, reports = folders.lone_shards(folder, list(found)), [], {}
+    for name in found:
+        try:
+            reports[name] = _at(folder / name, executor)
+        except (BundleError, OSError) as error:
+            is_foreign = (
+                isinstance(error, UnsupportedError) and len(found) > 1 and not name.endswith(".distcp")
+            )
+            if is_foreign:
+                unchecked.append(f"{name} was not checked: {error}")
+            elif not (isinstance(error, FileNotFoundError | OverwrittenError) and _is_gone(folder, name)):
+                problems.append(str(error))
+    read = {file for name, files in found.items() for file in (name, *files)}
+    others = sorted(
+        name for name in names if name not in read and name != "checkpoint" and not name.startswith(".")
+    )
+    if inner := folders.folders_of_checkpoints(folder, others):
+        unchecked.append(f"the checkpoints in the folders {some(inner)} were not checked")
+    if others := [name for name in others if name not in inner]:
+        unchecked.append(f"not checked, as they are not checkpoints that can be read: {some(others, 20)}")
+    if len(reports) > 1:
+        unchecked.append(f"checked {some(list(reports), 20)}")
+    bad = {
+        f"{name}: {key}" if len(found) > 1 else key: text
+        for name, r in reports.items()
+        for key, text in r.bad_tensors.items()
+    }
+    return Verification(
+        sum(report.tensors for report in reports.values()),
+        sum(report.nbytes for report in reports.values()),
+        bad,
+        [*problems, *(problem for report in reports.values() for problem in report.problems)],
+        [*dict.fromkeys(note for report in reports.values() for note in report.notes), *unchecked],
+    )
+
+
+def _is_gone(folder: Location, name: str) -> bool:
+    """A live run deletes its old steps."""
+    return not ((folder / name).exists() or locate.has_index(folder / name))
+
+
+def _verified(tensors: Tensors, executor: "Executor | None", notes: Sequence[str] = ()) -> Verification:
+    keys, problems, caveats = tensors.audit()
+    sizes = _sizes_of(tensors, keys)
+    starts, totals, room = list[int](), list[int](), task_size(sum(sizes))
+    for at, size in enumerate(sizes):
         if not totals or totals[-1] >= room:
-            batches.append([])
+            starts.append(at)
             totals.append(0)
-        batches[-1].append(key)
         totals[-1] += size
-    found = run_tasks([partial(_bad_among, batch) for batch in batches], source, totals, executor)
-    bad, notes = {key: message for part in found for key, message in part.items()}, source._caveats()
+    batches = [keys[start:stop] for start, stop in pairwise([*starts, len(keys)])]
+    found = run_tasks(
+        [partial(_bad_among, *own) for own in zip(batches, totals, strict=True)], tensors, totals, executor
+    )
+    bad = {key: error for part in found for key, error in part.items()}
+    problems, notes = list(problems), [*notes, *caveats]
     if not (bad or problems):
         try:
-            notes += [
-                f"{path!r} is {what}, which cannot be read" for path, what in source._context.omitted.items()
-            ]
+            _ = tensors.context
         except BundleError as error:
             problems.append(str(error))
-    mismatches = sum("checksum" in message or "needs bytes" in message for message in bad.values())
-    if mismatches > len(keys) / 2 and any("checksum" in message for message in bad.values()):
+        notes += [f"{path!r} is {what}, which cannot be read" for path, what in tensors.omitted.items()]
+    kinds = [kind for kind, _ in bad.values() if kind in (ChecksumError, ShortFileError)]
+    if len(kinds) > len(keys) / 2 and ChecksumError in kinds:
         notes.append(
             "most tensors fail: the index and the data files look mismatched, as if from different saves"
         )
-    return Verification(len(keys), sum(sizes), bad, problems, notes)
+    return Verification(
+        len(keys), sum(sizes), {key: message for key, (_, message) in bad.items()}, problems, notes
+    )
 
 
-def _sizes_of(source: Source, keys: Sequence[str]) -> list[int]:
+def _sizes_of(tensors: Tensors, keys: Sequence[str]) -> list[int]:
     """0 for a tensor whose entry cannot be read."""
-    sizes = []
-    for key in keys:
-        try:
-            sizes.append(source.info(key).nbytes)
-        except (BundleError, OSError):
-            sizes.append(0)
-    return sizes
+    try:
+        return [info.nbytes for info in tensors.infos(keys)]
+    except (BundleError, OSError):
+        return [size for key in keys for size in _sizes_of(tensors, [key])] if len(keys) > 1 else [0]
 
 
-def _bad_among(keys: Sequence[str], source: Source) -> dict[str, str]:
+def _bad_among(keys: Sequence[str], nbytes: int, tensors: Tensors) -> dict[str, tuple[type, str]]:
+    """Tries them all at once, and only if that fails one by one."""
     bad = {}
-    for key in keys:
-        try:
-            info = source.info(key)
-            source._verify(key, region.whole(info.shape))
-            advance(info.nbytes)
-        except OverwrittenError:
-            raise
-        except (BundleError, OSError) as error:
-            bad[key] = str(error)
+    try:
+        tensors.verify([(key, None, None) for key in keys])
+    except OverwrittenError:
+        raise
+    except (BundleError, OSError) as error:
+        if len(keys) == 1:
+            bad[keys[0]] = type(error), str(error)
+        else:
+            bad = {key: found for own in keys for key, found in _bad_among([own], 0, tensors).items()}
+            bad = bad or {keys[0]: (type(error), str(error))}  # Each is sound, but they are not together.
+    advance(nbytes)
     return bad

@@ -6,11 +6,11 @@ from typing import Any
 from bundle._archive.unpickle import Call, Parsed
 from bundle._archive.values import Unpacker
 from bundle._archive.views import View, read_view
-from bundle._archive.zip_reader import Archive
+from bundle._archive.zip_reader import Archive, parse_record
 from bundle._core.errors import UnsupportedError
+from bundle._frameworks.base import Named
 from bundle._state import tree as trees
 from bundle._storage import Options
-from bundle.pytorch._reader import parse_record
 from bundle.pytorch._signatures import ArgumentDef, methods_in
 from bundle.pytorch._stream_reader import PathOrFile, open_file
 
@@ -91,7 +91,9 @@ def _unpacked(archive: Archive, parsed: Parsed, folder: str) -> Any:
     root = unpacker.unpack(parsed, folder)
     unpacker.check_size(archive.file)
 
-    def values(leaf: trees.Leaf) -> Any:
+    def values(leaf: Any) -> Any:
+        if not isinstance(leaf, trees.Leaf):
+            return leaf.value if isinstance(leaf, Named) else leaf
         tensor = unpacker.tensors[leaf.key]
         return (
             read_view(archive, tensor, leaf.key, archive.is_big_endian())
@@ -99,7 +101,7 @@ def _unpacked(archive: Archive, parsed: Parsed, folder: str) -> Any:
             else tensor
         )
 
-    return trees.map_leaves(root, values)
+    return trees.map_terminals(root, values)
 
 
 def _with_bytecode(code: Code, table: tuple[Any, ...]) -> Code:

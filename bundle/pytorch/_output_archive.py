@@ -11,11 +11,11 @@ from bundle._archive.emit import Pickled
 from bundle._archive.zip_writer import ZipWriter
 from bundle._core.errors import UnsupportedTypeError
 from bundle._frameworks import adapter_for
-from bundle._state.memory import MemorySource
+from bundle._state.memory import MemoryTensors, describe
 from bundle._state.tree import MAX_DEPTH
 from bundle._storage import Options, WriteFile, resolve
-from bundle._storage.staging import replacing
 from bundle._storage.stream import CallbackWriteFile
+from bundle._storage.writing import replacing
 
 _SCALARS = {type(None): "NoneType", bool: "bool", int: "int", float: "float", complex: "complex", str: "str"}
 
@@ -114,7 +114,7 @@ class _Module:
                 raise UnsupportedTypeError(f"the key {key!r}: TorchScript's integers have 64 bits")
             return _SCALARS[type(value)], pickles.emit(value)
         if adapter_for(value):
-            info, number = MemorySource({key: value}).info(key), len(self._tensors)
+            info, number = describe(key, value), len(self._tensors)
             if info.dtype_name not in STORAGES:
                 raise UnsupportedTypeError(f"the key {key!r}: torch has no dtype {info.dtype_name}")
             self._tensors[str(number)] = value
@@ -141,7 +141,7 @@ class _Module:
 
     def write(self, file: WriteFile, pickled: Pickled) -> None:
         archive = ZipWriter(file)
-        archive.add_tensors(MemorySource(self._tensors), list(self._tensors))
+        archive.add_tensors(MemoryTensors(self._tensors), list(self._tensors))
         archive.add("data.pkl", pickles.document(pickled))
         for name, source in self.classes.items():
             archive.add("code/" + name.removesuffix(".Module").replace(".", "/") + ".py", source.encode())

@@ -1,7 +1,6 @@
 """Reads the tensors and nested state of torch.save files, OutputArchives and TorchScript modules."""
 
-import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,29 +9,24 @@ from bundle._archive.legacy import LegacyFile
 from bundle._archive.records import Container
 from bundle._archive.values import Unpacker
 from bundle._archive.views import View
-from bundle._archive.zip_reader import Archive
+from bundle._archive.zip_reader import Archive, parse_record
 from bundle._core import dtypes, region
 from bundle._core.checksum import CRC32
 from bundle._core.dtypes import Array
 from bundle._core.errors import CorruptError, UnsupportedError
-from bundle._core.source import Context, TensorInfo, Tree
+from bundle._core.tensors import Audit, Context, TensorInfo, Tree
 from bundle._state import record
 from bundle._state import tree as trees
 from bundle._state.tree import Leaf
 from bundle._storage import Location, ReadFile
-from bundle._transfer.fetcher import Piece
-from bundle._transfer.stored import Stored, StoredSource
+from bundle._transfer.fetcher import Fetcher
+from bundle._transfer.pieces import Piece
+from bundle._transfer.stored import Stored, StoredTensors
 
 STATE_RECORD = "tensorbundle.json"
 
 
-def parse_record(archive: Archive, name: str) -> unpickle.Parsed:
-    return unpickle.parse(io.BytesIO(archive.read(archive.require(name))))
-
-
-class TorchReader(StoredSource):
-    _pieces_may_share_bytes = True
-
+class TorchTensors(StoredTensors):
     def __init__(self, location: Location) -> None:
         file = location.open()
         super().__init__(location, file.version, CRC32)
@@ -49,14 +43,17 @@ class TorchReader(StoredSource):
         except ValueError as error:
             raise file.damaged(f"its pickle cannot be read: {error}") from None
         self._tensors = unpacker.tensors
-        context = self._own_context(root) or _foreign_context(root, unpacker.omitted)
-        self._context = replace(context, has_code=self._has_code)
+        own = self._own_context(root)
+        self._omitted = {} if own else unpacker.omitted
+        self._context = replace(
+            own or _foreign_context(root, unpacker), has_code=self._has_code, home=location
+        )
         unpacker.check_size(file)
 
     def _unpack(self, archive: Archive) -> tuple[Unpacker, Any]:
         if archive.find("data.pkl") is None and archive.find(".data/version"):
             raise UnsupportedError(
-                f"{self._name} is a torch.export or torch.package archive, which is not read"
+                f"{self.name} is a torch.export or torch.package archive, which is not read"
             )
         self._big_endian = archive.is_big_endian()
         is_script = archive.find("constants.pkl") is not None
@@ -79,10 +76,10 @@ class TorchReader(StoredSource):
         found = self._container.find(STATE_RECORD)
         if found is None:
             return None
-        root = record.decode(bytes(self._container.read(found)), self._name).root
+        root = record.decode(bytes(self._container.read(found)), self.name).root
         ours, theirs = trees.leaves(root), trees.leaves(pickled)
         if len(ours) != len(theirs):
-            raise CorruptError(f"{self._name}: the record {STATE_RECORD!r} does not describe its pickle")
+            raise CorruptError(f"{self.name}: the record {STATE_RECORD!r} does not describe its pickle")
         self._tensors = {leaf.key: self._tensors[other.key] for leaf, other in zip(ours, theirs, strict=True)}
         return Context() if type(root) is dict and _is_flat(root, "numpy") else Context(Tree(root))
 
@@ -93,21 +90,29 @@ class TorchReader(StoredSource):
     def close(self) -> None:
         self._opened = None
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
+    def keys(self) -> list[str]:
+        return list(self._tensors)
 
-    def __len__(self) -> int:
-        return len(self._tensors)
+    @property
+    def context(self) -> Context:
+        return self._context
+
+    @property
+    def omitted(self) -> Mapping[str, str]:
+        return self._omitted
 
     def _file(self, file_id: Any) -> ReadFile:
         return self._container.file
 
-    def _find(self, key: str) -> TensorInfo | None:
-        tensor = self._tensors.get(key)
-        return None if tensor is None else TensorInfo(tensor.dtype.name, tensor.shape, tensor.nbytes)
+    def find(self, keys: Sequence[str]) -> list[TensorInfo | None]:
+        tensors = map(self._tensors.get, keys)
+        return [None if t is None else TensorInfo(t.dtype.name, t.shape, t.nbytes) for t in tensors]
 
-    def _stored(self, key: str) -> Stored:
-        tensor, info = self._tensors[key], self.info(key)
+    def _locate(self, keys: Sequence[str]) -> list[Stored]:
+        return list(map(self._stored, keys, self.infos(keys)))
+
+    def _stored(self, key: str, info: TensorInfo) -> Stored:
+        tensor = self._tensors[key]
         piece = Piece(
             0, 0, 0, None, key, dtypes.BY_NAME[info.dtype_name], region.whole(info.shape), info.shape
         )
@@ -123,23 +128,26 @@ class TorchReader(StoredSource):
                 return Stored(info, [piece._replace(offset=offset + start, size=size, crc=crc)])
         return Stored(info, [piece], encoded=True)
 
-    def _before_reading(self, key: str) -> None:
-        """A CRC covers a whole storage, so one that the tensor only views is checked apart, once."""
-        view = self._tensors[key]
-        if isinstance(view, View) and view.record not in self._verified:
-            storage = views.locate(self._container, view, key)
-            is_whole = view.is_plain and view.nbytes == storage.size
-            if storage.crc is not None and not (is_whole or storage.deflated):
-                self._container.verify(storage, f"tensor {key!r}: ")
-                self._verified.add(view.record)
+    def _before_reading(self, pieces: Sequence[Piece]) -> None:
+        """A CRC covers a whole storage, so one that a tensor only views is checked apart, once."""
+        for key in (piece.key for piece in pieces if piece.crc is None):
+            view = self._tensors[key]
+            if isinstance(view, View) and view.record not in self._verified:
+                storage = views.locate(self._container, view, key)
+                if storage.crc is not None and not storage.deflated:
+                    self._container.verify(storage, f"tensor {key!r}: ")
+                    self._verified.add(view.record)
 
-    def _decode(self, piece: Piece) -> Array:
+    def identities(self, keys: Sequence[str]) -> list[Hashable]:
+        return [(id(self), view) if isinstance(view := self._tensors[key], View) else None for key in keys]
+
+    def _decode(self, piece: Piece, fetcher: Fetcher) -> Array:
         tensor = self._tensors[piece.key]
         if not isinstance(tensor, View):
             return tensor.copy()
         return views.read_view(self._container, tensor, piece.key, self._big_endian, verified=True)
 
-    def _salvage(self) -> tuple[list[str], list[str]]:
+    def audit(self) -> Audit:
         """Also checks the records that no tensor reads, such as source code."""
         container, problems = self._container, []
         used = {tensor.record for tensor in self._tensors.values() if isinstance(tensor, View)}
@@ -149,7 +157,11 @@ class TorchReader(StoredSource):
                     container.verify(found)
             except CorruptError as error:
                 problems.append(str(error))
-        return list(self), problems
+        if isinstance(container, LegacyFile) and container.size > container.file.size:
+            problems.append(
+                f"{self.name}: it is cut short, at byte {container.file.size} of {container.size}"
+            )
+        return Audit(self.keys(), problems, self._caveats())
 
     def _caveats(self) -> list[str]:
         container = self._container
@@ -167,10 +179,10 @@ def _is_flat(root: Mapping[Any, Any], kind: str) -> bool:
     return all(value == Leaf(key, kind) for key, value in root.items())
 
 
-def _foreign_context(root: Any, omitted: dict[str, str]) -> Context:
+def _foreign_context(root: Any, unpacker: Unpacker) -> Context:
     # load_state_dict takes a module that has no recorded version for one of version 1 or older.
     versions = getattr(root, "_metadata", None) or {}
     needs_versions = not isinstance(versions, Mapping) or any(v != {"version": 1} for v in versions.values())
-    if isinstance(root, Mapping) and _is_flat(root, "torch") and not needs_versions:
+    if isinstance(root, Mapping) and _is_flat(root, "torch") and not (needs_versions or unpacker.carried):
         return Context(kind="torch")
-    return Context(Tree(root), omitted=omitted)
+    return Context(Tree(root), carried=unpacker.carried, transient=frozenset(unpacker.transient))

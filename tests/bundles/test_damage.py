@@ -142,7 +142,7 @@ def test_a_lying_entry_is_refused_before_anything_is_allocated(here, entry):
 
 
 def test_entries_cannot_multiply_one_run_of_bytes(here):
-    bundle.save("m", {"w": np.ones(1000)})
+    bundle.save("m", {"w": np.ones(1 << 18)})
     table = handmade.records("m")
     handmade.write_index("m", table | {b"w%d" % n: table[b"w"] for n in range(1000)})
     with pytest.raises(bundle.CorruptError, match="shares its bytes"):

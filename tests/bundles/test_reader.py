@@ -38,7 +38,7 @@ def test_any_region_of_any_grid_equals_numpy_indexing(seed, name, read_size):
     with bundle.BundleReader(storage / "m") as reader:
         assert_same(reader["t"], array)
         assert_same(bundle.load(storage / "m"), {"t": array})
-        streamed = [chunk.ravel() for chunk in reader._chunks("t", int(rng.integers(1, 30)))]
+        streamed = [chunk.ravel() for chunk in reader._tensors.stream("t", int(rng.integers(1, 30)))]
         assert fingerprint(np.concatenate(streamed))[1:] == fingerprint(array.ravel())[1:]
         for _ in range(4):
             region = tuple(slice(*sorted(rng.integers(0, size + 1, 2))) for size in array.shape)

@@ -116,9 +116,6 @@ def test_diff_draws_what_moved(cli, here):
 def test_dry_run_and_force(cli, here, verb, dest):
     bundle.save("a", {"w": W})
     before = files(here)
-    if verb[0] == "merge" and "." in dest:
-        assert "convert" in cli(*verb, "-o", dest, exits=2).stderr
-        return
     assert "would write" in cli(*verb, "-o", dest, "--dry-run").stdout and not os.path.exists("out")
     cli(*verb, "-o", dest)
     assert "--force" in cli(*verb, "-o", dest, exits=1).stderr
@@ -156,7 +153,7 @@ def test_convert_applies_its_edits_in_order(cli, here):
         ("convert m -o x --rename w", 2, "OLD=NEW"),
         ("convert m -o x --max-shard-size lots", 2, "not a size"),
         ("convert m -o x.pt --max-shard-size 1GB", 2, "single file"),
-        ("convert m -o x/", 2, "names a folder"),
+        ("convert m -o x/.", 2, "names a folder"),
         ("average m m -o x --weights 1", 2, "1 weights for 2"),
         ("ls nosuch://x", 2, "nosuch"),
         ("frobnicate", 2, "No such command"),
@@ -225,4 +222,4 @@ def test_what_a_shell_pattern_or_a_folder_stands_for_is_said(cli, here):
     assert "count once" in notes and "order 10, 9" in notes
     assert_same(bundle.load("mean"), {"w": W})
     assert "only input" in cli("average", "d", "-o", "one").stderr
-    assert "m-10 was checked" in cli("verify", "d").stdout
+    assert "checked 'm-10', 'm-9'" in cli("verify", "d").stdout

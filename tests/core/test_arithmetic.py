@@ -29,7 +29,7 @@ def test_masking_is_reversible(crc):
 @given(st.lists(spans, max_size=3), st.integers(1, 200))
 def test_blocks_walk_a_box_in_row_major_order(box, limit):
     numbers = np.arange(12 ** len(box)).reshape((12,) * len(box))
-    runs = [numbers[region.index(block)].ravel() for block in region.blocks(tuple(box), limit)]
+    runs = [numbers[region.index(block)].ravel() for block in region.chunks(tuple(box), limit)]
     assert max(map(len, runs)) <= limit
     assert np.array_equal(np.concatenate(runs), numbers[region.index(tuple(box))].ravel())
 

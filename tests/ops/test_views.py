@@ -30,6 +30,7 @@ def every_way(view):
     st.sampled_from(["float16", "bfloat16", "float32", "complex64"]),
     st.sampled_from(["mean", "weights", "ema"]),
 )
+@pytest.mark.filterwarnings("ignore:these differ between the inputs")
 def test_average_equals_numpy_whatever_the_slicing(seed, name, mode):
     rng, storage = np.random.default_rng(seed), Simulated()
     shape, count = random_shape(rng), int(rng.integers(1, 5))
@@ -73,7 +74,8 @@ def test_average_takes_the_rest_from_the_last_input():
         for w, n in ((1, 10), (2, 20), (6, 30))
     ]
     storage = Simulated()
-    bundle.save(storage / "m", ops.average(states))
+    with pytest.warns(bundle.Notice, match=r"cannot be averaged, and come from the state: 's'$"):
+        bundle.save(storage / "m", ops.average(states))
     assert_same(bundle.load(storage / "m"), states[-1] | {"w": np.float32(3)})
 
 

@@ -83,7 +83,9 @@ def test_random_states(here):
     assert [generator.random() for generator in (python, legacy, modern)] == expected
 
 
-@pytest.mark.parametrize("value", [{1, 2}, object(), len, {1.5: 0}, np.array([None]), np.datetime64(0, "s")])
+@pytest.mark.parametrize(
+    "value", [{object()}, object(), len, {1.5: 0}, np.array([None]), np.datetime64(0, "s")]
+)
 def test_anything_else_is_refused_with_its_path(here, value):
     with pytest.raises(TypeError, match=r"\['a'\]\[1\]|'a/1'"):
         bundle.save("m", {"a": [0, value]})
@@ -113,7 +115,7 @@ def test_loading_imports_nothing_that_a_file_names(here):
 @pytest.mark.parametrize(
     ("record", "error"),
     [
-        ('{"version": 2}', bundle.UnsupportedError),
+        ('{"version": 99}', bundle.UnsupportedError),
         ('{"version": 1, "tree": {"tensor": ["absent", "numpy"]}}', bundle.CorruptError),
         ('{"version": 1, "tree": {"pickle": ""}}', bundle.CorruptError),
         ('{"version": 1, "tree": ' + "[" * 100_000, bundle.CorruptError),
@@ -149,7 +151,8 @@ def test_into_reports_every_mismatch_and_changes_nothing(here):
     ):
         assert line in str(raised.value)
     assert not template["fits"].any()
-    partial = bundle.load("m", into={key: template[key] for key in ("fits", "absent")}, strict=False)
+    with pytest.warns(bundle.Notice, match=r"stay as they were: state\['absent'\]"):
+        partial = bundle.load("m", into={key: template[key] for key in ("fits", "absent")}, strict=False)
     assert_same(partial, {"fits": np.ones(2), "absent": np.zeros(2)})
 
 

@@ -10,20 +10,22 @@ import pytest
 
 import bundle
 from bundle._storage import resolve, system
-from bundle._storage.staging import replacing
+from bundle._storage.writing import replacing
 from tests.support.samples import assert_same
 from tests.support.simulated import Simulated
 
 
-@pytest.fixture(params=["local", "portable", "short calls", "links", "no links", "store", "fsspec", "s3"])
+@pytest.fixture(
+    params=["local", "portable", "short calls", "links", "no links", "store", "fsspec", "s3", "gcs", "azure"]
+)
 def folder(request, tmp_path, monkeypatch):
     match request.param:
         case "links" | "no links" | "store":
             return Simulated(kind=request.param) / "d"
         case "fsspec":
             return resolve(f"memory://{uuid.uuid4().hex}")
-        case "s3":
-            server = request.getfixturevalue("s3_server")
+        case "s3" | "gcs" | "azure":
+            server = request.getfixturevalue(f"{request.param}_server")
             return resolve(server.folder(), server.options)
         case "portable":
             for name in ("preadv", "pwrite", "sched_getaffinity"):
@@ -47,7 +49,8 @@ def test_a_file_has_its_bytes_under_its_literal_name(folder, name):
     assert file.open().read(3, 4) == b"3456"
     with pytest.raises(bundle.CorruptError, match="only 10"):
         file.open().read(8, 4)
-    file.copy_to(folder / "copy", durable=True)
+    if not folder.storage.clone(file.path, (folder / "copy").path, durable=True):
+        file.pour(folder.storage.create((folder / "copy").path, durable=True))
     file.remove()
     file.remove()
     assert folder.names() == ["copy"] and (folder / "copy").open().read(0, 10) == b"0123456789"

@@ -11,7 +11,8 @@ import bundle
 from tests.support.samples import DATA, files, python, start_python
 
 WRITER = """
-import itertools, sys, numpy as np, bundle
+import signal, sys, numpy as np, bundle
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
 first, shard_size, count = map(int, sys.argv[1:])
 for version in range(first, first + count):
     state = {f"w{n}": np.full(1 << 16, version) for n in range(12)}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._storage import resolve, staging
+from bundle._storage import leases, resolve
 from tests.support.samples import assert_same, python
 from tests.support.servers import Proxy
 
@@ -130,11 +130,11 @@ def test_a_large_file_is_copied_in_parts(s3, monkeypatch):
 
 def test_debris_on_a_store_is_cleared_after_a_day(s3, monkeypatch):
     folder = resolve(s3.folder(), s3.options)
-    debris = staging.fresh_name(staging.Staging(folder / "m", durable=True).lease)
+    debris = leases.take_lease(folder / "m", durable=True)[0].fresh_name()
     debris.write(b"part", durable=True)
     bundle.save(folder / "m", {"w": np.ones(2)})
     assert debris.exists()
-    monkeypatch.setattr(staging, "_STORE_LEASE_SECONDS", -1)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", -60)
     bundle.save(folder / "m", {"w": np.ones(2)})
     assert not debris.exists()
 

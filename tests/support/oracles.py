@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CORPUS = ROOT.parent / "shared" / "corpus"
+RELEASES = ["cc135bc"]
 REQUIRED = bool(os.environ.get("TENSORBUNDLE_REQUIRE_ORACLES"))
 
 

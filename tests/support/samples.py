@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import bundle
 from bundle._bundle import entries
@@ -16,6 +17,7 @@ from tests.support.oracles import ROOT
 
 BUNDLE_DTYPES = list(entries.CODES)
 _BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2, "float4_e2m1fn": 4, "bool": 1}
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 DATA = ".data-00000-of-00001"
 
 

@@ -21,9 +21,23 @@ def free_ports(count):
         ]
 
 
+class Store:
+    @property
+    def flags(self):
+        pairs = (f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in self.options.items())
+        return [part for pair in pairs for part in ("--storage-option", pair)]
+
+    @property
+    def filesystem(self):
+        import fsspec
+
+        return fsspec.filesystem(self.protocol, **self.options)
+
+
 @dataclass
-class S3:
+class S3(Store):
     port: int
+    protocol = "s3"
 
     @property
     def options(self):
@@ -34,17 +48,6 @@ class S3:
             "client_kwargs": {"region_name": "us-east-1"},
             "config_kwargs": {"proxies": {}, "retries": {"max_attempts": 1}},
         }
-
-    @property
-    def flags(self):
-        pairs = (f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in self.options.items())
-        return [part for pair in pairs for part in ("--storage-option", pair)]
-
-    @property
-    def filesystem(self):
-        import s3fs
-
-        return s3fs.S3FileSystem(**self.options)
 
     def folder(self):
         return f"s3://bucket/{uuid.uuid4().hex}"

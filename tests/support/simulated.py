@@ -168,16 +168,14 @@ class Simulated(Storage):
             _apply(self._durable, change)
             self._pending.remove(change)
 
-    def lock(self, path, wait):
-        if self.is_store:
-            return None
+    def probe(self, path):
+        self.tick("probe")
+        return None if path in self._locks else lambda: None
+
+    def lock(self, path):
         self.tick("lock")
-        if path in self._locks:
-            assert not wait, "a deadlock"
-            return None
         self._locks.add(path)
-        if path not in self.files:
-            self.assign({path: _Inode()})
+        self.assign({path: _Inode()})
 
         def release():
             try:

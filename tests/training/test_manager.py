@@ -97,6 +97,7 @@ def test_a_normal_exit_finishes_the_save_or_says_why_not(here):
     assert "was not saved" in python("-c", script, "file/d").stderr
 
 
+@pytest.mark.filterwarnings("ignore:the metric 'loss' is NaN")
 def test_retention_across_restarts(here):
     losses = {1: 0.5, 2: 0.1, 3: float("nan"), 4: 0.2, 5: 0.9, 6: 0.8, 7: 0.7, 8: 0.6, 9: 0.6, 10: 0.7}
     for step, loss in losses.items():

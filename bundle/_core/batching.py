@@ -1,0 +1,67 @@
+"""How every consumer goes through many tensors: small ones in batches, large ones in chunks."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from bundle._core.dtypes import Array
+from bundle._core.tensors import TensorInfo, Tensors
+
+SMALL = 256 << 10
+_BATCH_CHUNKS = 4
+_OVERHEAD = 400  # What a tensor takes in memory besides its values.
+_MANY = 500
+_STRINGS = ("string", "variant")
+
+
+def is_streamed(info: TensorInfo) -> bool:
+    """Strings are stored with their lengths first, so they cannot be."""
+    return info.nbytes > SMALL and info.dtype_name not in _STRINGS
+
+
+def batches(infos: Sequence[TensorInfo], chunk_bytes: int) -> Iterator[slice]:
+    """Runs of neighbours to read at once. A large tensor is alone in its run."""
+    start, size, room = 0, 0, _BATCH_CHUNKS * chunk_bytes
+    for at, info in enumerate(infos):
+        nbytes = info.nbytes
+        if nbytes > SMALL:
+            if start < at:
+                yield slice(start, at)
+            start, size = at, room
+        size += nbytes + _OVERHEAD
+        if size >= room:
+            yield slice(start, at + 1)
+            start, size = at + 1, 0
+    if start < len(infos):
+        yield slice(start, len(infos))
+
+
+class ElementStream:
+    """Hands out a tensor's elements in runs of any length, reading the tensor once."""
+
+    def __init__(self, tensors: Tensors, key: str) -> None:
+        self._chunks = tensors.stream(key, tensors.chunk_count(tensors.info(key)))
+        self._rest: Array | None = None
+
+    def take(self, count: int) -> Iterator[Array]:
+        while count:
+            flat = next(self._chunks).reshape(-1) if self._rest is None else self._rest
+            self._rest = flat[count:] if len(flat) > count else None
+            yield flat[:count]
+            count -= min(count, len(flat))
+
+
+@contextmanager
+def collector_paused(count: int) -> Iterator[None]:
+    """For work that makes an object or two for each of `count` tensors, and no cycle.
+
+    The collector would walk all of them, and the whole heap, again and again as they grow in number.
+    """
+    pausing = count > _MANY and gc.isenabled()
+    try:
+        if pausing:
+            gc.disable()
+        yield
+    finally:
+        if pausing:
+            gc.enable()

@@ -1,0 +1,205 @@
+"""Compares a template with what was saved, and plans its filling. Nothing here changes the template."""
+
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from bundle._core.errors import UnsupportedTypeError
+from bundle._core.tensors import TensorInfo, Tensors
+from bundle._frameworks import Adapter, adapter_for
+from bundle._frameworks.base import ANY, Live, Misfit
+from bundle._restore.building import built
+from bundle._restore.saved import Folder, Saved
+from bundle._state import tree as trees
+from bundle._state.flatten import named_value
+from bundle._state.kinds import kind_of
+from bundle._state.live import live_for
+from bundle._state.ranked import KEEP
+from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, Leaf, Path, where
+
+Step = Callable[[], Any]  # Once the tensors are read, gives the restored value.
+
+
+class Target(NamedTuple):
+    leaf: Leaf
+    template: Any
+    adapter: Adapter
+    path: Path
+
+
+class Match:
+    def __init__(self, tensors: Tensors, template: Any) -> None:
+        self._tensors, self._saved = tensors, Saved(tensors)
+        self.mismatched: list[str] = []
+        self.missing: list[Path] = []
+        self.unexpected: list[Path] = []
+        self.notices: list[str] = []
+        self.targets: list[Target] = []
+        self.filled: list[Any] = []  # What each target has become.
+        self.fresh: dict[str, Any] = {}  # The tensors to read into new arrays.
+        self.last_steps: list[Step] = []
+        self.lacks_tensors = False  # Whether the template has any that were not saved.
+        self._passed_over: set[str] = set()
+        self.result = self._plan(template, self._saved.root, ())
+        self.infos = tensors.infos([target.leaf.key for target in self.targets])
+        for target, info in zip(self.targets, self.infos, strict=True):
+            if problem := _misfit(target, info):
+                self._mismatch(target.path, problem)
+        if self._saved.is_flat:
+            used = {*self.fresh, *self._passed_over, *(target.leaf.key for target in self.targets)}
+            self.unexpected += [(label,) for label in self._saved.unused(used)]
+
+    def _mismatch(self, path: Path, problem: str) -> Step:
+        self.mismatched.append(f"mismatched: {where(path)} {problem}")
+        return lambda: None
+
+    def _plan(self, template: Any, saved: Any, path: Path) -> Step:
+        if len(path) > MAX_DEPTH:
+            raise ValueError(f"the template contains itself, or nests deeper than {MAX_DEPTH} levels")
+        if type(saved) is Leaf and (adapter := adapter_for(template)):
+            self.targets.append(Target(saved, template, adapter, path))
+            return partial(self.filled.__getitem__, len(self.targets) - 1)
+        if template is ANY:
+            return self._new(saved)
+        if template is KEEP:
+            self._passed_over.update(leaf.key for leaf in trees.leaves(self._saved.as_tree(saved)))
+            return lambda: KEEP
+        if not adapter_for(template) and (live := live_for(template)):
+            return self._live(live, saved, path)
+        wanted, stored = trees.children(template), trees.children(saved)
+        if wanted is not None and (stored is not None or isinstance(saved, Folder)):
+            is_sequence = type(template) in (list, tuple) and type(saved) in (list, tuple)
+            if (
+                is_sequence
+                and len(template) != len(saved)
+                and _is_plain(saved)
+                and not _holds_tensors(template)
+            ):
+                return self._resized(template, saved)
+            return self._container(template, wanted, saved, path)
+        is_value = named_value(template) is not None or (wanted is None and kind_of(template) is not None)
+        if is_value and not isinstance(saved, Folder) and _is_plain(saved):
+            return (
+                self._resized(template, saved) if isinstance(template, set | frozenset) else self._new(saved)
+            )
+        if type(saved) is not Leaf:
+            what = "dict" if isinstance(saved, Folder) else type(saved).__name__
+            return self._mismatch(path, f"is a {type(template).__name__}, but a {what} was saved")
+        info = self._tensors.info(saved.key)
+        if type(template) in (bool, int, float) and not info.shape and info.dtype != object:
+            return self._new(Leaf(saved.key, NUMBER))
+        stored_as = f"{info.dtype_name} {info.shape}"
+        return self._mismatch(path, f"is a {type(template).__name__}, but a {stored_as} tensor was saved")
+
+    def _new(self, saved: Any) -> Step:
+        tree = self._saved.as_tree(saved)
+        self.fresh.update(dict.fromkeys(leaf.key for leaf in trees.leaves(tree)))
+        return partial(built, tree, self.fresh)
+
+    def _resized(self, template: Any, saved: Any) -> Step:
+        """A history or a set takes the saved members, as the class that all of its own share, if any."""
+        alike = next(iter(template)) if len(set(map(type, template))) == 1 else None
+        is_classed = (
+            isinstance(saved, list | tuple | set | frozenset) and alike is not None and not kind_of(alike)
+        )
+        if is_classed and live_for(alike):
+            steps = [self._plan(copy.deepcopy(alike), member, ()) for member in saved]
+            new: Step = lambda: type(saved)(step() for step in steps)  # noqa: E731
+        else:
+            new = self._new(saved)
+
+        def apply() -> Any:
+            values = new()
+            if type(values) is not type(template) or not isinstance(template, list | set):
+                return values
+            template.clear()
+            (template.extend if isinstance(template, list) else template.update)(values)
+            return template
+
+        return apply
+
+    def _live(self, live: Live, saved: Any, path: Path) -> Step:
+        @cache
+        def described() -> Any:
+            tree = self._saved.as_tree(saved)
+            keys = [leaf.key for leaf in trees.leaves(tree)]
+            infos = dict(zip(keys, self._tensors.infos(keys), strict=True))
+            return trees.map_leaves(
+                tree, lambda leaf: self._number(leaf) if leaf.kind == NUMBER else infos[leaf.key]
+            )
+
+        try:
+            inner = self._plan(live.template(described), saved, path)
+        except Misfit as error:
+            return self._mismatch(path, str(error))
+        except UnsupportedTypeError as error:
+            return self._mismatch(path, f"cannot be filled: {error}")
+        if not live.is_last:
+            return lambda: live.put(inner())
+        self.last_steps.append(lambda: live.put(inner()))
+        return lambda: live.value
+
+    def _number(self, leaf: Leaf) -> Any:
+        return self._tensors.read_whole([leaf.key])[0].item()
+
+    def _container(self, template: Any, wanted: trees.Items, saved: Any, path: Path) -> Step:
+        pairs, unexpected = self._saved.pair([key for key, _ in wanted], saved, path)
+        self.unexpected += [(*path, key) for key in unexpected]
+        if not wanted and trees.leaves(saved):
+            self.notices.append(
+                f"{where(path)} is empty in the template, so the tensors saved there are not loaded"
+            )
+        steps: list[tuple[Any, Any, Step | None]] = []
+        for key, child in wanted:
+            is_empty = self._saved.is_flat and key not in pairs and trees.children(child) == []
+            if key not in pairs and not (is_empty or self._saved.may_lack(key)):
+                self.missing.append((*path, key))
+                self.lacks_tensors |= _holds_tensors(child)
+            steps.append((key, child, self._plan(child, pairs[key], (*path, key)) if key in pairs else None))
+
+        def apply() -> Any:
+            items = [(key, step() if step else child) for key, child, step in steps]
+            kind = kind_of(template)
+            assert kind is not None
+            if kind.assign and not (
+                isinstance(template, Mapping) and not isinstance(template, MutableMapping)
+            ):
+                kind.assign(template, items)
+                metadata = getattr(saved, "_metadata", None)
+                if metadata and hasattr(
+                    template, "_metadata"
+                ):  # So that an older module's state is upgraded.
+                    template._metadata = metadata
+                return template
+            if trees.is_named_tuple(template):
+                return kind.rebuild(template, items)
+            return type(template)(
+                dict(items) if isinstance(template, Mapping) else [value for _, value in items]
+            )
+
+        return apply
+
+
+def _is_plain(saved: Any) -> bool:
+    return all(leaf.kind in (NUMBER, BYTES) for leaf in trees.leaves(saved))
+
+
+def _holds_tensors(node: Any, depth: int = 0) -> bool:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"the template contains itself, or nests deeper than {MAX_DEPTH} levels")
+    if adapter_for(node):
+        return True
+    if live := live_for(node):
+        return _holds_tensors(live.take(), depth + 1)
+    return any(_holds_tensors(child, depth + 1) for _, child in trees.children(node) or ())
+
+
+def _misfit(target: Target, info: TensorInfo) -> str | None:
+    try:
+        dtype, shape = target.adapter.describe(target.template)
+    except UnsupportedTypeError as error:
+        return f"cannot be filled: {error}"
+    if dtype.name != info.dtype_name or shape != info.shape:
+        return f"is {dtype.name} {shape}, but {info.dtype_name} {info.shape} was saved"
+    return None if target.adapter.is_fillable(target.template) else "is read-only"

@@ -1,0 +1,27 @@
+from bundle._safetensors.layout import SUFFIX
+from bundle._safetensors.reader import SafetensorsTensors, has_header
+from bundle._storage import ReadFile
+from bundle._transfer.formats import Format, Writer
+from bundle._transfer.weight_maps import INDEX_SUFFIX, is_json, models_among, read_weight_map
+
+
+def _recognises(file: ReadFile, start: bytes) -> bool:
+    if has_header(start):
+        return True
+    return is_json(start) and all(name.endswith(SUFFIX) for name in read_weight_map(file).values())
+
+
+def _writer() -> Writer:
+    from bundle._safetensors.writer import WRITER
+
+    return WRITER
+
+
+FORMAT = Format(
+    "safetensors",
+    SafetensorsTensors,
+    _recognises,
+    lambda folder, names: models_among(folder, names, (SUFFIX,)),
+    (SUFFIX, SUFFIX + INDEX_SUFFIX),
+    _writer,
+)

@@ -1,0 +1,77 @@
+"""Figures of whole tensors, in bounded memory. None depends on how a tensor is stored."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bundle._core.derived import Operand
+from bundle._core.dtypes import Array
+from bundle._core.parallel import stop_if_cancelled
+
+_CHUNK, _STEP = 1 << 18, 1 << 15
+_MAX_COLLECTED = 1 << 20
+_DIGIT = 16
+
+
+def in_steps(*operands: Operand) -> Iterator[list[Array]]:
+    for chunks in zip(*(tensors.stream(key, _CHUNK) for tensors, key in operands), strict=True):
+        stop_if_cancelled()
+        arrays = [chunk.reshape(-1) for chunk in chunks]
+        yield from (
+            [array[start : start + _STEP] for array in arrays] for start in range(0, len(arrays[0]), _STEP)
+        )
+
+
+def difference(model: Array, base: Array) -> Array:
+    """In float64. It is 0 where the two are equal, as for an infinity in a mask."""
+    with np.errstate(all="ignore"):
+        change: Array = model.astype(np.float64)
+        change -= base
+        if np.isnan(change.max(initial=0)):
+            change[model.astype(np.float64) == base] = 0
+    return change
+
+
+def products(first: Operand, second: Operand) -> list[float]:
+    """The dot products of the two, of the first with itself, and of the second with itself."""
+    totals = np.zeros(3)
+    with np.errstate(all="ignore"):
+        for arrays in in_steps(first, second):
+            a, b = (array.astype(np.float64) for array in arrays)
+            totals += (
+                (a * b).sum(),
+                (a * a).sum(),
+                (b * b).sum(),
+            )  # BLAS would sum in an order of its threads'.
+    return list(map(float, totals))
+
+
+def kth_largest(model: Operand, base: Operand, rank: int, size: int) -> float:
+    """Of the magnitudes of their differences, exactly.
+
+    Those sort as their bits do, so each pass fixes a digit.
+    """
+    prefix, shift = 0, 64
+
+    def candidates() -> Iterator[Array]:
+        for values, origin in in_steps(model, base):
+            bits = abs(difference(values, origin.astype(np.float64))).view(np.int64)
+            yield bits if shift == 64 else bits[bits >> shift == prefix]
+
+    while size > _MAX_COLLECTED and shift:
+        counts, pending = np.zeros(1 << _DIGIT, np.int64), list[Array]()
+        for bits in candidates():
+            pending.append(bits >> shift - _DIGIT & (1 << _DIGIT) - 1)
+            if len(pending) == _CHUNK // _STEP:  # A count's table costs as much as a step.
+                counts, pending = counts + np.bincount(np.concatenate(pending), minlength=len(counts)), []
+        counts += np.bincount(np.concatenate([*pending, counts[:0]]), minlength=len(counts))
+        from_top = np.cumsum(counts[::-1])
+        place = int(np.searchsorted(from_top, rank))
+        digit = len(counts) - 1 - place
+        size = int(counts[digit])
+        prefix, shift, rank = prefix << _DIGIT | digit, shift - _DIGIT, rank - (int(from_top[place]) - size)
+    if shift:
+        collected = np.concatenate(list(candidates()))
+        collected.partition(size - rank)
+        prefix = int(collected[size - rank])
+    return float(np.int64(prefix).view(np.float64))

@@ -1,0 +1,63 @@
+"""Runs a page's `python` and `console` blocks in order. `.ci/run` runs the `sh` ones."""
+
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+
+from tests.support.oracles import need, need_program
+from tests.support.samples import child_environment
+from tests.support.servers import LOOPBACK
+
+_ORACLES = {
+    "torch",
+    "jax",
+    "optax",
+    "flax",
+    "tensorflow",
+    "keras",
+    "lightning",
+    "accelerate",
+    "transformers",
+    "peft",
+    "torchdata",
+}
+
+
+def blocks(page):
+    return re.findall(r"^```(python|console)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def _run_console(block):
+    environment = child_environment() | {"PYTHONUTF8": "1", "PYTHON": sys.executable}
+    for line, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
+        script = f'tensorbundle() {{ "$PYTHON" -m bundle "$@"; }}; {line} 2>&1'
+        command = [need_program("bash"), "-c", script]
+        result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, encoding="utf-8")
+        found, wanted = (
+            re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", "TIME", text) for text in (result.stdout, expected)
+        )
+        assert found == wanted if expected else result.returncode == 0, f"{line}\n{result.stdout}"
+
+
+def run(page, request):
+    code, names = "".join(text for _, text in blocks(page)), {"__name__": "__main__"}
+    for module in _ORACLES & set(re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE)):
+        need(module)
+    monkeypatch = request.getfixturevalue("monkeypatch")
+    with ExitStack() as stack:
+        if "s3://" in code:
+            server = request.getfixturevalue("s3_server")
+            monkeypatch.setenv("ENDPOINT", server.options["endpoint_url"])
+            monkeypatch.setenv("AWS_ACCESS_KEY_ID", server.options["key"])
+            monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", server.options["secret"])
+        if "SCHEDULER" in code:
+            cluster = need("distributed").LocalCluster(
+                n_workers=1, host=LOOPBACK, dashboard_address=f"{LOOPBACK}:0"
+            )
+            monkeypatch.setenv("SCHEDULER", stack.enter_context(cluster).scheduler_address)
+        for language, text in blocks(page):
+            if language == "console":
+                _run_console(text)
+            else:
+                exec(compile(text, page.name, "exec"), names)
