@@ -237,6 +237,7 @@ class CheckpointManager:
         survey = self._survey()
         if step is not None:
             number = _step_number(step)
+            found: Checkpoint
             found, self._folder.restored = load(number, self._expect(number, survey)), number
             return found
         self._folder.restored = None
