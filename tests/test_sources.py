@@ -63,10 +63,11 @@ READERS = {
 
 def other(source):
     """A sound checkpoint of the same shapes."""
+    name = f"other{len(list(Path().glob('other*')))}"
     bundle.save(
-        "other", {key: np.full(source.info(key).shape, 0.5, np.float32) for key in source}, durable=False
+        name, {key: np.full(source.info(key).shape, 0.5, np.float32) for key in source}, durable=False
     )
-    return "other"
+    return name
 
 
 def with_lora(source):

@@ -17,6 +17,10 @@ _MAX_VERSION = 10
 _BULK_FOLDERS = ("data/", "code/", "constants/")
 
 
+def _ends_archive(file: ReadFile, stop: int) -> bool:
+    return stop >= 22 and file.read(stop - 22, 4) == b"PK\5\6"
+
+
 class Archive(Container):
     def __init__(self, file: ReadFile) -> None:
         self.file = file
@@ -28,11 +32,11 @@ class Archive(Container):
             "data.pkl" in m.orig_filename or m.orig_filename.endswith("/version") for m in members
         ):
             raise UnsupportedError(f"{file.name} is {_kind_of_zip(members)}, which is not read")
-        if members and min(member.header_offset for member in members) > 0:
+        start = min((member.header_offset for member in members), default=0)
+        if 0 < start < file.size and _ends_archive(file, start):
             raise UnsupportedError(
                 f"{file.name} is several archives end to end, as a torch.distributed.checkpoint (DCP) "
-                f"shard is; "
-                "open the folder that holds its .metadata"
+                "shard is; open the folder that holds its .metadata"
             )
         top = members[0].orig_filename.partition("/")[0] + "/" if members else ""
         for member in members:

@@ -214,10 +214,13 @@ class LocalStorage(Storage):
             _locks.add(descriptor)
             release = partial(self._release, path, descriptor)
             try:
+                if not system.takes_any_order(descriptor):
+                    with suppress(OSError):  # A mounted bucket stores an empty file late, after its removal.
+                        os.write(descriptor, b"\n")
                 if not system.lock(descriptor, shared=False):
                     break
                 if os.path.lexists(path):  # Until it was locked, a sweep could take it for a dead writer's.
-                    with suppress(OSError):  # It is empty, and other users must open it to see the lock.
+                    with suppress(OSError):  # It says nothing, and other users must open it to see the lock.
                         os.chmod(path, 0o644)
                     return release
             except BaseException:

@@ -17,12 +17,12 @@ T = TypeVar("T")
 
 class RenamingStaging(Staging):
     def __init__(self, target: Location, durable: bool, listing: Listing, files: FileSet | None) -> None:
-        super().__init__(target, durable, listing, files)
         self._claim: Claim | None = None
         storage, folder = target.storage, target.folder
         data = sorted(files.among(listing.names))[:1] if files else []
         old = [*(folder / name for name in data), *([files.index] if files else []), target]
         accesses = [storage.access(location.path) for location in old if location.exists()]
+        super().__init__(target, durable, listing, files)  # After all that can fail, as it takes the lease.
         self._lease = self._lease._replace(access=next(iter(accesses), None))
 
     def create_sole(self) -> tuple[Location, WriteFile]:

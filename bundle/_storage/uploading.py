@@ -54,9 +54,8 @@ class UploadingStaging(Staging):
             self._place([source.location for source in data], steps[0])
             index = make_index(steps[0])
             confirm()
-            if (
-                self._base
-            ):  # An equal index, saved again, has an equal version: so a rival may have been here.
+            # An equal index, saved again, has an equal version: so a rival may have been here.
+            if self._base:
                 side_by_side(folder, [partial((folder / n).expect, v) for n, v in self._placed.items() if v])
         except BaseException:
             self._withdraw(steps[-1])
@@ -66,13 +65,19 @@ class UploadingStaging(Staging):
         stale: dict[str, Version | None] = {name: self.listing.versions.get(name) for name in self._found}
         try:
             if len(steps) > 1:
-                self._remove({name: stale.pop(name) for name in steps[1] if name in stale})
+                replaced = {name: stale.pop(name) for name in steps[1] if name in stale}
+                self._remove(replaced)
                 self._place([folder / name for name in steps[0][: len(data)]], steps[1])
+                if stale and replaced.items() & self._placed.items():
+                    # The other files may be those of a writer that has yet to remove the ones replaced,
+                    # and it would take these equal ones for them. So the spare names stay.
+                    self._remove(stale | self._placed)
+                    return None
                 version = self._switch(make_index(steps[1]), version, steps[1])
                 stale = (stale if version != self._base else {}) | spares
             with suppress(OSError):
                 self._remove(stale)
-        except ConflictError:  # A later writer has begun, and will clear what is left.
+        except (ConflictError, FileNotFoundError):  # A later writer has begun, and will clear what is left.
             return None
         except OSError as error:
             notify(f"{self.target} is saved, but its data files may keep spare names: {error}")

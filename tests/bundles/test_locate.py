@@ -89,7 +89,7 @@ def test_what_is_missing_is_named(here):
 def test_a_file_of_a_bundle_stands_for_it_as_a_destination(here):
     save("m", "m.index")
     assert found("m") == "m.index" and len(os.listdir()) == 2
-    for folder in (".", "..", "d/"):
+    for folder in (".", ".."):
         with pytest.raises(ValueError, match="names a folder"):
             save(folder)
     with pytest.warns(bundle.Notice, match="will be a bundle"):

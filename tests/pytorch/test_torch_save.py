@@ -1,10 +1,10 @@
-import argparse
 import io
 import os
 import pickle
 import sys
 import zipfile
 from collections import Counter, OrderedDict
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -66,8 +66,6 @@ def view(offset, shape, strides, count=4):
 )
 def test_we_read_what_torch_wrote(torch, here, options):
     base, waves = torch.arange(600_000.0).reshape(1000, 600), torch.randn(4, dtype=torch.complex64)
-    tagged = torch.ones(2)
-    tagged.note = "an attribute"
     state = {
         "dtypes": every_dtype(TYPED_STORAGES if "_use_new_zipfile_serialization" in options else STORAGES),
         "views": [
@@ -80,7 +78,7 @@ def test_we_read_what_torch_wrote(torch, here, options):
             base[3, 3],
         ],
         "flags": [waves.conj(), waves.clone().conj().imag, torch._neg_view(base[0, :3].bfloat16())],
-        "wrapped": [torch.nn.Parameter(torch.ones(2)), tagged],
+        "wrapped": [torch.nn.Parameter(torch.ones(2))],
         "numpy": [np.float64(0.25), np.arange(6, dtype=np.uint32).reshape(2, 3).T.copy("F"), np.bool_(True)],
         "model": torch.nn.BatchNorm1d(2).state_dict(),
         **plain_values(),
@@ -133,20 +131,23 @@ def test_what_cannot_be_read_is_named_and_hides_nothing(torch, here, cli):
         "w": torch.ones(2),
         "sparse": torch.eye(2).to_sparse(),
         "quantized": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
-        "args": argparse.Namespace(lr=0.1),
+        "ratio": Fraction(1, 3),
+        "tagged": torch.ones(1),
         "module": torch.nn.Linear(1, 1),
     }
+    state["tagged"].note = "an attribute"
     torch.save(state, "m.pt")
     listing = cli("ls", "m.pt").stdout
     for text in (
         "a sparse tensor",
         "a quantized tensor",
-        "argparse.Namespace",
+        "fractions.Fraction",
+        "tagged/note: an attribute",
         "linear.Linear",
         "module/_parameters/weight",
     ):
         assert text in listing
-    with pytest.warns(bundle.Notice, match="argparse.Namespace"):
+    with pytest.warns(bundle.Notice, match="fractions.Fraction"):
         assert_same(bundle.load("m.pt")["w"], state["w"])
     with pytest.raises(bundle.UnsupportedError, match="'sparse' is a sparse tensor"):
         bundle.open("m.pt")["sparse"]

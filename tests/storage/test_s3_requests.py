@@ -1,5 +1,8 @@
 """What is sent to S3, for the rules of AWS and R2 that SeaweedFS does not enforce."""
 
+import base64
+import hashlib
+
 import numpy as np
 import pytest
 
@@ -29,7 +32,14 @@ def sent(s3_server, monkeypatch):
         requests.append((operation, {k: len(v) if k == "Body" else v for k, v in parameters.items()}))
         if requests.intercept(operation, parameters) == "twice":
             await call(client, operation, parameters)
-        return await call(client, operation, parameters)
+        response = await call(client, operation, parameters)
+        if (
+            operation == "UploadPart" and "ChecksumAlgorithm" in parameters
+        ):  # AWS answers so; SeaweedFS does not.
+            response["ChecksumSHA256"] = base64.b64encode(
+                hashlib.sha256(parameters["Body"]).digest()
+            ).decode()
+        return response
 
     monkeypatch.setattr(AioBaseClient, "_make_api_call", recorded)
     return requests

@@ -258,7 +258,8 @@ def save_as(user, killed=False):
     return os.waitpid(child, 0)[1]
 with tempfile.TemporaryDirectory() as folder:
     os.chown(folder, 0, 5000), os.chmod(folder, 0o2775), bundle.save(folder + "/m", {{"user": np.array(0)}})
-    print(save_as(5001, killed=True), save_as(5002), bundle.load(folder + "/m")["user"], len(os.listdir(folder)))
+    results = save_as(5001, killed=True), save_as(5002)
+    print(*results, bundle.load(folder + "/m")["user"], len(os.listdir(folder)))
 """
     assert python("-c", script).stdout == "9 0 5002 2\n"
 

@@ -72,7 +72,7 @@ def test_an_abandoned_upload_publishes_nothing(store):
     del writer
     gc.collect()
     assert folder.names() == []
-    if hasattr(store, "filesystem"):
+    if store.protocol == "s3":
         uploads = store.filesystem.call_s3("list_multipart_uploads", Bucket="bucket").get("Uploads", [])
         assert not any(folder.name in upload["Key"] for upload in uploads)
 

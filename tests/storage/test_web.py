@@ -82,8 +82,8 @@ def test_only_a_file_that_is_gone_is_called_so(here, status, error, text):
             source["a"]
 
 
-def test_a_hub_repository_is_read_at_one_commit(here):
-    need("huggingface_hub")
+def test_a_hub_repository_is_read_at_one_commit(here, monkeypatch):
+    monkeypatch.setattr(need("huggingface_hub.constants"), "HF_HUB_OFFLINE", False)
     commits = ["1" * 40, "2" * 40]
     for value, commit in enumerate(commits):
         bundle.save(f"org/repo/resolve/{commit}/model.safetensors", state(value))

@@ -47,7 +47,8 @@ def _serving(command, port, **options):
 
 @contextmanager
 def gcs():
-    need("gcsfs"), need("gcp_storage_emulator")
+    need("gcp_storage_emulator")
+    need("gcsfs").GCSFileSystem.retries = 1  # The emulator cannot cancel an upload, and gcsfs would insist.
     (port,) = free_ports(1)
     flags = "--host", LOOPBACK, "--port", str(port), "--in-memory", "--default-bucket", "bucket", "-q"
     with _serving([sys.executable, "-m", "gcp_storage_emulator", "start", *flags], port):

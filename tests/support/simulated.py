@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 
 from bundle._core.errors import OverwrittenError
 from bundle._storage import Location, ReadFile, Storage, WriteFile
+from bundle._storage.base import Listing, conflict
 
 _serial = itertools.count()
+_ANY = object()
 
 
 @dataclass(eq=False)
@@ -32,11 +34,12 @@ class _Reading(ReadFile):
     def __init__(self, storage, path):
         self._storage, self._inode, self.name = storage, storage.files[path], path
         self.size = len(self._inode.data)
-        self.version = (self.size, self._inode.number)
+        # A store's tag is a hash of the content, so an equal file that is written again looks unchanged.
+        self.version = (self.size, hash(bytes(self._inode.data)) if storage.is_store else self._inode.number)
 
     def _fill(self, offset, buffer):
         self._storage.tick("read")
-        if self._storage.is_store and self._storage.files.get(self.name) is not self._inode:
+        if self._storage.is_store and self._storage.peek(self.name) != self.version:
             raise OverwrittenError.at(self.name)
         data = self._inode.data[offset : offset + len(buffer)]
         buffer[: len(data)] = data
@@ -44,7 +47,8 @@ class _Reading(ReadFile):
 
 
 class _Writing(WriteFile):
-    def __init__(self, storage, path, durable):
+    def __init__(self, storage, path, durable, expected=_ANY):
+        self._expected = expected
         self._storage, self._path, self._durable, self._inode = storage, path, durable, _Inode()
         if not storage.is_store:
             storage.assign({path: self._inode})
@@ -60,7 +64,9 @@ class _Writing(WriteFile):
         if self._durable or self._storage.is_store:
             self._inode.synced = bytes(self._inode.data)
         if self._storage.is_store:
+            self._storage.expect(self._path, self._expected)
             self._storage.assign({self._path: self._inode})
+            self.version = self._storage.peek(self._path)
 
     def discard(self):
         pass
@@ -129,7 +135,37 @@ class Simulated(Storage):
 
     def version(self, path):
         self.tick("version")
+        return self.peek(path)
+
+    def peek(self, path):
         return _Reading(self, path).version if path in self.files else None
+
+    def expect(self, path, version):
+        if version is not _ANY and self.peek(path) != version:
+            raise conflict(Location(self, path))
+
+    def listing(self, folder):
+        names = self.names(folder)
+        return Listing(
+            names, {name: self.peek(self.join(folder, name)) for name in names} if self.is_store else {}
+        )
+
+    def create_if(self, path, expected):
+        self.tick("create")
+        return _Writing(self, path, True, expected)
+
+    def clone_if_absent(self, source, target):
+        self.tick("clone")
+        inode = self._existing(source)
+        self.expect(target, None)
+        self.assign({target: inode})
+        return self.peek(target)
+
+    def remove_if(self, path, expected):
+        self.tick("remove")
+        if matches := self.peek(path) in (None, expected):
+            self.assign({path: None})
+        return matches
 
     def names(self, folder):
         self.tick("names")
