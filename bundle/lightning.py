@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
+from bundle._api.formats import MARKER
 from bundle._api.opening import load
 from bundle._api.saving import save
 from bundle._bundle.index import BundleFiles
@@ -40,15 +41,14 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         prefix = resolve(path, storage_options or self._options)
         is_link = os.path.islink(prefix.path)  # As `save_last="link"` makes.
         if not is_link and not has_index(prefix) and prefix.exists() and not _is_marker(prefix):
-            _plugins.TorchCheckpointIO().save_checkpoint(
-                checkpoint, path
-            )  # An earlier run's file keeps its format.
+            # An earlier run's file keeps its format.
+            _plugins.TorchCheckpointIO().save_checkpoint(checkpoint, path)
             return
         if is_link:
             prefix.remove()
         save(prefix, checkpoint, format="bundle")
         with replacing(prefix, durable=True) as file:  # Again each time, as Lightning goes by its age.
-            file.write_at(0, memoryview(_MARKER))
+            file.write_at(0, memoryview(MARKER))
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
@@ -68,12 +68,9 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
             staging.exclusively(lambda: staging.remove((prefix + ".index").version()))
 
 
-_MARKER = b"This checkpoint is the tensor bundle beside it: this name plus .index, and its data files.\n"
-
-
 def _is_marker(file: Location) -> bool:
     return (
         file.exists()
-        and (opened := file.open()).size == len(_MARKER)
-        and opened.read(0, opened.size) == _MARKER
+        and (opened := file.open()).size == len(MARKER)
+        and opened.read(0, opened.size) == MARKER
     )

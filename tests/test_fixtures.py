@@ -3,12 +3,13 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import bundle
 from bundle._state.record import LATEST_VERSION
-from tests.support.samples import assert_same
-from tests.support.stored_state import METRICS, TENSORS_ONLY, every_node
+from tests.support.samples import DATA, assert_same, flip
+from tests.support.stored_state import METRICS, TENSORS_ONLY, every_node, nodes_of_version_2
 
 
 @pytest.mark.parametrize("version", range(1, LATEST_VERSION + 1))
@@ -27,3 +28,19 @@ def test_a_stored_version_opens(version, tmp_path):
         assert_same((found.step, found.state, found.metrics), (7, TENSORS_ONLY, METRICS))
         manager.save(8, {})
         assert manager.steps() == [8]
+
+
+def test_what_version_2_added_opens(tmp_path):
+    folder = Path(__file__).with_name("fixtures") / "v2"
+    assert_same(bundle.load(folder / "later"), nodes_of_version_2())
+    assert_same(bundle.load(folder / "later.pt"), nodes_of_version_2() | {"tied": None, "stream": None})
+    kinds = bundle.load(folder / "kinds", framework="numpy")
+    assert kinds["bytes"] == bytes(1 << 20) and kinds["weak"] == 1 and tuple(kinds["named"][2]) == (2, 3)
+    manager = bundle.CheckpointManager(shutil.copytree(folder / "rolled-back", tmp_path / "run"))
+    assert manager.restore().step == 4 and manager.steps() == [1, 2, 3, 4, 9]
+    assert_same(manager.restore(9).state, TENSORS_ONLY | {"step": 9})
+
+    for file in folder.glob("later.*"):
+        shutil.copy(file, tmp_path)
+    flip(tmp_path / f"later{DATA}", 200_000)
+    assert bundle.open(tmp_path / "later").lookup_slice("tied/1", np.s_[:2]).tolist() == [0, 1]

@@ -17,4 +17,4 @@ def test_mutations_get_clear_errors(tmp_path):
     for path in ROOT.glob("tests/fixtures/fuzz/*"):
         messages.update(fuzzing.run(path.read_bytes()))
     assert len(messages) > 50
-    assert [text for text in messages if not re.search(r"/m\b|/d/|<stream>|merged bundle", text)] == []
+    assert [text for text in messages if not re.search(r"/m\b|/d/|<stream>|merged bundle|distcp", text)] == []

@@ -10,9 +10,13 @@ from bundle._transfer.formats import Format
 # In the order in which they are asked. Each is imported only then, as some are slow to import.
 _FORMATS = ("_bundle.format", "_safetensors.format", "_distcp.format", "_v1.format", "pytorch._format")
 
+# Stands under a bundle's own name, for a tool that looks for a file there.
+MARKER = b"This checkpoint is the tensor bundle beside it: this name plus .index, and its data files.\n"
+
 # Sound files of formats that are not read: where their mark lies, and what it is.
 _FOREIGN_MARKS = {
     "an HDF5 file, as Keras' .h5 weights are": (0, b"\x89HDF\r\n\x1a\n"),
+    "only a marker, without the bundle's .index and data files": (0, MARKER),
     "a GGUF file": (0, b"GGUF"),
     "a NumPy .npy file": (0, b"\x93NUMPY"),
     "a TensorFlow Lite file": (4, b"TFL3"),

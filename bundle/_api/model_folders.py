@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bundle._api.folders import WEIGHT_STEMS
+from bundle._core.errors import BundleError
 from bundle._core.reporting import notify
 from bundle._core.tensors import Context
 from bundle._storage import Location
@@ -64,6 +65,10 @@ class ModelFolder:
                 f"{self._folder} is a model folder, whose weights cannot be in the format {self.format}"
             )
         self._stem = _stem([home_name]) or _stem(self._names) or "model"
+        if self._stem != "adapter_model" and ADAPTER_CONFIG in self._names:
+            raise BundleError(
+                f"{self._folder} holds an adapter, which would be loaded over a model written there"
+            )
         name = (
             f"{self._stem}.safetensors" if self.format == "safetensors" else f"{WEIGHT_STEMS[self._stem]}.bin"
         )

@@ -94,6 +94,12 @@ def _bundle_at(prefix: Location) -> Tensors | None:
 
 
 def _find(path: Location) -> Location:
+    if not path.storage.is_store and os.path.islink(
+        path.path
+    ):  # To a marker, as Lightning's last.ckpt may be.
+        linked = Location(path.storage, os.path.realpath(path.path))
+        if linked.exists() and locate.has_index(linked):
+            return linked
     if found := locate.find(path):
         return found
     from bundle._api import folders

@@ -88,6 +88,12 @@ def _by_suffix(path: Location) -> Format | None:
     )
 
 
+def _is_lightnings_name(path: Location, tensors: Tensors | None) -> bool:
+    """Whether both it and the input end in .ckpt, and the input is a file, not a bundle's prefix."""
+    home = tensors.context.home if tensors and path.name.endswith(".ckpt") else None
+    return bool(home and home.name.endswith(".ckpt") and not locate.has_index(home) and home.exists())
+
+
 def destination(
     path: Location, tensors: Tensors | None, name: str | None, finds_models: bool = False
 ) -> Destination:
@@ -101,7 +107,7 @@ def destination(
         with suppress(BundleError):
             old = formats.format_of(path)
     form = given or _by_suffix(path) or (old if old and old.writer else None)
-    if form is None and path.name.endswith(_OTHER_FORMATS):
+    if form is None and (path.name.endswith(_OTHER_FORMATS) or _is_lightnings_name(path, tensors)):
         notify(f"{path} will be a bundle's prefix; format= (--format) picks another format")
     form = form or formats.named("bundle")
     if form.writer and path + ".index" in form.writer().files(path):
@@ -123,6 +129,7 @@ def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> Sa
     size = options.max_shard_size
     if size is not None and not (isinstance(size, Integral) and size > 0):
         raise ValueError(f"max_shard_size must be a positive number of bytes, not {size!r}")
+    options = options._replace(max_shard_size=size and int(size))
     tensors = fitted(tensors, target.location, target.writer, options.allow_loss)
     tensors.check(tensors.keys())
     plan = target.writer.plan(tensors, target.location, options)

@@ -103,7 +103,7 @@ def _first_v1_shard(prefix: Location, names: list[str]) -> Location | None:
 
 
 def _in_folder(folder: Location) -> Location | None:
-    names = folder.names()
+    names = state_file.listing_of(folder).names
     checkpoints = bundles_among(names)
     if not checkpoints:
         v1 = {
@@ -135,3 +135,7 @@ def _in_folder(folder: Location) -> Location | None:
     if latest in names or f"{latest}.index" in names:
         return folder / latest
     return _first_v1_shard(folder / latest, names)
+
+
+def numbers_in(name: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"[0-9]{1,20}", name)]

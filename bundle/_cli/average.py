@@ -5,14 +5,14 @@ import click
 
 from bundle._api import opening
 from bundle._api.folders import checkpoints_in, folders_of_checkpoints
-from bundle._bundle.locate import series_and_step
+from bundle._bundle.locate import numbers_in, series_and_step
 from bundle._cli import editing, options
 from bundle._cli.writing import write
 from bundle._core.errors import BundleError
 from bundle._core.reporting import notify, some
 from bundle._core.tensors import Tensors
 from bundle._storage import Location, resolve
-from bundle._training.folder import StepFolder, numbers_in
+from bundle._training.folder import StepFolder
 from bundle.ops._average import averaged
 
 

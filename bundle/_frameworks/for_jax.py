@@ -60,11 +60,15 @@ class _Pytree(Live):
 
     def put(self, state: Any) -> Any:
         children = {name: _with_code(old, state[name]) for name, old in self._children.items()}
-        variables = sys.modules.get("flax.nnx")
-        if variables and isinstance(self.value, variables.Variable):  # The model holds this very object.
-            self.value.update_from_state(self._structure.unflatten(children.values()))
-            return self.value
-        return self._structure.unflatten(children.values())
+        new, nnx = self._structure.unflatten(children.values()), sys.modules.get("flax.nnx")
+        # These are mutable, and others hold the very objects.
+        if nnx and isinstance(self.value, nnx.Variable):
+            self.value.update_from_state(new)
+        elif nnx and isinstance(self.value, getattr(nnx, "Pytree", ())):
+            vars(self.value).update(vars(new))
+        else:
+            return new
+        return self.value
 
 
 def _without_code(child: Any) -> Any:

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,7 +47,11 @@ class _Module(Live):
             if type(part).__module__.startswith("torch.ao.")
         }
         for key in state:  # An observer's buffers take their size from the first batch.
-            if key.endswith("_extra_state") or key.rpartition(".")[0] in resizing:
+            if (
+                not torch.is_tensor(state[key])
+                or key.endswith("_extra_state")
+                or key.rpartition(".")[0] in resizing
+            ):
                 state[key] = ANY
         return state
 
@@ -140,10 +145,29 @@ class _Loader(Stateful):
             raise Misfit(f"has {self.value.num_workers} workers, but a loader with {workers} was saved")
         return ANY
 
+    def take(self) -> Any:
+        if not getattr(self.value, "use_stateful_dataloader", True):
+            raise UnsupportedTypeError(
+                "accelerate's loader has a state only with use_stateful_dataloader=True"
+            )
+        return super().take()
+
     def put(self, state: Any) -> Any:
         self.value.load_state_dict(state)
-        self.value.state_dict()  # Now, so that the draw comes before the generator is restored.
+        loader = getattr(self.value, "base_dataloader", self.value)  # accelerate wraps torchdata's.
+        if hasattr(loader, "_get_iterator"):
+            loader._get_iterator = partial(_resumed_iterator, loader)
         return self.value
+
+
+def _resumed_iterator(loader: Any) -> Any:
+    """The run that was saved had drawn this iterator's seed already, so the draw is undone.
+
+    It cannot be made at the restore, since the caller may yet set the sampler's epoch.
+    """
+    del loader._get_iterator
+    with torch.random.fork_rng(devices=[]):
+        return loader._get_iterator()
 
 
 class _Generator(Live):

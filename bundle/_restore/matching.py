@@ -1,6 +1,7 @@
 """Compares a template with what was saved, and plans its filling. Nothing here changes the template."""
 
 import copy
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -77,6 +78,11 @@ class Match:
                 and not _holds_tensors(template)
             ):
                 return self._resized(template, saved)
+            grows = isinstance(template, Counter | defaultdict) or (
+                isinstance(template, dict) and not template
+            )
+            if grows and isinstance(saved, Mapping) and _is_plain(saved) and not _holds_tensors(template):
+                return self._resized(template, saved)
             return self._container(template, wanted, saved, path)
         is_value = named_value(template) is not None or (wanted is None and kind_of(template) is not None)
         if is_value and not isinstance(saved, Folder) and _is_plain(saved):
@@ -98,7 +104,7 @@ class Match:
         return partial(built, tree, self.fresh)
 
     def _resized(self, template: Any, saved: Any) -> Step:
-        """A history or a set takes the saved members, as the class that all of its own share, if any."""
+        """A history, set or tally takes the saved members, as the class that all its own share, if any."""
         alike = next(iter(template)) if len(set(map(type, template))) == 1 else None
         is_classed = (
             isinstance(saved, list | tuple | set | frozenset) and alike is not None and not kind_of(alike)
@@ -111,7 +117,7 @@ class Match:
 
         def apply() -> Any:
             values = new()
-            if type(values) is not type(template) or not isinstance(template, list | set):
+            if not any(isinstance(template, own) and isinstance(values, own) for own in (list, set, dict)):
                 return values
             template.clear()
             (template.extend if isinstance(template, list) else template.update)(values)

@@ -16,7 +16,7 @@ from bundle._storage import Location, ReadFile
 from bundle._transfer.open_files import OpenFiles
 from bundle._transfer.pieces import Piece
 from bundle._transfer.stored import Stored, StoredTensors
-from bundle._transfer.weight_maps import read_weight_map, with_unlisted
+from bundle._transfer.weight_maps import read_weight_map, shards_of, with_unlisted
 
 
 def has_header(start: bytes) -> bool:
@@ -35,7 +35,7 @@ class SafetensorsTensors(StoredTensors):
             shards = dict.fromkeys(self._header(location.name).tensors, location.name)
         else:
             shards = read_weight_map(file)
-            self._shard_names = sorted(set(shards.values()))
+            self._shard_names = shards_of(location, shards)
             self._files.prepare(self._shard_names)
             for name in self._shard_names:
                 with suppress(CorruptError, FileNotFoundError):  # Reported by whatever needs that shard.

@@ -93,6 +93,9 @@ class Flattened:
             state = live.take()
         except UnsupportedTypeError as error:
             raise UnsupportedTypeError(f"cannot save {where(path)}: {error}") from None
+        except Exception as error:
+            error.add_note(f"while taking the state of {where(path)}")
+            raise
         if links := live.links():
             self.links[path] = links
         return self._visit(state, path)

@@ -138,6 +138,8 @@ class Storage(ABC):
     def names(self, folder: str) -> list[str]:
         """What the folder holds; nothing if it is not a folder."""
 
+    is_listable = True  # Whether an empty listing shows that a folder is empty.
+
     def listing(self, folder: str) -> Listing:
         """The folder as it is now."""
         return Listing(self.names(folder))

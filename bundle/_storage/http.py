@@ -10,7 +10,7 @@ from fsspec.asyn import sync
 
 from bundle._core.errors import OverwrittenError
 from bundle._core.reporting import notify
-from bundle._storage.base import ReadFile, Version
+from bundle._storage.base import ReadFile, Version, WriteFile
 from bundle._storage.remote import RemoteReadFile, RemoteStorage
 from bundle._storage.stream import StreamReadFile
 
@@ -28,6 +28,8 @@ class _Probe(NamedTuple):
 
 
 class HttpStorage(RemoteStorage):
+    is_listable = False
+
     def __init__(self, filesystem: Any, protocol: str, query: str) -> None:
         """The query is kept apart, so that a suffix goes before it and no message shows a signature."""
         super().__init__(filesystem, protocol)
@@ -106,6 +108,9 @@ class HttpStorage(RemoteStorage):
             return len(data)
 
         return self._get(path, f"bytes={offset}-{offset + len(buffer) - 1}", receive)
+
+    def create(self, path: str, durable: bool) -> WriteFile:
+        raise OSError(errno.EROFS, "A web server can only be read", self.display(path))
 
     def names(self, folder: str) -> list[str]:
         """From the links on the folder's page. Most servers have none, and refuse in various ways."""

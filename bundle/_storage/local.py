@@ -54,11 +54,16 @@ def _naming(path: str) -> Iterator[None]:
         raise
 
 
+def _close_quietly(descriptor: int) -> None:
+    with suppress(OSError):  # A mounted bucket reports here that the file has been replaced.
+        os.close(descriptor)
+
+
 class _LocalReadFile(ReadFile):
     def __init__(self, path: str) -> None:
         self.name = path
         self._descriptor = os.open(path, os.O_RDONLY | _BINARY | _NO_WAIT_ON_PIPES)
-        self.close = weakref.finalize(self, os.close, self._descriptor)
+        self.close = weakref.finalize(self, _close_quietly, self._descriptor)
         self.close.atexit = False
         status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):

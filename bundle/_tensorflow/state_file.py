@@ -8,9 +8,10 @@ The manager keeps a note of its own in a comment, which TensorFlow passes over:
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NamedTuple
 
-from bundle._core.errors import CorruptError, UnsupportedError
+from bundle._core.errors import CorruptError, OverwrittenError, UnsupportedError
 from bundle._protos import checkpoint_pb as pb
 from bundle._storage import Location, ReadFile
 from bundle._storage.base import Listing, Version
@@ -18,6 +19,7 @@ from bundle._storage.writing import replacing
 
 NAME = "checkpoint"
 _MAX_SIZE = 64 << 20
+_ATTEMPTS = 20
 # Any backslash but an escaped quote or an octal byte separates Windows folders, doubled or not.
 _BACKSLASH = re.compile(r"""(\\["']|\\[0-3][0-7]{2})|\\\\?""")
 _PLAIN = re.compile(r"[A-Za-z0-9._-]*")
@@ -46,7 +48,22 @@ def read(folder: Location) -> State:
 
     Only base names are returned: a folder that was moved must not lead back to where it was.
     """
-    location = folder / NAME
+    for _ in range(_ATTEMPTS):
+        with suppress(OverwrittenError):  # A live run replaces it at each save.
+            return _read(folder / NAME)
+    return _read(folder / NAME)
+
+
+def listing_of(folder: Location) -> Listing:
+    """Where a folder cannot be listed, as on most web servers, the file tells what it holds."""
+    listing = folder.listing()
+    if listing.names or folder.storage.is_listable:
+        return listing
+    names = [f"{name}.index" for name in read(folder).names]
+    return Listing([NAME, *names]) if names else listing
+
+
+def _read(location: Location) -> State:
     try:
         file = location.storage.open_with_tail(location.path, _MAX_SIZE)
     except FileNotFoundError:

@@ -1,7 +1,6 @@
 """The steps in a manager's folder: finding them, and deleting those that are no longer kept."""
 
 import fnmatch
-import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import takewhile
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from bundle._api import folders
 from bundle._api.formats import FOREIGN_ENDINGS
 from bundle._bundle.index import BundleFiles, data_files_among
-from bundle._bundle.locate import bundles_among, series_and_step
+from bundle._bundle.locate import bundles_among, numbers_in, series_and_step
 from bundle._bundle.reader import BundleTensors
 from bundle._bundle.transaction import Transaction
 from bundle._core.errors import BundleError, CorruptError
@@ -49,7 +48,7 @@ class StepFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.damaged: set[int] = set()
-        self.restored: int | None = None  # The step that was last asked for by its number, until a save.
+        self.restored: int | None = None  # A step that was gone back to, until the next save.
         self._known_later: set[int] = set()
         self._known: dict[int, _Known] = {}
         self._state: tuple[Version | None, State] | None = None
@@ -60,7 +59,7 @@ class StepFolder:
         return self.location / f"{_SERIES}{step}"
 
     def survey(self, listing: Listing | None = None) -> Survey:
-        listing = listing or self.location.listing()
+        listing = listing or state_file.listing_of(self.location)
         state = self._read_state(listing)
         names = bundles_among(listing.names)
         # Data with no index is a dead writer's debris, unless the state file says that it was committed.
@@ -118,13 +117,14 @@ class StepFolder:
         ):
             notify(
                 f"{self.location} holds no step of this manager's, but has other checkpoints: "
-                f"{some(others)}. To go "
-                "on from one, load it with `bundle.load(path, into=...)` or the tool that wrote it, and "
-                "save it here"
+                f"{some(others)}. To go on from one, load it with `bundle.load(path, into=...)` or the tool "
+                "that wrote it, and save it here"
             )
 
     def explain_choice(self, survey: Survey, step: int) -> None:
-        """TensorFlow's manager counts its saves from 1, so a later one may have a lower number."""
+        if step in survey.state.abandoned:
+            notify(f"restoring step {step}, which a rollback abandoned, since {self.location} has no other")
+        # TensorFlow's manager counts its saves from 1, so a later one may have a lower number.
         latest = survey.state.names[0] if survey.state.is_tensorflows and survey.state.names else None
         if latest in survey.steps.values() and (series_and_step(latest or "")[1] or 0) < step:
             notify(
@@ -298,7 +298,3 @@ class StepFolder:
         with stage(prefix, True, BundleFiles, listing) as staging:
             staging.exclusively(remove)
         self.damaged.discard(step)
-
-
-def numbers_in(name: str) -> list[int]:
-    return [int(digits) for digits in re.findall(r"[0-9]{1,20}", name)]

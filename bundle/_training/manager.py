@@ -26,7 +26,6 @@ from bundle._training.snapshot import Snapshot
 from bundle._training.step_writing import JointWrite, Step, is_stored, write_alone
 
 _MAX_SURVEYS = 100
-_CHANGED = object()
 # Any other failure, such as a denied permission, says nothing against the step, so it is raised.
 _DAMAGE = (CorruptError, SliceError, FileNotFoundError)
 
@@ -186,8 +185,7 @@ class CheckpointManager:
             self._has_warned_of_nan = True
             notify(
                 f"the metric {diverged[0]!r} is NaN. If the run has diverged, its steps will push out the "
-                f"good "
-                "ones; keep_finite=True keeps the newest step with no NaN"
+                "good ones; keep_finite=True keeps the newest step with no NaN"
             )
         return scores
 
@@ -233,18 +231,17 @@ class CheckpointManager:
     ) -> Checkpoint | None:
         """The given step, or else the newest intact one; None only if there is no checkpoint at all."""
         self.wait()
-        load = partial(self._load, framework=framework, into=into, strict=strict, verify_first=verify_first)
+        options = {"framework": framework, "into": into, "strict": strict, "verify_first": verify_first}
+        load: Callable[[int, str], Checkpoint] = partial(self._load, **options)
         survey = self._survey()
         if step is not None:
             number = _step_number(step)
-            found: Checkpoint
             found, self._folder.restored = load(number, self._expect(number, survey)), number
             return found
         self._folder.restored = None
         for _ in range(_MAX_SURVEYS):
-            newest: Checkpoint | None
             newest, survey = self._newest(survey, load)
-            if newest is not _CHANGED:
+            if not isinstance(newest, str):
                 return newest
         raise OverwrittenError(
             f"the steps in {self._folder.location} are deleted faster than they can be read"
@@ -253,27 +250,30 @@ class CheckpointManager:
     def _survey(self) -> Survey:
         return self._ranks.consult(lambda: None, lambda _: self._folder.survey())
 
-    def _newest(self, survey: Survey, load: Callable[[int, str], Checkpoint]) -> tuple[Any, Survey]:
+    def _newest(
+        self, survey: Survey, load: Callable[[int, str], Checkpoint]
+    ) -> tuple[Checkpoint | Literal["changed"] | None, Survey]:
         """A run that is live may delete a step while it is read. That is no damage: there is a later one."""
         skipped = []
         for number in survey.resumable():
             try:
                 found = load(number, survey.steps[number])
             except OverwrittenError:
-                return _CHANGED, self._survey()
+                return "changed", self._survey()
             except _DAMAGE as error:
                 if (now := self._survey()).steps != survey.steps:
-                    return _CHANGED, now
+                    return "changed", now
                 self._folder.damaged.add(number)
                 skipped.append(f"step {number}: {error}")
                 notify(f"skipped the damaged {skipped[-1]}")
             else:
                 self._folder.explain_choice(survey, number)
+                self._folder.restored = number if skipped else None
                 return found, survey
         if skipped:
             raise CorruptError(bullets(f"no checkpoint in {self._folder.location} is intact:", skipped))
         if survey.state.names and (now := self._survey()).steps:
-            return _CHANGED, now
+            return "changed", now
         self._folder.explain_emptiness(survey)
         return None, survey
 

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from bundle._core.reporting import notify
+
 
 class Schedule:
     def __init__(self, interval: int | None, seconds: float | None, signals: Iterable[int]) -> None:
@@ -69,5 +71,7 @@ class Schedule:
             if signal.getsignal(number) == self._note:
                 signal.signal(number, previous)
         self._process = 0  # A later handler may still call ours.
+        if self._pending:
+            notify(f"signal {self._pending[0]} came, but the manager closed before another step was saved")
         while self._pending:
             self.deliver(self._pending[0])

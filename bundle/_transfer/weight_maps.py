@@ -2,17 +2,19 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from bundle._core.errors import BundleError
+from bundle._core.errors import BundleError, CorruptError
 from bundle._core.reporting import notify, some
 from bundle._storage import Location, ReadFile
 
 INDEX_SUFFIX = ".index.json"
 MAX_JSON_SIZE = 100_000_000  # The safetensors library's own limit.
 SHARD = re.compile(
-    r"(?P<stem>.+)-(?P<number>\d{5,9})-of-(?P<count>\d{5,9})(\.spare\d+)?(?P<suffix>\.\w+)", re.DOTALL
+    r"(?P<stem>.+)-(?P<number>\d{5,9})-of-(?P<count>\d{5,9})(?P<spare>\.spare\d+)?(?P<suffix>\.\w+)",
+    re.DOTALL,
 )
 
 
@@ -57,6 +59,22 @@ def read_weight_map(file: ReadFile) -> dict[str, str]:
     return weights
 
 
+def shards_of(index: Location, weights: Mapping[str, str]) -> list[str]:
+    """Those that the map names, and any of their set that it omits altogether."""
+    named = set(weights.values())
+    sets = Counter(filter(None, map(_set_of, named)))
+    if named and all(int(own[1]) == present for own, present in sets.items()):
+        return sorted(named)
+    others = {name: own for name in index.folder.names() if (own := _set_of(name)) and name not in named}
+    if not named and any(own[0] + own[-1] + INDEX_SUFFIX == index.name for own in others.values()):
+        raise CorruptError(f"{index} names no tensor, but there are shards beside it")
+    return sorted([*named, *(name for name, own in others.items() if own in sets)])
+
+
+def _set_of(shard: str) -> tuple[str, ...] | None:
+    return match.group("stem", "count", "spare", "suffix") if (match := SHARD.fullmatch(shard)) else None
+
+
 def with_unlisted(
     index: Location, weights: dict[str, str], held: Mapping[str, Iterable[str]]
 ) -> dict[str, str]:
@@ -77,7 +95,7 @@ def models_among(folder: Location, names: Collection[str], suffixes: tuple[str, 
     for name in sorted(names):
         if name.removesuffix(INDEX_SUFFIX).endswith(suffixes) and name.endswith(INDEX_SUFFIX):
             try:
-                found[name] = sorted(set(read_weight_map((folder / name).open()).values()))
+                found[name] = shards_of(folder / name, read_weight_map((folder / name).open()))
             except (BundleError, OSError):
                 found[name] = []  # Opening it will say what is wrong.
     shards = {shard for own in found.values() for shard in own}

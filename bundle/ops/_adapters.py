@@ -51,7 +51,9 @@ class Adapter:
                 raise UnsupportedError(
                     f"{tensors.name}: tensor {key!r} is no part of a LoRA that can be folded"
                 )
-            else:
+            elif ".modules_to_save." in name:  # With a grown vocabulary, peft stores a module three times.
+                self.whole.setdefault(name.replace(".modules_to_save.", "."), key)
+            elif ".original_module." not in name:
                 self.whole[name.replace(".base_layer.", ".")] = key
         self.modules = {module: self._factors(module, own) for module, own in parts.items()}
         if tensors.omitted or not (self.modules or self.whole):
@@ -66,8 +68,7 @@ class Adapter:
         if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
             raise UnsupportedError(
                 f"{self._name}: init_lora_weights {start!r} changes the base, so the adapter does not "
-                f"fold into the "
-                "original; save it with path_initial_model_for_weight_conversion"
+                "fold into the original; save it with path_initial_model_for_weight_conversion"
             )
         for name, value in config.items():
             is_variant = name in _VARIANTS or name.startswith("use_") or name.endswith("_config")

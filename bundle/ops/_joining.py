@@ -8,11 +8,12 @@ from itertools import accumulate, pairwise
 
 from bundle._api.opening import Input
 from bundle._bundle.joined import joined
+from bundle._bundle.locate import numbers_in
 from bundle._bundle.reader import BundleTensors
 from bundle._core import region
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError
-from bundle._core.reporting import bullets, some
+from bundle._core.reporting import bullets, notify, some
 from bundle._core.source import Source
 from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
 from bundle._state import record
@@ -59,6 +60,11 @@ def side_by_side(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors:
         for key in tensors.keys():
             if (first := origins.setdefault(key, (tensors, key))[0]) is not tensors:
                 repeated[first, tensors].append(key)
+    numbers = [numbers_in(tensors.name) for tensors in inputs]
+    if axes and numbers != sorted(numbers) and (names := [t.name for t in inputs]) == sorted(names):
+        notify(
+            f"the inputs are joined in the order given, which is not that of their numbers: {some(names, 20)}"
+        )
     along: dict[str, int] = {}
     for pattern, axis in axes.items():
         for key in matching([pattern], origins, inputs[-1]):

@@ -158,6 +158,13 @@ class _Folding:
                 self._changes["vocab_size"] = shape[0]
         elif key not in self._origins and not (self._adapter.is_copy(key) or key == _HEAD):
             raise BundleError(f"the adapter's {own!r} matches nothing in {self._base.name}")
+        is_new = key not in self._origins or self._info(key).shape != shape
+        if is_new and key.endswith("weight") and key not in (_HEAD, self._embedding):
+            notify(
+                f"the adapter brings {key!r} of shape {shape}, which the base's config does not describe; "
+                f"load "
+                "the result with the adapted model's class and settings, such as num_labels"
+            )
         self._origins[key] = self._adapter.tensors, own
 
     def _orientations(self) -> dict[str, bool]:
@@ -199,15 +206,14 @@ class _Folding:
         for key in square:
             if model_type in _TRANSPOSED_MODELS:
                 found[key] = key.split(".")[-2] in _TRANSPOSED_LAYERS
+            elif model_type and (told == {False} or not (told or key.split(".")[-2] in _TRANSPOSED_LAYERS)):
+                found[key] = False  # peft goes by the layer, whatever the flag says.
             elif told <= {flag}:
                 found[key] = flag
-            elif model_type and told == {False}:
-                found[key] = False
             else:
                 raise UnsupportedError(
                     f"{key!r} is square, and fan_in_fan_out disagrees with other weights, so its "
-                    f"orientation is "
-                    f"unknown; put the base's {model_folders.CONFIG} beside it"
+                    f"orientation is unknown; put the base's {model_folders.CONFIG} beside it"
                 )
         return found
 

@@ -7,7 +7,7 @@ from bundle._state import tree as trees
 from bundle._state.tree import Leaf
 from bundle._storage import Location, ReadFile
 from bundle._transfer.formats import Format, Writer
-from bundle._transfer.weight_maps import is_json, models_among, read_weight_map, with_unlisted
+from bundle._transfer.weight_maps import is_json, models_among, read_weight_map, shards_of, with_unlisted
 from bundle.pytorch._reader import TorchTensors
 
 _LEGACY_MAGIC = bytes.fromhex("6cfc9c46f9206aa85019")
@@ -23,7 +23,7 @@ def _open(location: Location) -> Tensors:
     if not is_json(file.read(0, min(file.size, 64))):
         return TorchTensors(location)
     weights = read_weight_map(file)
-    names = sorted(set(weights.values()))
+    names = shards_of(location, weights)
     try:
         shards = {name: TorchTensors(location.folder / name) for name in names}
     except FileNotFoundError as error:

@@ -105,3 +105,14 @@ def test_a_hub_repository_is_read_at_one_commit(here, monkeypatch):
         assert_same(dict(source), state(0))
         assert sum(request.startswith("/api") for request in web.requests) == lookups <= 4
         assert_same(bundle.load("hf://org/repo/model.safetensors", storage_options=options), state(1))
+
+
+def test_a_run_is_found_with_no_listing_and_cannot_be_written(here):
+    need("aiohttp")
+    with bundle.CheckpointManager("run") as manager:
+        manager.save(1, state(1)), manager.save(2, state(2))
+    with Web(here) as web:
+        assert bundle.CheckpointManager(f"{web.url}/run").restore().step == 2
+        assert_same(bundle.load(f"{web.url}/run"), state(2))
+        with pytest.raises(OSError, match="only be read"):
+            bundle.save(f"{web.url}/m", state(1))

@@ -4,6 +4,7 @@ Most targets wrap the fields in a container with true checksums, so that mutatio
 """
 
 import io
+import json
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -32,8 +33,22 @@ RECORDS = (
     "code/__torch__.py",
     "bytecode.pkl",
 )
-TARGETS = ("file", "index", "v1", "snappy", "zip", "record", "state file")
+TARGETS = (
+    "file",
+    "index",
+    "v1",
+    "snappy",
+    "zip",
+    "record",
+    "state file",
+    "dcp",
+    "weight map",
+    "adapter",
+    "carry",
+)
 _MAX_READ = 1 << 24
+_FACTORS = {"a.lora_A.weight": np.ones((1, 2)), "a.lora_B.weight": np.ones((2, 1))}
+_ADAPTER = {"peft_type": "LORA", "r": 1, "lora_alpha": 2, "rank_pattern": {"a": 1}, "modules_to_save": ["b"]}
 
 
 def pack(target, fields):
@@ -47,14 +62,16 @@ def _seeds_from(path):
         if path.suffix != ".index":
             yield pack("v1", fields)
             return
-        yield pack("index", [Path(str(path.with_suffix("")) + DATA).read_bytes(), *fields])
+        yield pack("index", [min(path.parent.glob(f"{path.stem}.data-*")).read_bytes(), *fields])
         yield pack("snappy", [bytes(cramjam.snappy.compress_raw(data[: -48 - 40]))])
         if RECORD_KEY in (source := bundle.open(path)):
             yield pack("record", [source[RECORD_KEY].item().replace(b"model/w", b"w")])
     elif zipfile.is_zipfile(path):
         archive = zipfile.ZipFile(path)
         records = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
-        yield pack("zip", [records.get(name, b"") for name in RECORDS])
+        yield from (pack(target, [records.get(name, b"") for name in RECORDS]) for target in ("zip", "carry"))
+    elif path.name == ".metadata":
+        yield pack("dcp", [data, path.with_name("__0_0.distcp").read_bytes()])
     yield pack("state file" if path.name == "checkpoint" else "file", [data])
 
 
@@ -66,7 +83,15 @@ def seeds(scratch, more=()):
         rng,
     )
     paths = [Path(scratch, "sliced.index"), *sorted(ROOT.glob("tests/fixtures/v*/**/*")), *more]
-    return [seed for path in paths if path.is_file() for seed in _seeds_from(path)]
+    paths += sorted(ROOT.glob("tests/fixtures/torch/**/*"))
+    found = [seed for path in paths if path.is_file() for seed in _seeds_from(path)]
+    weight_map = {"weight_map": {"model/w": "model-00001-of-00001.safetensors"}}
+    shard = (ROOT / "tests/fixtures/v1/nested.safetensors").read_bytes()
+    found += [
+        pack("weight map", [json.dumps(weight_map).encode(), shard]),
+        pack("adapter", [json.dumps(_ADAPTER).encode()]),
+    ]
+    return [seed for seed in found if len(seed) < 20_000]
 
 
 def _files(target, body):
@@ -99,6 +124,18 @@ def _files(target, body):
                 writer.add("w", np.ones(1))
                 writer.add(RECORD_KEY, body)
             return storage.image()
+        case "dcp":
+            return {"/m/.metadata": first, "/m/__0_0.distcp": b"".join(rest)}
+        case "weight map":
+            return {
+                "/m/model.safetensors.index.json": first,
+                "/m/model-00001-of-00001.safetensors": b"".join(rest),
+            }
+        case "adapter":
+            bundle.save((storage := Simulated()) / "m/adapter_model.safetensors", _FACTORS)
+            return storage.image() | {"/m/adapter_config.json": body}
+        case "carry":
+            return {"/m": _files("zip", body)["/m"]}
     return {"/d/checkpoint": body}
 
 
@@ -116,11 +153,15 @@ def run(data):
                     return
             bundle.ops.verify(source)
             bundle.load(storage / "m", framework="numpy")
-            bundle.save(storage / "copy", source, allow_loss=True)
+            bundle.save(
+                storage / "copy", source, allow_loss=True, format="torch" if target == "carry" else None
+            )
 
     actions = [lambda: state_file.read(storage / "d")] if target == "state file" else [read]
     if target == "index":
         actions.append(lambda: bundle.merge([storage / "m"], storage / "merged"))
+    if target == "adapter":
+        actions.append(lambda: dict(bundle.ops.fold_lora({"a.weight": np.ones((2, 2))}, storage / "m")))
     if target == "zip":
         actions.append(lambda: bundle.pytorch.methods(io.BytesIO(files["/m"])))
     for action in actions:

@@ -1,6 +1,6 @@
 """What the tests compare against. A user may lack it; CI may not."""
 
-import importlib
+import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -22,6 +22,11 @@ def need(module):
         return importlib.import_module(module)
     except ModuleNotFoundError:
         absent(module)
+
+
+def need_installed(module):
+    """For one that only a child process imports."""
+    return importlib.util.find_spec(module) or absent(module)
 
 
 def need_program(name):

@@ -1,5 +1,6 @@
 """Seeded tensors, and exact comparison."""
 
+import io
 import itertools
 import os
 import subprocess
@@ -69,6 +70,10 @@ def fingerprint(value):
         return value.dtype, value.shape, plain.view(torch.uint8).tolist() if plain.numel() else []
     if type(value).__module__.startswith("jax"):
         return "jax", fingerprint(np.asarray(value))
+    if isinstance(value, set | frozenset):
+        return type(value).__name__, sorted(map(repr, value))
+    if isinstance(value, io.BytesIO):
+        return "stream", value.getvalue()
     return type(value).__name__, hex(value) if type(value) is int else repr(value)
 
 

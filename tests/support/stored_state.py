@@ -1,6 +1,9 @@
 """What tests/fixtures holds."""
 
+import io
+from argparse import Namespace
 from collections import Counter, OrderedDict, namedtuple
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import ml_dtypes
 import numpy as np
@@ -20,4 +23,15 @@ def every_node():
         7: (None, True, -1, 2**80, 0.1, float("nan"), "é", b"\0\xff"),
         "named": namedtuple("Moments", "mu nu")(np.ones(1), []),
         "mappings": [state_dict, OrderedDict(b=1, a=2), Counter({30: 1})],
+    }
+
+
+def nodes_of_version_2():
+    tied = np.arange(66_000, dtype=np.float32)  # Large enough for block checksums too.
+    return {
+        "sets": [{1, "a"}, frozenset({(2, 3)})],
+        "paths": [PurePosixPath("/data/a b"), PureWindowsPath("C:/data"), Path("relative/x")],
+        "args": Namespace(lr=0.1, w=np.ones(2)),
+        "stream": io.BytesIO(b"\0\xff"),
+        "tied": [tied, tied],
     }

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bundle
-from tests.support.oracles import need
+from tests.support.oracles import need, need_installed
 from tests.support.samples import assert_same, flip, python, start_python
 from tests.support.servers import LOOPBACK, free_ports
 
@@ -28,14 +28,40 @@ def test_a_loop_killed_mid_save_ends_bit_identical(here, framework):
     assert sorted(os.listdir("broken")) == sorted(os.listdir("straight"))
 
 
-def torchrun(ranks, *arguments, exits=0):
+@pytest.mark.parametrize(
+    ("loop", "module", "fatal_step"),
+    [
+        ("torch", "torchdata", 8),
+        ("torch", "torchdata", 6),  # The step before it ends an epoch.
+        ("accelerate", "accelerate", 9),
+        ("lightning", "lightning", 8),
+        ("flax", "flax", 8),
+        ("nnx", "flax", 8),
+        ("equinox", "equinox", 8),
+        ("tensorflow", "tensorflow", 8),
+        ("fit", "tensorflow", 13),
+    ],
+)
+def test_live_objects_resume_with_every_loss_equal(here, monkeypatch, loop, module, fatal_step):
+    need_installed(module)
+    monkeypatch.setenv("FATAL_STEP", str(fatal_step))
+    python(LOOPS.with_name("resuming.py"), loop, "straight", "broken", exits=-signal.SIGKILL)
+    before = Path("broken.losses").read_text().splitlines()
+    python(LOOPS.with_name("resuming.py"), loop, "broken")
+    straight = Path("straight.losses").read_text().splitlines()
+    after = Path("broken.losses").read_text().splitlines()[len(before) :]
+    assert before == straight[: len(before)] and after == straight[-len(after) :]
+    assert len(straight) <= len(before) + len(after) <= len(straight) + 7 and len(after) < len(straight)
+
+
+def torchrun(ranks, *arguments, exits=0, script=LOOPS):
     rendezvous = f"--master-addr={LOOPBACK}", f"--master-port={free_ports(1)[0]}", f"--local-addr={LOOPBACK}"
     return python(
         "-m",
         "torch.distributed.run",
         f"--nproc-per-node={ranks}",
         *rendezvous,
-        LOOPS,
+        script,
         *arguments,
         exits=exits,
     )
@@ -64,6 +90,12 @@ def test_fsdp_saves_on_two_ranks_and_resumes_on_three(torch, here):
     for name in ("sync", "async", "steps"):
         assert_same(torch.load(f"loaded-{name}.pt"), saved)
         torch.testing.assert_close(torch.load(f"next-{name}.pt"), torch.load("next.pt"))
+
+
+def test_live_objects_and_each_ranks_own_state_on_two_ranks_and_then_three(torch, here):
+    torchrun(2, here, "save", script=LOOPS.with_name("ranked.py"))
+    torchrun(3, here, "resume", script=LOOPS.with_name("ranked.py"))
+    assert bundle.load("own")["cursor"] == {0: {"at": 10}, 1: {"at": 11}}
 
 
 def test_jax_saves_on_two_processes_and_resumes_on_three(jax, here):

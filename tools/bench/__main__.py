@@ -16,7 +16,7 @@ from pathlib import Path
 import report
 from timing import Row
 
-SUITES = ("large", "small", "scaling", "training", "offline", "ranks", "s3")
+SUITES = ("large", "small", "scaling", "training", "offline", "merging", "ranks", "s3", "gpu")
 
 
 def main() -> None:

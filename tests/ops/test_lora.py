@@ -1,0 +1,108 @@
+"""Folding adapters, with peft as the oracle."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import bundle
+from bundle import ops
+from tests.support.models import adapted, logits, pretrained, tiny
+from tests.support.oracles import need
+from tests.support.samples import assert_same
+
+VARIANTS = {
+    "plain": ("llama", {"target_modules": "all-linear"}),
+    "rsLoRA and patterns": (
+        "llama",
+        {"use_rslora": True, "rank_pattern": {"q_proj": 2, "proj": 3}, "alpha_pattern": {r"layers\.1.*": 20}},
+    ),
+    "DoRA": ("llama", {"use_dora": True, "target_modules": ["q_proj", "up_proj", "embed_tokens"]}),
+    "whole modules": ("llama", {"modules_to_save": ["lm_head", "norm"]}),
+    "Conv1D": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "bias": "all"}),
+    "Conv1D with DoRA": ("gpt2", {"target_modules": ["c_proj"], "use_dora": True}),
+    "a bias of its own": ("gpt2", {"target_modules": ["c_fc"], "lora_bias": True}),
+}
+TIED = {
+    "head": {"target_modules": ["c_proj", "lm_head"]},
+    "embedding": {"target_modules": ["wte"]},
+    "a copy of the head": {"target_modules": ["c_attn"], "modules_to_save": ["lm_head"]},
+}
+
+
+@pytest.mark.parametrize(("kind", "options"), VARIANTS.values(), ids=VARIANTS)
+def test_the_weights_are_pefts(torch, here, cli, kind, options):
+    (model := tiny(kind)).save_pretrained("base")
+    expected = adapted(model, "adapter", **options).merge_and_unload().state_dict()
+    cli("convert", "base", "--lora", "adapter", "-o", "out/")
+    torch.testing.assert_close(pretrained("out").state_dict(), expected)
+    assert not ops.diff("base", "out").equal
+
+
+@pytest.mark.parametrize("options", TIED.values(), ids=TIED)
+def test_a_tied_head_gives_the_adapted_outputs(torch, here, cli, options):
+    (model := tiny("gpt2")).save_pretrained("base")
+    expected = logits(adapted(model, "adapter", **options))
+    assert "tie_word_embeddings" in cli("convert", "base", "--lora", "adapter", "-o", "out/").stderr
+    torch.testing.assert_close(logits(pretrained("out")), expected)
+
+
+def test_a_grown_vocabulary(torch, here, cli):
+    tiny("llama").save_pretrained("base")
+    (model := pretrained("base")).resize_token_embeddings(44, mean_resizing=False)
+    expected = logits(adapted(model, "adapter", modules_to_save=["embed_tokens", "lm_head"]))
+    cli("convert", "base", "--lora", "adapter", "-o", "out/")
+    torch.testing.assert_close(logits(pretrained("out")), expected)
+
+
+def test_a_new_head_gets_a_notice(torch, here):
+    tiny("llama").save_pretrained("base")
+    model = need("transformers").AutoModelForSequenceClassification.from_pretrained("base", num_labels=3)
+    adapted(model, "adapter", task_type="SEQ_CLS")
+    with pytest.warns(bundle.Notice, match="score.weight.*num_labels"):
+        assert_same(ops.fold_lora("base", "adapter").info("score.weight").shape, (3, 16))
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_convolutions_and_weights_that_stream(torch, here, use_dora):
+    layers = torch.nn.Conv1d(2, 3, 2), torch.nn.Conv2d(2, 3, (2, 3)), torch.nn.Linear(700, 900)
+    bundle.save("base", model := torch.nn.Sequential(*layers))
+    expected = adapted(model, "adapter", target_modules=list("012"), use_dora=use_dora).merge_and_unload()
+    bundle.save("out", folded := ops.fold_lora("base", "adapter"))
+    torch.testing.assert_close(bundle.load("out", framework="torch"), expected.state_dict())
+    assert_same(
+        folded.lookup_slice("2.weight", (slice(800, 803), 5)), bundle.open("out")["2.weight"][800:803, 5]
+    )
+
+
+def edit_config(**changes):
+    path = Path("adapter/adapter_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_wrong_orientation_is_corrected_as_peft_would(torch, here):
+    (model := tiny("llama")).save_pretrained("base")
+    expected = adapted(model, "adapter").merge_and_unload().state_dict()
+    edit_config(fan_in_fan_out=True)
+    torch.testing.assert_close(
+        bundle.load(ops.fold_lora("base", "adapter"), framework="torch"), dict(expected)
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "word"),
+    [
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
+        ({"use_qalora": True}, "use_qalora"),
+        ({"r": 5}, "rank"),
+        ({}, "layers.1.*matches nothing"),
+    ],
+)
+def test_what_cannot_be_folded_is_refused_by_name(torch, here, changes, word):
+    (model := tiny("llama")).save_pretrained("base")
+    adapted(model, "adapter")
+    edit_config(**changes)
+    with pytest.raises(bundle.BundleError, match=word):
+        ops.fold_lora(ops.select("base", exclude="model.layers.1.*"), "adapter")

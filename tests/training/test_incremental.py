@@ -1,0 +1,159 @@
+"""Steps that share the files of earlier steps."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import crc32c
+import numpy as np
+import pytest
+
+import bundle
+from bundle import CheckpointManager
+from bundle._core.reporting import listening, on_notice
+from bundle._storage import resolve
+from tests.support.samples import assert_same, flip
+from tests.support.servers import Proxy
+from tests.support.simulated import Simulated
+
+FROZEN = np.random.default_rng(0).random((19, 20_000))
+
+
+def state(step, columns=None):
+    return {"frozen": list(FROZEN[:, :columns]), "adapter": FROZEN[0, :columns] + step, "step": step}
+
+
+def inodes(folder="d"):
+    return {entry.inode(): entry.stat().st_size for entry in os.scandir(folder)}
+
+
+def test_only_what_changed_is_written_and_every_step_stands_alone(tf, here):
+    size = FROZEN.nbytes * 20 / 19
+    with CheckpointManager("d", max_to_keep=8, incremental=True, blocking=True) as manager:
+        for step in range(12):
+            before = inodes() if step else {}
+            manager.save(step, state(step))
+            written = sum(size for inode, size in inodes().items() if inode not in before)
+            assert step < 2 or written <= 0.06 * size
+        assert sum(inodes().values()) < 2.6 * size
+        for step in np.random.default_rng(0).permutation(manager.steps())[1:]:
+            manager.delete(step)
+            for other in manager.steps():
+                assert_same(bundle.load(f"d/ckpt-{other}"), state(other))
+    theirs = tf.train.load_checkpoint(f"d/ckpt-{other}")
+    assert (
+        np.array_equal(theirs.get_tensor("frozen/3"), FROZEN[3]) and theirs.get_tensor("adapter")[0] > other
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_pattern_of_changes_is_saved_and_one_damaged_file_costs_one_step(here, seed):
+    rng, tensors, saved = np.random.default_rng(seed), {}, {}
+    with CheckpointManager("d", max_to_keep=2 + seed % 2, incremental=True) as manager:
+        for step in np.cumsum(rng.choice([0, 1, 1, 1], 14)).tolist():
+            for key in rng.choice(list("abcdef"), rng.integers(0, 3)).tolist():
+                old = tensors.get(key, np.zeros(2000))
+                changed = old.copy()
+                changed.flat[rng.integers(old.size)] += 1
+                tensors[key] = [changed, old.view(np.int64), old.reshape(-1, 2), tensors.get("a", old)][
+                    rng.integers(4)
+                ]
+            saved[step] = dict(tensors)
+            manager.save(step, {"tensors": tensors})
+            for kept in manager.steps():
+                assert_same(manager.restore(kept).state["tensors"], saved[kept])
+            manager.restore()
+    for path in Path("d").glob("ckpt-*"):
+        if path.stat().st_size:
+            flip(path, 0)
+            with listening(on_notice, lambda _: None):
+                assert CheckpointManager("d").restore().step in list(saved)[-2:]
+            flip(path, 0)
+
+
+def test_a_change_that_keeps_the_crc_is_saved(here):
+    old = np.zeros(100_000, np.uint8)
+    new = old.copy()
+    new[1001:1006] = [
+        0xF1,
+        0x76,
+        0xEC,
+        0x05,
+        0x01,
+    ]  # The polynomial, between the elements that are glanced at.
+    assert crc32c.crc32c(old) == crc32c.crc32c(new)
+    with CheckpointManager("d", incremental=True) as manager:
+        for step, array in enumerate((old, old, old, new)):
+            manager.save(step, {"w": array})
+        assert_same(manager.restore().state["w"], new)
+
+
+@pytest.mark.parametrize("harm", [lambda path: (flip(path, 9), os.utime(path, (1, 1))), os.remove])
+def test_a_file_that_has_changed_is_never_linked(here, harm):
+    with CheckpointManager("d", incremental=True, blocking=True) as manager:
+        manager.save(0, state(0)), manager.save(1, state(1))
+        harm(max(Path("d").glob("ckpt-0.*"), key=os.path.getsize))
+        manager.save(2, state(2))
+    assert_same(bundle.load("d/ckpt-2"), state(2))
+
+
+def test_a_file_that_is_mostly_dead_is_rewritten(here):
+    with CheckpointManager("d", max_to_keep=2, incremental=True) as manager:
+        for step in range(8):
+            manager.save(step, {"moving": FROZEN + step, "still": FROZEN[0]})
+    assert sum(inodes().values()) < 2.2 * FROZEN.nbytes
+    shutil.copytree("d", "copy")
+    assert_same(bundle.load("copy")["still"], FROZEN[0])
+
+
+@pytest.mark.parametrize("kind", ["links", "no links", "store"])
+def test_a_kill_or_power_loss_never_harms_a_step_that_is_listed(kind):
+    storage, images, durable = Simulated(kind=kind), {}, None
+
+    def record(_):
+        for image in (storage.image(), *storage.crash_images()):
+            images[frozenset(image.items()), durable] = image
+
+    with CheckpointManager(storage / "d", max_to_keep=2, incremental=True, blocking=True) as manager:
+        for step in (0, 1, 2, 3, 3):
+            storage.on_call = record if step > 1 else lambda _: None
+            manager.save(step, state(step, 3))
+            durable = step
+    assert len(images) > 10
+    for (_, durable), image in images.items():
+        with CheckpointManager(Simulated(image, kind) / "d", max_to_keep=2, incremental=True) as manager:
+            assert manager.restore().step in (durable, durable + 1)
+            for step in manager.steps():
+                assert_same(manager.restore(step).state, state(step, 3))
+
+
+@pytest.mark.parametrize("kind", ["links", "store"])
+def test_a_failure_at_any_call_harms_no_later_step(kind):
+    failing, calls = 0, []
+    while len(calls) >= failing:
+        storage, calls, failing = Simulated(kind=kind), [], failing + 1
+
+        def fail(name, calls=calls, failing=failing):
+            calls.append(name)
+            if len(calls) == failing:
+                raise OSError("the disk is full")
+
+        with CheckpointManager(storage / "d", incremental=True, blocking=True) as manager:
+            for step in range(6):
+                storage.on_call = fail if step == 3 else lambda _: None
+                with suppress(*[OSError] * (step == 3)), listening(on_notice, lambda _: None):
+                    manager.save(step, state(step, 3))
+            for step in manager.steps():
+                assert_same(manager.restore(step).state, state(step, 3))
+    assert failing > 10
+
+
+def test_on_a_store_the_server_copies(s3_server):
+    with Proxy(s3_server) as proxy:
+        manager = CheckpointManager(resolve(proxy.folder(), proxy.options), incremental=True, blocking=True)
+        for step in range(6):
+            proxy.uploaded = 0
+            manager.save(step, state(step))
+            assert step < 2 or proxy.uploaded < 0.1 * FROZEN.nbytes
+        assert_same(manager.restore().state, state(5))
