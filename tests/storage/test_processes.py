@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bundle
-from tests.support.samples import DATA, files, python, start_python
+from tests.support.samples import DATA, files, posix_only, python, start_python
 
 WRITER = """
 import signal, sys, numpy as np, bundle
@@ -28,13 +28,13 @@ def version_in(tensors):
 
 
 @pytest.mark.parametrize("shard_size", [0, 1 << 20])
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+@pytest.mark.parametrize("how", ["kill", pytest.param("ctrl-c", marks=posix_only)])
 def test_a_stopped_writer_leaves_a_whole_version(here, how, shard_size):
     for delay in np.random.default_rng(0).uniform(0, 0.03, 5):
         with start_python("-c", WRITER, 0, shard_size, 10**6) as writer:
             reported = [writer.stdout.readline()]
             time.sleep(delay)
-            writer.send_signal(how)
+            writer.kill() if how == "kill" else writer.send_signal(signal.SIGINT)
             reported += writer.stdout.readlines()
         assert version_in(bundle.load(here)) - int(reported[-1]) in (0, 1)
     bundle.save("m", {"w": np.zeros(1)})
@@ -62,6 +62,7 @@ input()
     assert bundle.load("m")["a"].sum() == 1 << 20
 
 
+@posix_only
 def test_a_full_disk_leaves_the_old_bundle_and_no_litter(here):
     bundle.save("m", {"w": np.ones(4)})
     before = files(here)
@@ -94,6 +95,7 @@ def test_racing_writers_and_readers_see_whole_versions(here):
     assert len(os.listdir()) in (2, 13)
 
 
+@posix_only
 def test_thousands_of_shards_under_256_open_files(here):
     script = """
 import resource, numpy as np, bundle

@@ -103,7 +103,13 @@ def _wait_until_writable(server, process, log):
 
 
 class Proxy(S3):
-    """`cut(direction, after, times)` drops connections once that many more bytes have passed."""
+    """`cut(direction, after, times)` drops connections once that many more bytes have passed.
+
+    Each request is held for `delay` seconds. `depth` is the longest chain of requests, each begun
+    after the one before was answered.
+    """
+
+    delay = depth = 0
 
     def __init__(self, server):
         self._upstream = server.port
@@ -131,16 +137,23 @@ class Proxy(S3):
             while True:
                 client, _ = self._listener.accept()
                 server = socket.create_connection((LOOPBACK, self._upstream))
-                for route in ((client, server, "up"), (server, client, "down")):
+                own_depth = [0]
+                for end in (client, server):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                for route in ((client, server, "up", own_depth), (server, client, "down", own_depth)):
                     threading.Thread(target=self._pump, args=route, daemon=True).start()
 
-    def _pump(self, source, target, direction):
+    def _pump(self, source, target, direction, own_depth):
         with suppress(OSError):
             while data := source.recv(1 << 18):
                 if direction == "up":
                     self.uploaded += len(data)
-                    self.requests += [m.decode() for m in re.findall(rb"\A([A-Z]+ /\S*) HTTP/1\.1\r\n", data)]
+                    if request := re.match(rb"([A-Z]+ /\S*) HTTP/1\.1\r\n", data):
+                        self.requests.append(request[1].decode())
+                        own_depth[0] = self.depth + 1
+                        time.sleep(self.delay)
                 else:
+                    self.depth = max(self.depth, own_depth[0])
                     self.downloaded += len(data)
                 if (plan := self._plan) and plan[0] == direction and plan[2] > 0 and len(data) > 4096:
                     plan[1] -= len(data)

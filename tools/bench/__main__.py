@@ -1,6 +1,6 @@
 """Run tensorbundle beside its peers, and print ratios: python tools/bench [SUITE...]
 
-Needs the `bench` extra; the s3 suite also needs SeaweedFS's `weed` on the PATH.
+Needs the `bench` extra. The s3 suite also needs SeaweedFS's `weed`, and the merging suite mergekit.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 import report
 from timing import Row
 
-SUITES = ("large", "small", "scaling", "training", "offline", "merging", "ranks", "s3", "gpu")
+SUITES = ("large", "small", "scaling", "training", "offline", "merging", "ranks", "s3", "release", "gpu")
 
 
 def main() -> None:

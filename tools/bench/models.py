@@ -1,5 +1,6 @@
 """The data that the suites share."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -35,3 +36,19 @@ def write_parts(folder: str, workers: int, tensors: int) -> list[str]:
             for number in range(tensors):
                 writer.add_slice(f"layer_{number}/w", (workers, 16), np.s_[worker : worker + 1], row * worker)
     return [f"{folder}/{worker}/part" for worker in range(workers)]
+
+
+def distilgpt2() -> str:
+    """The folder of a real pretrained model."""
+    from huggingface_hub import hf_hub_download
+
+    names = ("config.json", "generation_config.json", "model.safetensors")
+    return [os.path.dirname(hf_hub_download("distilbert/distilgpt2", name)) for name in names][-1]
+
+
+def lora_model() -> Any:
+    import peft
+    import transformers
+
+    config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
+    return peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(distilgpt2()), config)

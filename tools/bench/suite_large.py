@@ -6,10 +6,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import orbax.checkpoint as orbax
 import safetensors.numpy as safetensors
 import torch
+import torch.distributed.checkpoint as dcp
 from models import Tensors, transformer
 from peers import restore_v2, save_v2
+from runai_model_streamer import SafetensorsStreamer
 from timing import MIB, OURS, Row, against, expect_equal, fresh_folder, race
 
 import bundle
@@ -51,12 +54,56 @@ def saving(model: Tensors) -> Iterator[Row]:
     contenders = {
         OURS: partial(bundle.save, "out/m", model),
         "write and fsync": partial(write_plainly, model, sync=True),
+        "orbax": partial(orbax.PyTreeCheckpointer().save, os.path.abspath("out/orbax"), model),
     }
     yield from against(
         "Save 512 MB, durable",
         race(contenders, partial(fresh_folder, "out"), check),
         {"write and fsync": 1.1},
     )
+
+
+def checksumming_blocks(model: Tensors) -> Iterator[Row]:
+    contenders = {
+        name: partial(bundle.save, "out/m", model, durable=False, block_checksums=blocks)
+        for name, blocks in ((OURS, True), ("a save without", False))
+    }
+    times = race(contenders, partial(fresh_folder, "out"), runs=15)
+    yield from against("Save 512 MB with block checksums", times, {"a save without": 1.03})
+
+
+def streamed(path: str) -> Tensors:
+    """The streamer lends out its own buffer, so a caller who keeps a tensor must copy it."""
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_file(path)
+        return {key: tensor.clone() for key, tensor in streamer.get_tensors()}
+
+
+def filling(model: Tensors) -> Iterator[Row]:
+    target = {key: torch.zeros(array.shape) for key, array in model.items()}
+    dcp.save({key: torch.from_numpy(array) for key, array in model.items()}, checkpoint_id="dcp")
+    for work, ours, peer, theirs, most in (
+        (
+            "in one pass",
+            partial(bundle.load, "in/m", into=target, verify_first=False),
+            "our load",
+            partial(bundle.load, "in/m"),
+            1.15,
+        ),
+        (
+            "from a DCP folder",
+            partial(bundle.load, "dcp", into=target),
+            "dcp.load",
+            partial(dcp.load, target, checkpoint_id="dcp"),
+            1,
+        ),
+    ):
+        times = race(
+            {OURS: ours, peer: theirs},
+            lambda: [tensor.zero_() for tensor in target.values()],
+            lambda _, found: expect_equal(found or target, model),
+        )
+        yield from against(f"Fill 512 MB {work}", times, {peer: most})
 
 
 def loading(model: Tensors) -> Iterator[Row]:
@@ -68,7 +115,10 @@ def loading(model: Tensors) -> Iterator[Row]:
         "RestoreV2": restore_v2("in/m", model),
         "safetensors": partial(safetensors.load_file, "in/m.safetensors"),
         "torch.load": partial(torch.load, "in/m.pt"),
+        "orbax": partial(orbax.PyTreeCheckpointer().restore, os.path.abspath("orbax")),
+        "Run:ai streamer": partial(streamed, "in/m.safetensors"),
     }
+    orbax.PyTreeCheckpointer().save(os.path.abspath("orbax"), model)
     os.sync()
 
     def check(_: str, found: Tensors) -> None:
@@ -77,7 +127,7 @@ def loading(model: Tensors) -> Iterator[Row]:
     yield from against("Load 512 MB", race(contenders, check=check), {"RestoreV2": 0.75, "safetensors": 0.4})
     from_torch = {OURS: partial(bundle.load, "in/m.pt"), "torch.load": contenders["torch.load"]}
     yield from against("Load 512 MB from .pt", race(from_torch, check=check), {"torch.load": 1.0})
-    del contenders["torch.load"]
+    del contenders["torch.load"], contenders["orbax"]
     yield from against("Load 512 MB, cold cache", race(contenders, forget_cached_pages, check, runs=3), {})
 
 
@@ -115,6 +165,8 @@ def one_huge_tensor() -> Iterator[Row]:
 def run() -> Iterator[Row]:
     model = transformer()
     yield from saving(model)
+    yield from checksumming_blocks(model)
     yield from loading(model)
+    yield from filling(model)
     yield from joining()
     yield from one_huge_tensor()

@@ -1,10 +1,12 @@
 """Averaging and converting: time, and the peak memory of the whole process."""
 
 import itertools
+import json
 import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from models import transformer
@@ -13,7 +15,7 @@ from timing import OURS, Row, against, fresh_folder, peak_mib, race, verb
 import bundle
 
 INPUTS = [f"in/m{seed}" for seed in range(4)]
-
+METHODS = {"task_arithmetic": [], **dict.fromkeys(("ties", "dare_linear", "dare_ties"), ("--density", "0.5"))}
 
 TENSORFLOW_SCRIPT = f"""
 import tensorflow as tf
@@ -23,6 +25,19 @@ models = [tf.raw_ops.RestoreV2(prefix=p, dtypes=[tf.float32] * len(keys), **name
 means = [tf.add_n(tensors) / len(tensors) for tensors in zip(*models)]
 tf.raw_ops.SaveV2(prefix="out/m", tensors=means, **names)
 """
+
+
+def write_huge_inputs() -> None:
+    row = np.linspace(0, 1, 1 << 15, dtype=np.float32)
+    for name, values in (("huge", row), ("base", row[::-1].copy())):
+        bundle.save(f"in/{name}", {"w.weight": np.broadcast_to(values, (len(row), len(row)))})
+    factors = {"w.lora_A.weight": row[None], "w.lora_B.weight": row[:, None], "w.lora_magnitude_vector": row}
+    bundle.save("in/adapter/adapter_model.safetensors", factors)
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "use_dora": True}
+    Path("in/adapter/adapter_config.json").write_text(json.dumps(config))
+    script = "import torch, torch.distributed.checkpoint as dcp\n"
+    script += "dcp.save({'w': torch.ones(1 << 30)}, checkpoint_id='in/dcp')"
+    subprocess.check_call([sys.executable, "-W", "ignore", "-c", script])
 
 
 def run() -> Iterator[Row]:
@@ -59,9 +74,7 @@ def run() -> Iterator[Row]:
     yield Row("Peak memory: convert 512 MB, worst pair of formats", "MiB", worst, target=256)
 
     fresh_folder("in")
-    bundle.save(
-        "in/huge", {"w": np.broadcast_to(np.linspace(0, 1, 1 << 15, dtype=np.float32), (1 << 15, 1 << 15))}
-    )
+    write_huge_inputs()
     for work, arguments in (
         ("average", ["average", "in/huge", "in/huge", "-o", "out/m"]),
         (
@@ -69,6 +82,17 @@ def run() -> Iterator[Row]:
             ["convert", "in/huge", "-o", "out/m", "--cast", "bfloat16", "--max-shard-size", "500MB"],
         ),
         ("diff", ["diff", "in/huge", "in/huge"]),
+        *(
+            (method, ["combine", "in/huge", "--base", "in/base", "--method", method, *flags, "-o", "out/m"])
+            for method, flags in METHODS.items()
+        ),
+        ("slerp", ["combine", "in/huge", "in/base", "--method", "slerp", "-o", "out/m"]),
+        ("fold DoRA", ["convert", "in/huge", "--lora", "in/adapter", "-o", "out/m"]),
+        ("concat", ["merge", "in/huge", "in/base", "--concat", "*=1", "-o", "out/m"]),
+        ("convert a DCP folder", ["convert", "in/dcp", "-o", "out/m.safetensors"]),
     ):
         fresh_folder("out")
         yield Row(f"Peak memory: {work}, one 4 GiB tensor", "MiB", peak_mib(verb(*arguments)), target=256)
+    fresh_folder("out")
+    mapping = "bundle.save('out/m', bundle.ops.map(lambda _, w: -w, 'in/huge', elementwise=True))"
+    yield Row("Peak memory: map, one 4 GiB tensor", "MiB", peak_mib(mapping), target=256)

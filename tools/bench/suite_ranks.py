@@ -39,6 +39,12 @@ def on_rank(rank: int) -> None:
         "FileSystemWriter": lambda: dcp.save(state, storage_writer=dcp.FileSystemWriter("out/dcp")),
     }
     Path(f"times-{rank}").write_text(json.dumps(race(contenders, clear, check, warm=600 << 20)))
+    with bundle.CheckpointManager("run", save_seconds=3600) as manager:
+        contenders = {
+            OURS: lambda: [manager.save(step, {}) for step in range(1000)],
+            "1,000 barriers": lambda: [dist.barrier() for _ in range(1000)],
+        }
+        Path(f"skips-{rank}").write_text(json.dumps(race(contenders, runs=3, warm=1)))
     dist.destroy_process_group()
 
 
@@ -47,4 +53,7 @@ def run() -> Iterator[Row]:
     torch.multiprocessing.start_processes(on_rank, nprocs=2, start_method="fork")
     yield from against(
         "Save 512 MB on two ranks", json.loads(Path("times-0").read_text()), {"FileSystemWriter": 1.0}
+    )
+    yield from against(
+        "1,000 skipped saves on two ranks, by clock", json.loads(Path("skips-0").read_text()), {}
     )

@@ -43,14 +43,14 @@ def growth() -> Iterator[Row]:
     ):
         inputs, options = dict(zip((OURS, TENTH), sizes, strict=True)), {"runs": 3, "warm": 2200 * MIB}
         saves = {name: partial(bundle.save, "out/m", state, durable=False) for name, state in inputs.items()}
-        yield from against(f"Save {work}", race(saves, partial(fresh_folder, "out"), **options), {})
+        yield from against(f"Save {work}", race(saves, partial(fresh_folder, "out"), **options), {TENTH: 11})
         for name, state in inputs.items():
             bundle.save(f"out/{name}", state)
         loads = {name: partial(bundle.load, f"out/{name}") for name in inputs}
         times = race(
             loads, check=lambda name, found, inputs=inputs: expect_equal(found, inputs[name]), **options
         )
-        yield from against(f"Load {work}", times, {})
+        yield from against(f"Load {work}", times, {TENTH: 11})
     ours, tenth = (peak_mib(f"bundle.load('out/{name}')", "pass") for name in (OURS, TENTH))
     yield Row("Memory to load 200,000 small tensors, with the result", "MiB", ours, TENTH, tenth)
     setup = "state = {{f'layer_{{n}}/weight': np.ones(64, 'f4') for n in range({})}}"

@@ -1,23 +1,27 @@
-"""How long a training loop stalls for a background save."""
+"""What a training loop pays: the stall, the write behind it, and the room that its steps take."""
 
 import itertools
 import os
 import shutil
+import signal
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import orbax.checkpoint as orbax
 import torch
 import torch.distributed.checkpoint as dcp
-from models import transformer
+from models import Tensors, lora_model, transformer
 from timing import OURS, Row, against, expect_equal, peak_mib, race
 
 import bundle
 
+FULL = "a full step"
 
-def run() -> Iterator[Row]:
+
+def stalling() -> Iterator[Row]:
     warnings.filterwarnings("ignore", "torch.distributed is")
     model = {key.replace("/", "."): array for key, array in transformer().items()}
     copies = {key: array.copy() for key, array in model.items()}
@@ -51,3 +55,81 @@ def run() -> Iterator[Row]:
     size = sum(array.nbytes for array in model.values()) / (1 << 20)
     extra = peak_mib(loop, "state = bundle.load('ours', framework='numpy')")
     yield Row("Extra memory of a manager", "MiB", extra, "the state", (size, size))
+
+
+def durable_steps(
+    state: Any, train: Callable[[], object], peer: str, **options: Any
+) -> dict[str, tuple[float, float]]:
+    """The time until a step is durable, with these options and without."""
+    steps, managers = itertools.count(), dict[str, bundle.CheckpointManager]()
+    for name, own in ((OURS, options), (peer, {})):
+        shutil.rmtree(name, ignore_errors=True)
+        managers[name] = bundle.CheckpointManager(name, max_to_keep=8, **own)
+
+    def save(manager: bundle.CheckpointManager) -> None:
+        manager.save(next(steps), state)
+        manager.wait()
+
+    contenders = {name: partial(save, manager) for name, manager in managers.items()}
+    race(contenders, train, runs=7, warm=1)  # Until each save also deletes a step.
+    times = race(contenders, train)
+    save(managers[OURS]), save(managers[peer])
+    if not bundle.ops.diff(OURS, peer).equal:
+        raise AssertionError("the two managers saved different states")
+    return times
+
+
+def room(work: str) -> Row:
+    ours, full = (
+        {entry.inode(): entry.stat().st_size / (1 << 20) for entry in os.scandir(name)}
+        for name in (OURS, FULL)
+    )
+    return Row(work, "MiB", (sum(ours.values()),) * 2, "one full step", (sum(full.values()) / 8,) * 2, 2.6)
+
+
+def writing() -> Iterator[Row]:
+    model = transformer()
+
+    def change(arrays: Tensors) -> None:
+        for array in arrays.values():
+            array += 1
+
+    moving = {key: model[key] for key in ("layer_0/up", "layer_0/q", "layer_0/k")}
+    times = durable_steps(model, partial(change, moving), FULL, incremental=True)
+    yield from against("An incremental step of 512 MB, 95% frozen", times, {FULL: 0.4})
+    yield room("Room for eight such steps")
+    times = durable_steps(model, partial(change, model), FULL, incremental=True)
+    yield from against("An incremental step of 512 MB, nothing frozen", times, {FULL: 1.15})
+    times = durable_steps(model, lambda: None, FULL, keep_finite=True)
+    yield from against("A step of 512 MB with `keep_finite`", times, {FULL: 1.1})
+
+
+def fine_tuning() -> Iterator[Row]:
+    model, words = lora_model(), torch.arange(16)[None]
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
+
+    def train() -> None:
+        model(words, labels=words).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    times = durable_steps({"model": model, "optimizer": optimizer}, train, FULL, incremental=True)
+    yield from against("An incremental step of LoRA on distilgpt2", times, {FULL: 0.4})
+    yield room("Room for eight steps of that")
+
+
+def skipping() -> Iterator[Row]:
+    with (
+        bundle.CheckpointManager("a", save_seconds=3600, save_on=[signal.SIGTERM]) as ours,
+        bundle.CheckpointManager("b", save_interval=1 << 30) as plain,
+    ):
+        contenders = {
+            name: partial(lambda manager: [manager.save(step, {}) for step in range(1, 1001)], manager)
+            for name, manager in ((OURS, ours), ("by interval", plain))
+        }
+        yield from against("1,000 skipped saves, by clock and signal", race(contenders, warm=1), {})
+
+
+def run() -> Iterator[Row]:
+    for part in (stalling, writing, fine_tuning, skipping):
+        yield from part()
