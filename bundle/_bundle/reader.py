@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from bundle._bundle import entries, locate, payloads, slice_key
+from bundle._bundle import columns, entries, locate, payloads, slice_key
 from bundle._bundle.entries import MALFORMED, Form, Parent
 from bundle._bundle.index import Index
 from bundle._core import region
@@ -46,7 +48,7 @@ class BundleTensors(StoredTensors):
         self._maps: dict[int, memoryview | None] = {}
         self._listing: dict[str, bytes] | None = None
         self._records: dict[bytes, bytes] | None = None
-        self._parsed: dict[str, Stored] = {}
+        self._parsed: dict[str, Any] = {}
 
     def close(self) -> None:
         self._opened, self._maps = None, {}
@@ -118,11 +120,15 @@ class BundleTensors(StoredTensors):
             entries.parse_form,
         )
         remembers = len(parsed) + len(keys) <= _MAX_REMEMBERED
-        tensors: list[Any] = []
+        tensors: list[Any] = list(map(parsed.get, keys))
+        if tensors.count(None) > _MAX_SEARCHES:
+            tensors = _plain(keys, [value_of(key) or b"" for key in keys], shards)
+            if remembers:
+                parsed.update(compress(zip(keys, tensors, strict=True), tensors))
         key = ""
         try:
-            for key in keys:
-                stored = parsed.get(key)
+            for at in [at for at, stored in enumerate(tensors) if stored is None]:
+                stored = parsed.get(key := keys[at])
                 if stored is None and (value := value_of(key)) is not None:
                     entry = parse(value)
                     if entry.slices:
@@ -132,7 +138,7 @@ class BundleTensors(StoredTensors):
                         stored = _whole(key, entry, form_of(entry.dtype, entry.shape), shards)
                         if remembers:
                             parsed[key] = stored
-                tensors.append(stored)
+                tensors[at] = stored
         except (*MALFORMED, UnsupportedError) as error:
             raise self.index.bad_entry(key, error) from None
         return tensors
@@ -250,6 +256,28 @@ def _open(prefix: Location) -> tuple[Index, OpenFiles]:
             attempts += 1
             if attempts == _OPEN_ATTEMPTS:
                 raise
+
+
+def _plain(keys: Sequence[str], values: list[bytes], shards: int) -> list[Stored | None]:
+    """Those that are whole tensors of numbers with nothing amiss, and None for any other."""
+    forms: dict[bytes, Any] = {}
+    tensors: list[Stored | None] = []
+    for key, value, form_size, shard, offset, size, crc in zip(
+        keys, values, *columns.parse(values, shards), strict=True
+    ):
+        if (form := forms.get(start := value[:form_size])) is None:
+            form = forms[start] = _plain_form(start)
+        nbytes, info, dtype, box, shape = form
+        piece = _new(Piece, (shard, offset, size, crc, key, dtype, box, shape, b""))
+        tensors.append(_new(Stored, (info, (piece,), None, False)) if size == nbytes else None)
+    return tensors
+
+
+def _plain_form(start: bytes) -> tuple[Any, ...]:
+    with suppress(*MALFORMED, UnsupportedError):
+        if start and (form := entries.parse_form(start[1], start[4:])).dtype.itemsize:
+            return form.info.nbytes, form.info, form.dtype, form.box, form.info.shape
+    return (None,) * 5
 
 
 def _whole(key: str, entry: pb.Entry, form: Form, shards: int) -> Stored:

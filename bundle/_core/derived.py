@@ -100,6 +100,8 @@ class Derived(Tensors):
 
     def _each(self, operands: Sequence[Operand], ask: Callable[[Tensors, list[int]], Sequence[T]]) -> list[T]:
         """Ask each input once, about its positions among `operands`. Return the answers in their order."""
+        if len(asked := {operand[0] for operand in operands}) == 1:
+            return list(ask(asked.pop(), list(range(len(operands)))))
         positions: dict[Tensors, list[int]] = {tensors: [] for tensors in self._inputs}
         for at, (tensors, _) in enumerate(operands):
             positions[tensors].append(at)
@@ -112,11 +114,12 @@ class Derived(Tensors):
 
     def _recipes(self, keys: Sequence[str]) -> list[Recipe]:
         origins, edit = [self._origins[key] for key in keys], self._edit
-        infos = self._each(origins, lambda tensors, own: tensors.infos([origins[at][1] for at in own]))
-        return [
-            (None if edit is None else edit(key, origin, info)) or Recipe(info, (origin,))
-            for key, origin, info in zip(keys, origins, infos, strict=True)
-        ]
+        with collector_paused(len(keys)):
+            infos = self._each(origins, lambda tensors, own: tensors.infos([origins[at][1] for at in own]))
+            return [
+                (None if edit is None else edit(key, origin, info)) or Recipe(info, (origin,))
+                for key, origin, info in zip(keys, origins, infos, strict=True)
+            ]
 
     def find(self, keys: Sequence[str]) -> list[TensorInfo | None]:
         recipes = iter(self._recipes([key for key in keys if key in self._origins]))
@@ -141,6 +144,10 @@ class Derived(Tensors):
         )
 
     def read(self, requests: Sequence[Request], as_opened: bool = False) -> list[Array]:
+        with collector_paused(len(requests)):
+            return self._read(requests, as_opened)
+
+    def _read(self, requests: Sequence[Request], as_opened: bool) -> list[Array]:
         recipes = self._recipes([request[0] for request in requests])
         results: list[Any] = [None] * len(requests)
         copied = [at for at, recipe in enumerate(recipes) if recipe.function is None]
@@ -149,8 +156,7 @@ class Derived(Tensors):
         groups = batches([recipes[at].info for at in computed], self.traits.chunk_bytes)
         for group in (copied, *(computed[run] for run in groups)):
             own = [requests[at] for at in group], [recipes[at] for at in group]
-            with collector_paused(len(group)):
-                arrays = self._copy(*own, as_opened) if group is copied else self._compute(*own, as_opened)
+            arrays = self._copy(*own, as_opened) if group is copied else self._compute(*own, as_opened)
             for at, array in zip(group, arrays, strict=True):
                 results[at] = array
         return results

@@ -20,9 +20,13 @@ class MismatchError(BundleError, ValueError):
 
 def fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool) -> Any:
     with collector_paused(len(tensors.keys())):
-        match = Match(tensors, template)
-        _judge(tensors, match, strict)
-        boxes = [target.adapter.local_boxes(target.template) for target in match.targets]
+        return _fill(tensors, template, strict, verify_first)
+
+
+def _fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool) -> Any:
+    match = Match(tensors, template)
+    _judge(tensors, match, strict)
+    boxes = [target.adapter.local_boxes(target.template) for target in match.targets]
     if verify_first:
         tensors.verify(
             [(t.leaf.key, box, None) for t, own in zip(match.targets, boxes, strict=True) for box in own]
@@ -32,17 +36,16 @@ def fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool) -> A
     for key, array in zip(list(match.fresh), tensors.read_whole(list(match.fresh)), strict=True):
         match.fresh[key] = array.copy() if tensors.traits.is_resident else array
     for group in _groups(match):
-        with collector_paused(len(group)):
-            requests: list[Request] = []
-            for at in group:
-                leaf, target, adapter, _ = match.targets[at]
-                for box, out in zip(boxes[at], adapter.destinations(target), strict=True):
-                    requests.append((leaf.key, box, out))
-            arrays, start = tensors.read(requests), 0
-            for at in group:
-                leaf, target, adapter, _ = match.targets[at]
-                own, start = arrays[start : start + len(boxes[at])], start + len(boxes[at])
-                match.filled.append(adapter.as_saved(adapter.filled(target, own), leaf.kind, target))
+        requests: list[Request] = []
+        for at in group:
+            leaf, target, adapter, _ = match.targets[at]
+            for box, out in zip(boxes[at], adapter.destinations(target), strict=True):
+                requests.append((leaf.key, box, out))
+        arrays, start = tensors.read(requests), 0
+        for at in group:
+            leaf, target, adapter, _ = match.targets[at]
+            own, start = arrays[start : start + len(boxes[at])], start + len(boxes[at])
+            match.filled.append(adapter.as_saved(adapter.filled(target, own), leaf.kind, target))
     result = match.result()
     for step in match.last_steps:
         step()

@@ -68,6 +68,9 @@ class Saved:
         """The saved child for each of the template's keys that has one, and the saved keys that are left."""
         left = {} if isinstance(saved, Folder) else dict(trees.children(saved) or ())
         pairs = {key: left.pop(key) for key in wanted if key in left}
+        if self.is_flat and not (path or self._has_graph):  # As `at` would, but at once.
+            kind, labels = self._tensors.context.kind, self._labels
+            pairs = {key: Leaf(key, kind) for key in wanted if key in labels}
         for key in [key for key in wanted if key not in pairs]:
             # torch.distributed.checkpoint once turned integer keys into strings.
             found = left.pop(str(key)) if str(key) in left else self.at((*path, key))

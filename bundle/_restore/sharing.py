@@ -10,6 +10,7 @@ from bundle._core import dtypes
 from bundle._core.dtypes import Array
 from bundle._core.region import Shape
 from bundle._core.tensors import TensorInfo, Tensors
+from bundle._frameworks.base import Footprint
 from bundle._restore.matching import Target
 from bundle._state.tree import where
 
@@ -23,13 +24,14 @@ class _Extent(NamedTuple):
 
 
 def clashes(tensors: Tensors, targets: Sequence[Target], infos: Sequence[TensorInfo]) -> list[str]:
-    spaces: dict[Hashable, list[_Extent]] = defaultdict(list)
+    spaces: dict[Hashable, list[tuple[int, Footprint]]] = defaultdict(list)
     for number, ((_, template, adapter, _), info) in enumerate(zip(targets, infos, strict=True)):
         if info.nbytes and adapter.changes_in_place(template) and (found := adapter.footprint(template)):
-            spaces[found[0]].append(_extent(number, info, found[1], found[2]))
+            spaces[found[0]].append((number, found))
     problems = []
-    for extents in spaces.values():
-        for group in _overlapping(extents, infos) if len(extents) > 1 or extents[0].strides else ():
+    for members in [own for own in spaces.values() if len(own) > 1 or own[0][1][2]]:
+        extents = [_extent(number, infos[number], *found[1:]) for number, found in members]
+        for group in _overlapping(extents, infos):
             keys = [targets[extent.number].leaf.key for extent in group]
             if not _can_hold(tensors, keys, group, infos):
                 paths = " and ".join(where(targets[extent.number].path) for extent in group[:8])

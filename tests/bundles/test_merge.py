@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 import bundle
+from bundle._bundle.transaction import Transaction
+from bundle._storage import resolve
 from tests.support.samples import BUNDLE_DTYPES, DATA, assert_same, files, flip, random_array
+from tests.support.simulated import Simulated
 
 W = np.arange(20.0).reshape(10, 2)
 
@@ -117,3 +120,29 @@ def test_none_stands_for_what_another_worker_holds(here):
     bundle.save("flat", {"head": W})
     with pytest.raises(bundle.BundleError, match="no place for the tensors 'head'"):
         bundle.merge(["a", "flat"], "m", allow_missing=True, move=True)
+
+
+def test_an_input_that_is_overwritten_during_the_merge_is_noticed():
+    storage = Simulated()
+    bundle.save(storage / "a", {"w": np.zeros(2)})
+    bundle.save(storage / "m", {"old": np.ones(1)})
+
+    def overwrite(name):
+        if name == "clone":
+            storage.on_call = lambda _: None
+            bundle.save(storage / "a", {"w": np.ones(2)})
+
+    storage.on_call = overwrite
+    with pytest.raises(bundle.BundleError, match="overwritten"):
+        bundle.merge([storage / "a"], storage / "m")
+    assert list(bundle.load(storage / "m")) == ["old"]
+
+
+def test_parts_that_leave_a_gap_are_not_committed(here):
+    with Transaction(prefix := resolve("m"), durable=False) as transaction:
+        with transaction.ticket().part(prefix) as part:
+            part.add_region("w", (2,), np.s_[:1], np.ones(1))
+            written = part.finish()
+        with pytest.raises(bundle.SliceError, match="'w'"):
+            transaction.commit_parts([written], None)
+    assert os.listdir() == []

@@ -157,3 +157,19 @@ def test_on_a_store_the_server_copies(s3_server):
             manager.save(step, state(step))
             assert step < 2 or proxy.uploaded < 0.1 * FROZEN.nbytes
         assert_same(manager.restore().state, state(5))
+
+
+def test_a_file_that_is_replaced_just_before_it_is_linked_fails_the_save():
+    storage = Simulated()
+
+    def replace(name):
+        if name == "clone":
+            storage.on_call = lambda _: None
+            bundle.save(storage / "d/ckpt-0", state(9, 5), max_shard_size=1 << 20)
+
+    with CheckpointManager(storage / "d", incremental=True, blocking=True) as manager:
+        manager.save(0, state(0, 3)), manager.save(1, state(1, 3))
+        storage.on_call = replace
+        with pytest.raises(bundle.BundleError, match="overwritten"):
+            manager.save(2, state(2, 3))
+        assert manager.restore().step == 1

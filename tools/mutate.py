@@ -1,0 +1,95 @@
+"""Break the commit, checksum and retention code in a copy, one way at a time; a test must fail for each."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CRASHES, SHARED = "storage/test_crashes.py", "storage/test_shared_folders.py"
+RACES, SOURCES = "storage/test_stores.py -k interleaved", "test_sources.py -k damage"
+MANAGER = "training/test_policies.py training/test_manager.py"
+INCREMENTAL, BLOCKS = "training/test_incremental.py", "bundles/test_blocks_and_ties.py"
+
+# For each file: the text, what replaces it, and the tests to run.
+MUTATIONS = {
+    "_storage/system.py": [("os.fsync(descriptor)", "pass", f"{SHARED} -k synced")],
+    "_storage/renaming.py": [
+        ("        confirm()\n        self.sync()", "        confirm()", CRASHES),
+        ("self.files.index.path)\n        self.sync()", "self.files.index.path)", CRASHES),
+        ("plan(len(data), self._live(present))", "plan(len(data), ())", CRASHES),
+        ("self.target.path)\n        self.sync()", "self.target.path)", f"{CRASHES} -k survives"),
+        ("self._held.confirm()", "pass", f"{SHARED} -k claim"),
+    ],
+    "_storage/leases.py": [
+        ('match["domain"] == own.domain != _NO_DOMAIN', "True", f"{SHARED} -k machine"),
+        ("if not rivals:", "if True:", f"{SHARED} -k claim"),
+    ],
+    "_storage/uploading.py": [
+        ("self._switch(index, self._base,", "self._switch(index, self.files.index.version(),", RACES),
+        ("if stale and replaced.items()", "if False and replaced.items()", RACES),
+    ],
+    "_bundle/transaction.py": [
+        ("plan.confirm, then", "lambda: None, then", "bundles/test_merge.py"),
+        ("plan.check_coverage(allow_missing=False)", "pass", "bundles/test_merge.py"),
+        ("plan.watched += borrowed", "pass", INCREMENTAL),
+    ],
+    "_transfer/fetcher.py": [
+        ("self.expect(piece, self.crc.join(found))", "pass", SOURCES),
+        ("self.expect(piece, found)", "pass", "bundles/test_damage.py"),
+    ],
+    "_transfer/stored.py": [
+        ("fetcher.expect(piece, self._crc)", "pass", SOURCES),
+        ("self._lookups_verify or not as_opened", "self._lookups_verify", SOURCES),
+    ],
+    "_transfer/pieces.py": [("runs if crc.join(runs) == self.crc else []", "runs", BLOCKS)],
+    "_restore/filling.py": [("if verify_first:", "if False:", SOURCES)],
+    "_training/folder.py": [
+        ("if step <= saved and step", "if step", MANAGER),
+        ("if version and only_ours:", "if False:", MANAGER),
+        ("[*steps, *unfinished]:", "steps:", MANAGER),
+        ("step not in abandoned and name", "name", MANAGER),
+    ],
+    "_training/retention.py": [
+        (
+            "sound = (step for step in past if step not in steps.damaged and",
+            "sound = (step for step in past if",
+            MANAGER,
+        ),
+        ("if self.keep_finite:", "if False:", MANAGER),
+    ],
+    "_training/shares.py": [
+        ("kept.digest == self._digests[piece]", "True", INCREMENTAL),
+        (".version() != file.version:", ".version() is None:", INCREMENTAL),
+    ],
+    "_training/manager.py": [("earlier[0] if len(earlier) > 1 else Line()", "last", INCREMENTAL)],
+}
+
+
+def survives(copy: Path, tests: str) -> bool:
+    arguments = [f"tests/{word}" if ".py" in word else word for word in tests.split()]
+    command = [sys.executable, "-B", "-m", "pytest", "-xq", *arguments]
+    return subprocess.run(command, cwd=copy, capture_output=True, check=False).returncode != 1
+
+
+def main() -> int:
+    survivors = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in ("bundle", "tests"):
+            shutil.copytree(ROOT / name, Path(scratch, name))
+        shutil.copy(ROOT / "pyproject.toml", scratch)
+        for name in sys.argv[1:] or MUTATIONS:
+            source = (path := Path(scratch, "bundle", name)).read_text("utf-8")
+            for old, new, tests in MUTATIONS[name]:
+                if old not in source:
+                    sys.exit(f"{name} no longer holds {old!r}")
+                path.write_text(source.replace(old, new), "utf-8")
+                survivors += (survived := survives(Path(scratch), tests))
+                print("SURVIVED" if survived else "caught", name, repr(old), flush=True)
+            path.write_text(source, "utf-8")
+    return int(survivors > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
