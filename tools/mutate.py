@@ -74,7 +74,7 @@ def survives(copy: Path, tests: str) -> bool:
 
 
 def main() -> int:
-    survivors = 0
+    survivors, passing = 0, set[str]()
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("bundle", "tests"):
             shutil.copytree(ROOT / name, Path(scratch, name))
@@ -84,6 +84,10 @@ def main() -> int:
             for old, new, tests in MUTATIONS[name]:
                 if old not in source:
                     sys.exit(f"{name} no longer holds {old!r}")
+                path.write_text(source, "utf-8")
+                if tests not in passing and not survives(Path(scratch), tests):
+                    sys.exit(f"{tests} fails with nothing broken")
+                passing.add(tests)
                 path.write_text(source.replace(old, new), "utf-8")
                 survivors += (survived := survives(Path(scratch), tests))
                 print("SURVIVED" if survived else "caught", name, repr(old), flush=True)

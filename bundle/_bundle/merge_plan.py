@@ -203,7 +203,7 @@ class MergePlan:
         )
         for (file, version), now in zip(self.watched, found, strict=True):
             if now != version:
-                raise OverwrittenError(f"{file} changed during the merge; run the merge again")
+                raise OverwrittenError(f"{file} changed as its data was being linked; try again")
 
 
 _Parents = dict[bytes, tuple[Parent, int]]  # With the shard that each one's entry names.

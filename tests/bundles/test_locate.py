@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bundle
-from tests.support.samples import DATA
+from tests.support.samples import DATA, posix_only
 
 
 def save(*prefixes):
@@ -17,7 +17,7 @@ def found(path):
     return bundle.load(path)["name"].item().decode()
 
 
-@pytest.mark.parametrize("folder", ["run", "x=[1,2]", "模型 é", "a*?"])
+@pytest.mark.parametrize("folder", ["run", "x=[1,2]", "模型 é", pytest.param("a*?", marks=posix_only)])
 def test_every_spelling_opens_the_same_bundle(here, folder):
     save(f"{folder}/m")
     Path(folder, "m.meta").write_bytes(b"graph")

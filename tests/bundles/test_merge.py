@@ -7,7 +7,7 @@ import pytest
 import bundle
 from bundle._bundle.transaction import Transaction
 from bundle._storage import resolve
-from tests.support.samples import BUNDLE_DTYPES, DATA, assert_same, files, flip, random_array
+from tests.support.samples import BUNDLE_DTYPES, DATA, assert_same, files, flip, posix_only, random_array
 from tests.support.simulated import Simulated
 
 W = np.arange(20.0).reshape(10, 2)
@@ -42,17 +42,25 @@ def test_four_workers_for_every_dtype(here):
     ("second", "error", "message"),
     [
         (lambda: "absent", FileNotFoundError, "absent"),
-        (lambda: part("b", 8, 10), bundle.SliceError, r"'w'.*\[6:8, 0:2\].*/a.*/b"),
+        (lambda: part("b", 8, 10), bundle.SliceError, r"'w'.*\[6:8, 0:2\].*\Wa\b.*\Wb\b"),
         (
             lambda: part("b", 5, 10),
             bundle.SliceError,
-            r"'w'.*\[0:6, 0:2\] in .*/a overlaps \[5:10, 0:2\] in .*/b",
+            r"'w'.*\[0:6, 0:2\] in .*\Wa\b overlaps \[5:10, 0:2\] in .*\Wb\b",
         ),
-        (lambda: part("b", 0, 6, W + 1), bundle.SliceError, r"\[0:6, 0:2\] of tensor 'w' differs.*/a.*/b"),
-        (lambda: part("b", 0, 10), bundle.SliceError, r"'w' is whole in .*/b"),
-        (lambda: part("b", 6, 10, W.astype(int)), bundle.SliceError, r"'w' is float64 .*/a.* int64 .*/b"),
+        (
+            lambda: part("b", 0, 6, W + 1),
+            bundle.SliceError,
+            r"\[0:6, 0:2\] of tensor 'w' differs.*\Wa\b.*\Wb\b",
+        ),
+        (lambda: part("b", 0, 10), bundle.SliceError, r"'w' is whole in .*\Wb\b"),
+        (
+            lambda: part("b", 6, 10, W.astype(int)),
+            bundle.SliceError,
+            r"'w' is float64 .*\Wa\b.* int64 .*\Wb\b",
+        ),
         (lambda: part("b", 6, 10, np.zeros((11, 2))), bundle.SliceError, r"\(10, 2\).*\(11, 2\)"),
-        (lambda: part("b", 6, 10, step=8), bundle.BundleError, r"'step' differs between .*/a and .*/b"),
+        (lambda: part("b", 6, 10, step=8), bundle.BundleError, r"'step' differs between .*\Wa\b and .*\Wb\b"),
         (lambda: flip(part("b", 6, 10, step=7) + DATA, -1) or "b", bundle.BundleError, "'step' differs"),
         (lambda: os.truncate(part("b", 6, 10) + DATA, 9) or "b", bundle.CorruptError, "tensor 'w'"),
         (lambda: os.remove(part("b", 6, 10) + DATA) or "b", FileNotFoundError, "b" + DATA),
@@ -75,9 +83,9 @@ def test_equal_values_are_kept_once_and_an_empty_input_does_no_harm(here):
 
 
 @pytest.mark.parametrize("move", [False, True])
-@pytest.mark.parametrize("dest", ["a", "./a", "link/a"])
+@pytest.mark.parametrize("dest", ["a", "./a", pytest.param("link/a", marks=posix_only)])
 def test_in_stages_and_onto_an_input(here, dest, move):
-    os.symlink(".", "link")
+    os.symlink(".", "link") if os.name == "posix" else os.mkdir("link")
     bundle.merge([part("a", 0, 3), part("b", 3, 6)], dest, allow_missing=True, move=move)
     bundle.merge([part("c", 6, 10), "a"], dest, move=move)
     bundle.merge(["a"], dest, move=move)
@@ -108,7 +116,7 @@ def test_nested_states_are_joined(here):
     bundle.merge(["a", "b", "flat"], "m")
     assert_same(bundle.load("m"), {"model": {"a": W, "b": W + 1}, "step": 3, "extra": W})
     bundle.save("b", {"step": 4})
-    with pytest.raises(bundle.BundleError, match=r"\['step'\] differs between .*/a and .*/b"):
+    with pytest.raises(bundle.BundleError, match=r"\['step'\] differs between .*\Wa\b and .*\Wb\b"):
         bundle.merge(["a", "b"], "m")
 
 
@@ -133,7 +141,7 @@ def test_an_input_that_is_overwritten_during_the_merge_is_noticed():
             bundle.save(storage / "a", {"w": np.ones(2)})
 
     storage.on_call = overwrite
-    with pytest.raises(bundle.BundleError, match="overwritten"):
+    with pytest.raises(bundle.BundleError, match="changed"):
         bundle.merge([storage / "a"], storage / "m")
     assert list(bundle.load(storage / "m")) == ["old"]
 

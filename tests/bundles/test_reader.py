@@ -19,6 +19,7 @@ from tests.support.samples import (
     assert_same,
     fingerprint,
     flip,
+    posix_only,
     random_array,
     random_shape,
     save_sliced,
@@ -99,6 +100,7 @@ def test_bad_arguments(here):
             reader.lookup_slice("a", region)
 
 
+@posix_only
 def test_mapped_arrays_are_verified_views_that_outlive_an_overwrite(here):
     bundle.save("m", {"odd": np.ones(3, np.int8), "a": A, "empty": A[:0]})
     with bundle.BundleReader("m", mmap=True) as reader:

@@ -14,6 +14,7 @@ from tests.support.samples import (
     child_environment,
     files,
     flip,
+    posix_only,
     python,
     random_array,
 )
@@ -198,6 +199,7 @@ def test_a_closed_pipe_is_quiet_and_any_encoding_will_do(here):
     assert b"####" in subprocess.check_output([*command, "show", "m", "模型1"], env=environment)
 
 
+@posix_only
 def test_progress_shows_only_on_a_terminal(here):
     bundle.save("m", {"w": W})
     assert python("-m", "bundle", "convert", "m", "-o", "a").stderr == ""

@@ -11,6 +11,7 @@ from bundle._core import region
 from bundle._core.checksum import CRC32, CRC32C, mask, unmask
 from bundle._core.parallel import run_all
 from bundle._core.tiling import Tiling, find_gap
+from tests.support.samples import posix_only
 
 spans = st.tuples(st.integers(0, 11), st.integers(1, 12)).map(lambda s: (s[0], min(12, s[0] + s[1])))
 
@@ -62,6 +63,7 @@ def test_a_failed_job_is_raised_only_when_none_is_running():
     assert not running
 
 
+@posix_only
 def test_ctrl_c_is_raised_only_when_no_job_is_running():
     started, finished = threading.Event(), []
 

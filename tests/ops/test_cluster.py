@@ -100,3 +100,23 @@ def test_dask_converts_and_verifies_as_a_local_run_does(cluster, inputs, cli):
     flip("in0" + DATA, 30 << 20)
     reports = [json.loads(cli("verify", "in0", "--json", *flags, exits=1).stdout) for flags in (remote, ())]
     assert reports[0] == reports[1] and list(reports[0]["in0"]["bad_tensors"]) == ["w3"]
+
+
+def test_a_second_verify_reads_the_data_again(cluster, inputs):
+    with cluster.get_client() as client:
+        executor, tasks = client.get_executor(), []
+        submit = executor.submit
+        # Holding a task's future keeps its result on the cluster, for an equal task to get.
+        executor.submit = lambda *call: (tasks.append(client.submit(*call)), submit(*call))[1]
+        assert ops.verify("in0", executor=executor).ok
+        flip("in0" + DATA, 30 << 20)
+        assert list(ops.verify("in0", executor=executor).bad_tensors) == ["w3"]
+
+
+def test_merging_on_workers_equals_a_local_run(cluster, inputs, cli):
+    flags = "--base", "in0", "--method", "dare_ties", "--density", "0.5"
+    cli("combine", "in1", *flags, "-o", "there", "--scheduler", cluster.scheduler_address)
+    with cluster.get_client() as client:
+        bundle.save("negated", ops.map(lambda _, w: -w, "there"), executor=client.get_executor())
+    expected = ops.combine(["in1"], base="in0", method="dare_ties", density=0.5)
+    assert ops.diff("there", expected).equal and np.array_equal(bundle.open("negated")["w2"], -expected["w2"])

@@ -2,8 +2,7 @@
 
 import json
 import os
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -76,7 +75,7 @@ def save_models(shape=(700, 600), dtype=np.float32):
 
 def test_a_result_does_not_depend_on_how_it_is_stored_or_made(here):
     save_models()
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    with ThreadPoolExecutor(2) as pool:
         for method in METHODS:
             expected = dict(combined(method))
             sliced = combined(method, ("sliced/a", "sliced/b"))

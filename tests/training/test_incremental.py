@@ -170,6 +170,6 @@ def test_a_file_that_is_replaced_just_before_it_is_linked_fails_the_save():
     with CheckpointManager(storage / "d", incremental=True, blocking=True) as manager:
         manager.save(0, state(0, 3)), manager.save(1, state(1, 3))
         storage.on_call = replace
-        with pytest.raises(bundle.BundleError, match="overwritten"):
+        with pytest.raises(bundle.BundleError, match="changed"):
             manager.save(2, state(2, 3))
         assert manager.restore().step == 1
