@@ -17,6 +17,8 @@ from bundle._core.dtypes import Array
 from bundle._core.region import Box
 from bundle._core.tensors import Audit, Context, Request, TensorInfo, Tensors, Traits, delivered
 
+_HEAP_KEPT = 32 << 20
+
 T = TypeVar("T")
 Operand = tuple[Tensors, str]
 
@@ -229,6 +231,9 @@ class Derived(Tensors):
         streams = [tensors.stream(name, count) for tensors, name in recipe.operands]
         if recipe.function is None:
             return streams[0]
+        # glibc keeps twice the largest block that it has freed. With less, it would give each chunk's
+        # arrays back to the system, and faulting them in again costs as much as the arithmetic.
+        np.empty(_HEAP_KEPT // 2, np.uint8)
         chunks = (Chunk(box, map(next, streams), tuple(stop for _, stop in box) == shape) for box in boxes)
         return _computed(key, recipe, chunks)
 

@@ -8,7 +8,8 @@ from bundle._transfer.weight_maps import INDEX_SUFFIX, is_json, models_among, re
 def _recognises(file: ReadFile, start: bytes) -> bool:
     if has_header(start):
         return True
-    return is_json(start) and all(name.endswith(SUFFIX) for name in read_weight_map(file).values())
+    is_index = is_json(start) or file.name.endswith(INDEX_SUFFIX)
+    return is_index and all(name.endswith(SUFFIX) for name in read_weight_map(file).values())
 
 
 def _writer() -> Writer:

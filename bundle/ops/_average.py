@@ -16,7 +16,7 @@ from bundle.ops._rounding import round_into
 
 _WIDE = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}
 _AT_ONCE, _MAX_GROUPED = 4, 1 << 21  # Inputs whose arrays are held together, if they are no longer than this.
-_STEP = 1 << 15  # Elements added at a time, which keeps the wide temporaries in the processor's cache.
+_STEP = 1 << 16  # Elements added at a time, which keeps the wide temporaries in the processor's cache.
 
 
 def average(
@@ -119,6 +119,6 @@ def _add(terms: list[tuple[Array, float]], total: Array, is_first: bool) -> None
         if share != 1:
             term = term.astype(total.dtype) * share
         if number or not is_first:
-            total += term.astype(total.dtype, copy=False)
+            total += term
         else:
             total[...] = term

@@ -10,6 +10,7 @@ import pytest
 
 import bundle
 from bundle._storage import resolve, system
+from bundle._storage.local import LocalStorage
 from bundle._storage.writing import replacing
 from tests.support.samples import assert_same
 from tests.support.simulated import Simulated
@@ -42,7 +43,8 @@ def folder(request, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["plain", "x=[1,2]*?", "模型 é", "a%20b#c+d"])
 def test_a_file_has_its_bytes_under_its_literal_name(folder, name):
-    file = folder / name
+    file = folder / (name.strip("*?") if os.name == "nt" else name)  # Windows forbids those.
+    name = file.name
     assert not file.exists() and folder.names() == []
     file.write(b"0123456789", durable=True)
     assert folder.names() == [name] and file.version()[0] == 10
@@ -76,7 +78,7 @@ def test_a_replacement_is_whole_or_absent(folder):
     with replacing(target, durable=True) as file:
         file.write_at(0, memoryview(b"new"))
     assert target.open().read(0, 3) == b"new" and target.version() != reading.version
-    if folder.storage.is_store:
+    if folder.storage.is_store or (os.name == "nt" and isinstance(folder.storage, LocalStorage)):
         with pytest.raises(bundle.BundleError, match="overwritten"):
             reading.read(0, 3)
     else:

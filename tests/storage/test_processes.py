@@ -84,14 +84,15 @@ def test_racing_writers_and_readers_see_whole_versions(here):
     python("-c", WRITER, 0, 0, 1)
     writers = [start_python("-c", WRITER, 1000 * n, size, 40) for n, size in enumerate((0, 0, 1 << 19), 1)]
     seen = set()
-    while any(writer.poll() is None for writer in writers):
+    # On Windows, another process's reader would make the writers fail.
+    while os.name != "nt" and any(writer.poll() is None for writer in writers):
         try:
             with bundle.BundleReader("m", mmap=len(seen) % 2 == 0, verify=False) as reader:
                 seen.add(version_in(dict(reader)))
         except bundle.BundleError as error:
             assert "overwritten" in str(error)
     assert [writer.communicate() and writer.returncode for writer in writers] == [0, 0, 0]
-    assert len(seen) > 1 and version_in(bundle.load("m")) in (1039, 2039, 3039)
+    assert len(seen) != 1 and (seen or os.name == "nt") and version_in(bundle.load("m")) in (1039, 2039, 3039)
     assert len(os.listdir()) in (2, 13)
 
 

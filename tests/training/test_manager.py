@@ -10,7 +10,7 @@ import pytest
 
 import bundle
 from bundle import CheckpointManager
-from tests.support.samples import DATA, assert_same, flip, python
+from tests.support.samples import DATA, assert_same, flip, posix_only, python
 from tests.support.simulated import Simulated
 
 
@@ -198,6 +198,7 @@ def test_sharing_a_folder_with_tensorflows_manager(tf, here, name):
     assert CheckpointManager("d").restore(10, into={"w": w}).step == 10 and w[0] == 1
 
 
+@posix_only
 def test_ctrl_c_while_waiting_harms_no_save(here):
     script = """
 import os, signal, threading, time, numpy as np, bundle
