@@ -1,7 +1,5 @@
 import math
-import mmap
 import sys
-import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -25,7 +23,6 @@ _TO_TORCH = {
 _FROM_TORCH = {dtype: dtypes.BY_NAME[name] for name, dtype in _TO_TORCH.items()}
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _COPIED_BY_TORCH = 64 << 10  # Up to this size, a call costs more than the copy.
-_MIN_REGISTERED = 1 << 20
 
 
 def torch_dtype(name: str) -> Any:
@@ -112,20 +109,6 @@ class _Memory:
         }
 
 
-def _pinned(shape: Shape, dtype: Any) -> Any:
-    """torch's own pinned memory comes in powers of two, which would nearly double a snapshot."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _MIN_REGISTERED:
-        return torch.empty(shape, dtype=dtype, pin_memory=True)
-    memory, runtime = (
-        np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8),
-        torch.cuda.cudart(),
-    )
-    torch.cuda.check_error(runtime.cudaHostRegister(memory.ctypes.data, size, 1))
-    weakref.finalize(memory, runtime.cudaHostUnregister, memory.ctypes.data).atexit = False
-    return torch.from_numpy(memory).view(dtype).view(shape)
-
-
 class _Torch(Adapter):
     def owns(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -173,12 +156,8 @@ class _Torch(Adapter):
         return [shard.box for shard in _local_shards(template)] if _is_distributed(template) else (None,)
 
     def destinations(self, template: Any) -> Sequence[Array | None]:
-        arrays: list[Array | None] = []
-        for part in self._parts(template):
-            if part.is_cuda:  # torch keeps this memory for the next tensor of that size.
-                part = torch.empty(part.shape, dtype=part.dtype, pin_memory=True)
-            arrays.append(self.to_numpy(part) if part.is_cpu and _is_bare(part) else None)
-        return arrays
+        parts = self._parts(template)
+        return [self.to_numpy(part) if part.is_cpu and _is_bare(part) else None for part in parts]
 
     def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
         for part, array in zip(self._parts(template), arrays, strict=True):
@@ -218,20 +197,15 @@ class _Torch(Adapter):
         return self.to_numpy(tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLE_SIZE | 1])
 
     def snapshot_buffer(self, tensor: Any) -> tuple[Any, Array] | None:
-        if tensor.is_cuda:
-            buffer = _pinned(tuple(tensor.shape), tensor.dtype)
-        elif tensor.is_cpu and tensor.nbytes <= _COPIED_BY_TORCH and _is_bare(tensor):
-            with torch.inference_mode(False):
-                buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        else:
+        if not (tensor.is_cpu and tensor.nbytes <= _COPIED_BY_TORCH and _is_bare(tensor)):
             return None
+        with torch.inference_mode(False):
+            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         return buffer, self.to_numpy(buffer)
 
     def copy_to_buffers(self, buffers: Sequence[Any], tensors: Sequence[Any]) -> None:
         with torch.no_grad():
-            torch._foreach_copy_(list(buffers), list(tensors), non_blocking=True)
-        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
+            torch._foreach_copy_(list(buffers), list(tensors))
 
     def live(self, value: object) -> Live | None:
         return live_object(value)

@@ -51,7 +51,7 @@ class Snapshot:
                     buffers.pop(key, None)
                     copies[key] = tied[same]
                     continue
-                form = type(tensor), info.dtype_name, info.shape, getattr(tensor, "is_cuda", False)
+                form = type(tensor), info.dtype_name, info.shape, getattr(tensor, "is_cpu", True)
                 if key not in buffers or buffers[key].form != form:
                     buffers.pop(key, None)
                     buffers[key] = _allocated(form, tensor, info)

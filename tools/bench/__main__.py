@@ -16,7 +16,7 @@ from pathlib import Path
 import report
 from timing import Row
 
-SUITES = ("large", "small", "scaling", "training", "offline", "merging", "ranks", "s3", "release", "gpu")
+SUITES = ("large", "small", "scaling", "training", "offline", "merging", "ranks", "s3", "release")
 
 
 def main() -> None:

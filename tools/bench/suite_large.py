@@ -91,8 +91,15 @@ def filling(model: Tensors) -> Iterator[Row]:
             1.15,
         ),
         (
-            "from a DCP folder",
+            "from a DCP folder, verifying first",
             partial(bundle.load, "dcp", into=target),
+            "dcp.load",
+            partial(dcp.load, target, checkpoint_id="dcp"),
+            1,
+        ),
+        (
+            "from a DCP folder, in one pass",
+            partial(bundle.load, "dcp", into=target, verify_first=False),
             "dcp.load",
             partial(dcp.load, target, checkpoint_id="dcp"),
             1,
