@@ -160,11 +160,12 @@ def _measure(x: Array, y: Array, starts: Array, is_opaque: bool, tolerance: _Tol
     is_long = any(array.dtype.kind in "iu" and array.itemsize == 8 for array in (x, y))
     wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.longdouble if is_long else np.float64
     with np.errstate(all="ignore"):
-        exact = None
+        exact: Array | None = None
         if is_long and x.dtype.kind == y.dtype.kind:  # On Windows and Apple's chips, longdouble is float64.
             exact = np.maximum(x, y).astype(np.uint64) - np.minimum(x, y).astype(np.uint64)
         x, y = x.astype(wide), y.astype(wide)
-        distance, scale = abs(x - y) if exact is None else exact.astype(wide), np.maximum(abs(x), abs(y))
+        distance: Array = abs(x - y) if exact is None else exact.astype(wide)
+        scale = np.maximum(abs(x), abs(y))
         differs = (
             distance > tolerance.absolute + tolerance.relative * scale
             if tolerance.relative
