@@ -17,7 +17,7 @@ from bundle._core.dtypes import Array
 from bundle._core.region import Box
 from bundle._core.tensors import Audit, Context, Request, TensorInfo, Tensors, Traits, delivered
 
-_HEAP_KEPT = 32 << 20
+_HEAP_KEPT = 16 << 20
 
 T = TypeVar("T")
 Operand = tuple[Tensors, str]
