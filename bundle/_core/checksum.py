@@ -1,11 +1,11 @@
 """CRC-32C for bundles and CRC-32 for zip files, with the joining that lets threads share a tensor."""
 
-import zlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from crc32c import crc32c
+from zlib_ng.zlib_ng import crc32  # Several times as fast as the zlib that Python is built with.
 
 __all__ = ["CRC32", "CRC32C", "Crc", "crc32c", "mask", "unmask"]
 
@@ -72,4 +72,4 @@ class Crc(NamedTuple):
 
 
 CRC32C = Crc(crc32c, 0x82F63B78)
-CRC32 = Crc(zlib.crc32, 0xEDB88320)
+CRC32 = Crc(crc32, 0xEDB88320)
