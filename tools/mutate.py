@@ -26,6 +26,7 @@ MUTATIONS = {
         ('match["domain"] == own.domain != _NO_DOMAIN', "True", f"{SHARED} -k machine"),
         ("if not rivals:", "if True:", f"{SHARED} -k claim"),
     ],
+    "_api/model_folders.py": [("if is_switched else", "if False else", "folders/test_switching.py")],
     "_storage/uploading.py": [
         ("self._switch(index, self._base,", "self._switch(index, self.files.index.version(),", RACES),
         ("if stale and replaced.items()", "if False and replaced.items()", RACES),

@@ -9,6 +9,7 @@ from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import notify, some
 from bundle._storage import Location
 from bundle._storage.leases import is_staged
+from bundle._storage.switching import unsettled
 from bundle._transfer.weight_maps import INDEX_SUFFIX, SHARD
 
 # A model's weights, under the names and in the order that transformers, peft and diffusers look for them.
@@ -29,6 +30,8 @@ _ORBAX_MARKS = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
 def checkpoints_in(folder: Location, names: list[str]) -> dict[str, Collection[str]]:
     """Every checkpoint that could be read, with its other files."""
     names = [name for name in names if not is_staged(name)]
+    if unsettled(names):
+        names = [name for name in names if (folder / name).exists()]
     return {name: files for form in formats() for name, files in form.among(folder, names).items()}
 
 

@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from bundle._api.folders import WEIGHT_STEMS
+from bundle._bundle.index import BundleFiles
 from bundle._core.errors import BundleError
 from bundle._core.reporting import notify
 from bundle._core.tensors import Context
 from bundle._storage import Location
+from bundle._storage.switching import switching, unsettled
 from bundle._storage.writing import replacing
 from bundle._transfer.formats import SavePlan
 from bundle._transfer.weight_maps import INDEX_SUFFIX, SHARD, read_json, read_weight_map
@@ -69,12 +72,11 @@ class ModelFolder:
             raise BundleError(
                 f"{self._folder} holds an adapter, which would be loaded over a model written there"
             )
-        name = (
-            f"{self._stem}.safetensors" if self.format == "safetensors" else f"{WEIGHT_STEMS[self._stem]}.bin"
-        )
-        self.weights = (
-            self._folder / "variables" / "variables" if self._is_saved_model else self._folder / name
-        )
+        self._weights_name = {
+            "bundle": "variables/variables",
+            "safetensors": f"{self._stem}.safetensors",
+        }.get(self.format, f"{WEIGHT_STEMS[self._stem]}.bin")
+        self.weights = self._folder / self._weights_name
         if (_GRAPH in given) != self._is_saved_model:
             self._origin = None
 
@@ -82,38 +84,45 @@ class ModelFolder:
         return _GRAPH in self._names or bool(_weight_files(self._names, self._stem))
 
     def around(self, plan: SavePlan, durable: bool) -> SavePlan:
-        files = dict(self._companions())
+        files: dict[str, Location | bytes] = dict(self._companions())
         if not self._is_saved_model:
-            config = files.get(self._folder / CONFIG) or self._folder / CONFIG
+            config = files.get(CONFIG) or self._folder / CONFIG
             if isinstance(config, Location) and config.exists():
                 if self._changes:
-                    files[self._folder / CONFIG] = _changed(read_json(config.open()), self._changes)
+                    files[CONFIG] = _changed(read_json(config.open()), self._changes)
             elif self._stem != "adapter_model":
                 notify(f"the input has no {CONFIG} beside it, so {self._folder} needs one before it loads")
-        return plan._replace(write=lambda: self._write(plan, files, durable))
+        return plan._replace(write=lambda _: self._write(plan, files, durable))
 
-    def _write(self, plan: SavePlan, files: Mapping[Location, Location | bytes], durable: bool) -> None:
-        """The weights are the commit. A file that is missing goes before them, and one that changes after."""
-        later = {target: content for target, content in files.items() if self.has_model() and target.exists()}
-        _put({target: content for target, content in files.items() if target not in later}, durable)
-        plan.write()
+    def _write(self, plan: SavePlan, files: Mapping[str, Location | bytes], durable: bool) -> None:
+        folder = self._folder
+        files = {name: content for name, content in files.items() if not _holds(folder / name, content)}
+        is_switched = (files and self.has_model()) or unsettled(self._names)
+        with switching(folder, self._old_weights, durable) if is_switched else nullcontext(folder) as place:
+            # In place, the weights are the commit: a missing file goes before them, and a changed one after.
+            later = {name: files[name] for name in files if self.has_model() and (place / name).exists()}
+            _put(place, {name: files[name] for name in files if name not in later}, durable)
+            plan.write(weights := place / self._weights_name)
+            for name in self._stale(place, weights):
+                (place / name).remove()
+            if durable:
+                place.storage.sync_folder(place.path)
+            _put(place, later, durable)
+
+    def _old_weights(self) -> list[str]:
+        if not self._is_saved_model:
+            return _weight_files(self._folder.names(), self._stem)
+        data = BundleFiles(self.weights).among(self.weights.folder.names())
+        return [*(f"variables/{name}" for name in sorted(data)), _FINGERPRINT]
+
+    def _stale(self, place: Location, weights: Location) -> list[str]:
         if self._is_saved_model:
-            stale = [_FINGERPRINT]
-        else:
-            index = self.weights + INDEX_SUFFIX
-            live = (
-                {self.weights.name}
-                if self.weights.exists()
-                else {index.name, *read_weight_map(index.open()).values()}
-            )
-            stale = [name for name in _weight_files(self._folder.names(), self._stem) if name not in live]
-        for name in stale:
-            (self._folder / name).remove()
-        if durable:
-            self._folder.storage.sync_folder(self._folder.path)
-        _put(later, durable)
+            return [_FINGERPRINT]
+        index = weights + INDEX_SUFFIX
+        live = {weights.name} if weights.exists() else {index.name, *read_weight_map(index.open()).values()}
+        return [name for name in _weight_files(place.names(), self._stem) if name not in live]
 
-    def _companions(self) -> Iterator[tuple[Location, Location | bytes]]:
+    def _companions(self) -> Iterator[tuple[str, Location]]:
         source = self._origin
         if source is None:
             return
@@ -126,13 +135,8 @@ class ModelFolder:
             if self._stem != "adapter_model":  # Beside that, transformers would look for an adapter.
                 names = [name for name in names if name != ADAPTER_CONFIG]
             folders = ["additional_chat_templates"]
-        pairs = [(self._folder / name, source / name) for name in names]
-        pairs += [
-            (self._folder / f / name, source / f / name) for f in folders for name in (source / f).names()
-        ]
-        yield from (
-            (target, file) for target, file in pairs if file.exists() and not file.is_same_file(target)
-        )
+        names += [f"{folder}/{name}" for folder in folders for name in (source / folder).names()]
+        yield from ((name, source / name) for name in names if (source / name).exists())
 
 
 def _changed(config: dict[str, Any], changes: Mapping[str, Any]) -> bytes:
@@ -147,12 +151,26 @@ def _changed(config: dict[str, Any], changes: Mapping[str, Any]) -> bytes:
     return (json.dumps(config, indent=2) + "\n").encode()
 
 
-def _put(files: Mapping[Location, Location | bytes], durable: bool) -> None:
-    for target, content in files.items():
-        if isinstance(content, Location):
-            source = content.open()
-            if source.is_lfs_pointer():
-                raise source.damaged("")
-            content = source.read(0, source.size)
-        with replacing(target, durable) as file:
-            file.write_at(0, memoryview(content))
+def _read(content: Location | bytes) -> bytes:
+    if isinstance(content, bytes):
+        return content
+    file = content.open()
+    if file.is_lfs_pointer():
+        raise file.damaged("")
+    return file.read(0, file.size)
+
+
+def _holds(target: Location, content: Location | bytes) -> bool:
+    if not target.exists():
+        return False
+    if isinstance(content, Location) and content.is_same_file(target):
+        return True
+    file, data = target.open(), _read(content)
+    return file.size == len(data) and file.read(0, file.size) == data
+
+
+def _put(folder: Location, files: Mapping[str, Location | bytes], durable: bool) -> None:
+    for name, content in files.items():
+        data = _read(content)
+        with replacing(folder / name, durable) as file:
+            file.write_at(0, memoryview(data))

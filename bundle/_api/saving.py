@@ -46,7 +46,7 @@ def save(
     if object_graph and not target.writer.keeps_graph:
         raise ValueError(f"only a bundle can hold an object graph, and {target.location} is not one")
     options = SaveOptions(durable, max_shard_size, split_any_dtype, allow_loss, block_checksums, executor)
-    plan_save(target, tensors, options).write()
+    plan_save(target, tensors, options).write(target.location)
 
 
 def of_state(state: Any, object_graph: bool = False) -> Tensors:

@@ -46,8 +46,8 @@ def _plan(tensors: Tensors, prefix: Location, options: SaveOptions) -> SavePlan:
         shards = sharding.plan_shards(tensors, twins, options.max_shard_size, options.split_any_dtype)
     blocks = bool(state) if options.block_checksums is None else options.block_checksums
 
-    def write() -> None:
-        with Transaction(prefix, options.durable, blocks) as transaction:
+    def write(target: Location) -> None:
+        with Transaction(target, options.durable, blocks) as transaction:
             sharding.write(transaction, tensors, state, twins, shards, options.executor)
 
     return SavePlan(tensors, 1 if shards is None else len(shards) + bool(state), write)

@@ -46,7 +46,7 @@ def write(
                 list_tensors(plan.tensors)
             else:
                 with output.progress("writing", total):
-                    plan.write()
+                    plan.write(target.location)
     summary = (
         f"{output.counted(len(keys), 'tensor')}, {output.size(total)}, {output.counted(plan.shards, 'shard')}"
     )

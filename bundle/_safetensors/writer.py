@@ -31,14 +31,13 @@ def _single(target: Location) -> Location:
 
 
 def _plan(tensors: Tensors, target: Location, options: SaveOptions) -> SavePlan:
-    shards, single = _plan_shards(tensors, options.max_shard_size), _single(target)
+    shards = _plan_shards(tensors, options.max_shard_size)
     # transformers refuses a file whose metadata lacks "format".
     metadata = {"format": "pt", **tensors.context.metadata}
     if isinstance(tensors, Derived) and (hashes := list(filter(_CONTENT_HASH.fullmatch, metadata))):
         notify(f"the metadata {some(hashes)} is dropped, as it is a hash of the input")
         metadata = {name: text for name, text in metadata.items() if name not in hashes}
-    write = partial(_write, tensors, single, options.durable, shards, single != target, metadata)
-    return SavePlan(tensors, len(shards), write)
+    return SavePlan(tensors, len(shards), partial(_write, tensors, options.durable, shards, metadata))
 
 
 def _plan_shards(tensors: Tensors, limit: int | None) -> list[list[str]]:
@@ -62,19 +61,14 @@ def _plan_shards(tensors: Tensors, limit: int | None) -> list[list[str]]:
 
 
 def _write(
-    tensors: Tensors,
-    target: Location,
-    durable: bool,
-    shards: list[list[str]],
-    indexed: bool,
-    metadata: dict[str, str],
+    tensors: Tensors, durable: bool, shards: list[list[str]], metadata: dict[str, str], named: Location
 ) -> None:
-    """One shard is written as a single file, unless `indexed`."""
-    state = {}
+    """One shard is written as a single file, unless the index file is the one named."""
+    target, state = _single(named), {}
     if tree := tensors.context.tree:
         state[RECORD_FIELD] = record.encode(record.Record(tree.root)).decode(errors="surrogatepass")
     # Readers prefer the single file, so its appearing or going is the commit between the two forms.
-    if len(shards) == 1 and not indexed:
+    if len(shards) == 1 and target == named:
         with replacing(target, durable) as file:
             _write_file(file, tensors, shards[0], metadata | state)
         with suppress(OSError):

@@ -22,7 +22,7 @@ class SaveOptions(NamedTuple):
 class SavePlan(NamedTuple):
     tensors: Tensors  # As they will be written.
     shards: int
-    write: Callable[[], None]
+    write: Callable[[Location], None]  # Takes the target, or its stand-in in another folder.
 
 
 class Writer(NamedTuple):

@@ -37,9 +37,8 @@ def merge(
         return
     expect_no_linking_options(move, allow_missing)
     with side_by_side(with_slices_joined([as_tensors(source) for source in sources]), {}) as tensors:
-        plan_save(
-            target if path.name else destination(path, tensors, None), tensors, SaveOptions(durable)
-        ).write()
+        target = target if path.name else destination(path, tensors, None)
+        plan_save(target, tensors, SaveOptions(durable)).write(target.location)
 
 
 def can_link(sources: Sequence[Location], target: Destination) -> bool:

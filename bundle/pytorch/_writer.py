@@ -25,7 +25,7 @@ from bundle.pytorch._reader import STATE_RECORD
 def _plan(tensors: Tensors, target: Location, options: SaveOptions) -> SavePlan:
     if options.max_shard_size:
         raise ValueError(f"{target} is a single file, so it cannot take a shard size")
-    return SavePlan(tensors, 1, partial(_write, tensors, target, options.durable))
+    return SavePlan(tensors, 1, partial(_write, tensors, options.durable))
 
 
 def _refuses(value: Any) -> str | None:
@@ -84,7 +84,7 @@ def _with_bytes_inlined(tensors: Tensors) -> Tensors:
     return rekeyed(tensors, kept, replace(tensors.context, tree=Tree(root)))
 
 
-def _write(tensors: Tensors, target: Location, durable: bool) -> None:
+def _write(tensors: Tensors, durable: bool, target: Location) -> None:
     tensors = _with_bytes_inlined(tensors)
     context, twins, keys = tensors.context, twins_among(tensors, tensors.keys(), 1), tensors.keys()
     infos = dict(zip(keys, tensors.infos(keys), strict=True))
