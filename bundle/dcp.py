@@ -280,7 +280,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
             items, targets, stored, self._tensors.read(requests), strict=True
         ):
             if target.dtype == own.dtype:
-                torchs.filled(target, [array])
+                torchs.filled(target, [array], "torch", are_in_place=True)
             else:  # torch's own reader converts too.
                 target.copy_(convert(array, "torch"))
             planner.commit_tensor(item, target)

@@ -1,12 +1,15 @@
 """Parses many entries at once, a field at a time, where they are laid out as every known writer lays them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bundle._bundle.entries import MALFORMED, parse_form
 from bundle._core.checksum import unmask
 from bundle._core.dtypes import Array
+from bundle._core.errors import UnsupportedError
 
 _DTYPE, _SHAPE, _SHARD, _OFFSET, _SIZE, _CRC = 0x08, 0x12, 0x18, 0x20, 0x28, 0x35  # Each field's tag.
 _MAX_VARINT = 8  # Bytes. A longer one may be negative.
@@ -16,6 +19,7 @@ _REACH = 4 + 255 + 3 * (1 + _MAX_VARINT) + 5  # How far past its start a misshap
 class Columns(NamedTuple):
     form_sizes: list[int]  # Of the dtype and shape with which each begins; 0 if it needs the full parser.
     shards: list[int]
+    shard_ends: list[int]  # Where the fields after the shard's number begin.
     offsets: list[int]
     sizes: list[int]
     crcs: list[int]
@@ -30,11 +34,25 @@ def parse(entries: Sequence[bytes], shards: int) -> Columns:
     )
     form_sizes = data[starts + 3].astype(np.int64) + 4
     at = starts + form_sizes
-    shard, offset, size = (_varint(data, at, tag, is_usual) for tag in (_SHARD, _OFFSET, _SIZE))
+    shard = _varint(data, at, _SHARD, is_usual)
+    shard_ends = at - starts
+    offset, size = (_varint(data, at, tag, is_usual) for tag in (_OFFSET, _SIZE))
     is_usual &= (data[at] == _CRC) & (at + 5 == starts + lengths) & (shard < shards)
     masked: Any = data[at[:, np.newaxis] + np.arange(1, 5)].view("<u4").ravel().astype(np.int64)
     crcs: Any = unmask(masked)
-    return Columns(*(column.tolist() for column in (form_sizes * is_usual, shard, offset, size, crcs)))
+    found = form_sizes * is_usual, shard, shard_ends, offset, size, crcs
+    return Columns(*(column.tolist() for column in found))
+
+
+class Forms(dict[bytes, tuple[Any, ...]]):
+    """By an entry's first bytes: its size, info, dtype, box and shape, or Nones unless it holds numbers."""
+
+    def __missing__(self, start: bytes) -> tuple[Any, ...]:
+        self[start] = (None,) * 5
+        with suppress(*MALFORMED, UnsupportedError):
+            if start and (form := parse_form(start[1], start[4:])).dtype.itemsize:
+                self[start] = form.info.nbytes, form.info, form.dtype, form.box, form.info.shape
+        return self[start]
 
 
 def _varint(data: Array, at: Array, tag: int, is_usual: Array) -> Array:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bundle._bundle import entries, slice_key
-from bundle._bundle.entries import MALFORMED, Parent, decode_key
+from bundle._bundle import columns, entries, slice_key
+from bundle._bundle.entries import MALFORMED, Parent, StoredSlice, decode_key
 from bundle._bundle.index import Index, data_file
 from bundle._core import region
 from bundle._core.batching import collector_paused
@@ -76,42 +76,48 @@ class MergePlan:
 
     def add(self, source: Input, records: dict[bytes, bytes]) -> None:
         with collector_paused(len(records)):
-            self._take(source, records, *_parsed(source, records))
+            keys = sorted(records)
+            self._take(source, keys, records, *_parsed(source, keys, records))
 
     def _take(
-        self, source: Input, records: dict[bytes, bytes], pieces: dict[bytes, pb.Entry], parents: "_Parents"
+        self,
+        source: Input,
+        keys: list[bytes],
+        records: dict[bytes, bytes],
+        pieces: "_Pieces",
+        parents: "_Parents",
     ) -> None:
-        numbers: dict[int, tuple[int, float]] = {}  # A shard's new number, and its file's size.
+        # A shard's new number, that as an entry's field, and its file's size.
+        numbers: dict[int, tuple[int, bytes, float]] = {}
         holders, merged, repeated = self._holders, self._merged, []
-        for key in sorted(records):
-            entry = pieces.get(key)
+        for key in keys:
+            piece = pieces.get(key)
             if key in holders:
-                if entry is None or key in self._sliced:
-                    self._extend(source, key, parents[key][0] if entry is None else None)
+                if piece is None or key in self._sliced:
+                    self._extend(source, key, parents[key][0] if piece is None else None)
                 else:
                     repeated.append(key)
                 continue
             holders[key] = source
-            if entry is None:  # A parent has no bytes; TensorFlow renumbers it all the same.
+            if piece is None:  # A parent has no bytes; TensorFlow renumbers it all the same.
                 parent, shard = parents[key]
                 number = numbers[shard][0] if shard in numbers else 0
                 self._sliced[key] = _Sliced(
                     records[key], number, parent, dict.fromkeys(parent.slices, source)
                 )
                 continue
-            if (shard := entry.shard_id) not in numbers:
-                self.data.append(data := source.shards[shard])
-                numbers[shard] = (
-                    len(self.data) - 1,
-                    float("inf") if data.disposable else data.location.open().size,
-                )
-            entry.shard_id, size = numbers[shard]
-            if entry.offset + entry.size > size:
-                file = self.data[entry.shard_id].location.open()
-                file.require(entry.offset, entry.size, f"{_subject(key, parents)} ")
-            merged[key] = entry.SerializeToString()
+            form, shard, rest, offset, size = piece
+            if shard not in numbers:
+                number, data = len(self.data), source.shards[shard]
+                room = float("inf") if data.disposable else data.location.open().size
+                numbers[shard] = number, pb.Entry(shard_id=number).SerializeToString(), room
+                self.data.append(data)
+            number, field, room = numbers[shard]
+            if offset + size > room:
+                self.data[number].location.open().require(offset, size, f"{_subject(key, parents)} ")
+            merged[key] = form + field + rest
         for key in repeated:
-            self._expect_equal(source, key, pieces[key], parents)
+            self._expect_equal(source, key, pb.Entry.FromString(records[key]), parents)
 
     def _extend(self, source: Input, key: bytes, parent: Parent | None) -> None:
         sliced = self._sliced.get(key)
@@ -207,33 +213,60 @@ class MergePlan:
 
 
 _Parents = dict[bytes, tuple[Parent, int]]  # With the shard that each one's entry names.
+# An entry's bytes before its shard's number, that number and the bytes after it; and its offset and size.
+_Piece = tuple[bytes, int, bytes, int, int]
+_Pieces = dict[bytes, _Piece]
 
 
-def _parsed(source: Input, records: dict[bytes, bytes]) -> tuple[dict[bytes, pb.Entry], _Parents]:
+def _piece(entry: pb.Entry) -> _Piece:
+    form, shard = pb.Entry(dtype=entry.dtype, shape=entry.shape).SerializeToString(), entry.shard_id
+    for field in ("dtype", "shape", "shard_id"):
+        entry.ClearField(field)
+    return form, shard, entry.SerializeToString(), entry.offset, entry.size
+
+
+def _usual(keys: list[bytes], values: list[bytes], shards: int) -> _Pieces:
+    """Those that hold numbers, with nothing amiss in the entry itself."""
+    forms = columns.Forms()
+    return {
+        key: (form, shard, value[rest:], offset, size)
+        for key, value, form_size, shard, rest, offset, size, _ in zip(
+            keys, values, *columns.parse(values, shards), strict=True
+        )
+        if form_size and forms[form := value[:form_size]][0] == size
+    }
+
+
+def _parsed(source: Input, keys: list[bytes], records: dict[bytes, bytes]) -> tuple[_Pieces, _Parents]:
     """Every entry, checked: those that have bytes of their own, and the parents of slices."""
-    pieces: dict[bytes, pb.Entry] = {}
-    parents: _Parents = {}
-    known: _Parents = {}  # By value: one worker's slices of many tensors are alike.
     shards, key = len(source.shards), b""
+    pieces = _usual(keys, list(map(records.__getitem__, keys)), shards)
+    parents: _Parents = {}
+    # By value, with how each slice's entry must begin: one worker's slices of many tensors are alike.
+    known: dict[bytes, tuple[tuple[Parent, int], list[tuple[StoredSlice, bytes]]]] = {}
     try:
-        for key in sorted(records, reverse=True):  # Parents come after their slices.
+        for key in reversed(keys):  # Parents come after their slices.
             if key in pieces:
                 continue
             if (value := records[key]) not in known:
                 entry = pb.Entry.FromString(value)
                 if not entry.slices:
                     entries.check_payload(entry, entries.parse_form(entry.dtype, entry.shape), shards)
-                    pieces[key] = entry
+                    pieces[key] = _piece(entry)
                     continue
-                known[value] = (
-                    entries.parse_parent(entry.dtype, entry.shape, tuple(entry.slices)),
-                    entry.shard_id,
-                )
-            parents[key] = parent, _ = known[value]
+                parent = entries.parse_parent(entry.dtype, entry.shape, tuple(entry.slices))
+                parts = [
+                    (part, entries.encode_form(parent.info.dtype_name, part.shape)) for part in parent.parts
+                ]
+                known[value] = (parent, entry.shard_id), parts
+            parents[key], parts = known[value]
             head = slice_key.head(key)
-            for part in parent.parts:
-                name = head + part.key_tail
-                pieces[name] = entries.parse_piece(records.get(name), parent.form, part, shards)
+            for part, form in parts:
+                piece = pieces.get(name := head + part.key_tail)
+                if piece is None or piece[0] != form:
+                    pieces[name] = _piece(
+                        entries.parse_piece(records.get(name), parents[key][0].form, part, shards)
+                    )
     except (*MALFORMED, UnsupportedError) as error:
         kind = UnsupportedError if isinstance(error, UnsupportedError) else CorruptError
         raise kind(f"{source.name}.index: tensor {decode_key(key)!r}: {error}") from None

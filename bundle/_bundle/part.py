@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,17 +121,18 @@ class Part:
     def _add_together(self, batch: Batch) -> bool:
         """Small tensors, a column at a time. False, with nothing done, unless all are ordinary."""
         keys, infos, arrays, _ = batch
-        kinds = {info.dtype_name for info in infos}
-        is_plain = all(name in entries.CODES and dtypes.BY_NAME[name].itemsize for name in kinds)
+        kinds = list(map(attrgetter("dtype_name"), infos))
+        is_plain = all(name in entries.CODES and dtypes.BY_NAME[name].itemsize for name in set(kinds))
         if not (is_plain and self._alignment == 1 and all(keys) and "".join(keys).isprintable()):
             return False
         names = list(map(str.encode, keys))
         if not self._entries.keys().isdisjoint(names):
             return False
-        data = list(map(small_bytes, arrays))  # type: ignore[arg-type]
+        is_as_stored = all(map(dtypes.is_little_endian, set(map(attrgetter("dtype"), arrays))))
+        data = list(map(np.ndarray.tobytes if is_as_stored else small_bytes, arrays))  # type: ignore[arg-type]
         sizes = list(map(len, data))
         offsets = list(accumulate(sizes[:-1], initial=self.appender.offset))
-        forms = [entries.encode_form(info.dtype_name, info.shape) for info in infos]
+        forms = list(map(entries.encode_form, kinds, map(attrgetter("shape"), infos)))
         self.appender.write(b"".join(data))
         encoded = entries.encode_entries(forms, offsets, sizes, list(map(crc32c, data)))
         self._entries.update(zip(names, encoded, strict=True))

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -121,10 +120,12 @@ class BundleTensors(StoredTensors):
         )
         remembers = len(parsed) + len(keys) <= _MAX_REMEMBERED
         tensors: list[Any] = list(map(parsed.get, keys))
-        if tensors.count(None) > _MAX_SEARCHES:
-            tensors = _plain(keys, [value_of(key) or b"" for key in keys], shards)
+        if not all(tensors) and tensors.count(None) > _MAX_SEARCHES:
+            tensors = _plain(keys, [value or b"" for value in map(value_of, keys)], shards)
             if remembers:
                 parsed.update(compress(zip(keys, tensors, strict=True), tensors))
+        if all(tensors):
+            return tensors
         key = ""
         try:
             for at in [at for at, stored in enumerate(tensors) if stored is None]:
@@ -260,24 +261,15 @@ def _open(prefix: Location) -> tuple[Index, OpenFiles]:
 
 def _plain(keys: Sequence[str], values: list[bytes], shards: int) -> list[Stored | None]:
     """Those that are whole tensors of numbers with nothing amiss, and None for any other."""
-    forms: dict[bytes, Any] = {}
+    forms = columns.Forms()
     tensors: list[Stored | None] = []
-    for key, value, form_size, shard, offset, size, crc in zip(
+    for key, value, form_size, shard, _, offset, size, crc in zip(
         keys, values, *columns.parse(values, shards), strict=True
     ):
-        if (form := forms.get(start := value[:form_size])) is None:
-            form = forms[start] = _plain_form(start)
-        nbytes, info, dtype, box, shape = form
+        nbytes, info, dtype, box, shape = forms[value[:form_size]]
         piece = _new(Piece, (shard, offset, size, crc, key, dtype, box, shape, b""))
         tensors.append(_new(Stored, (info, (piece,), None, False)) if size == nbytes else None)
     return tensors
-
-
-def _plain_form(start: bytes) -> tuple[Any, ...]:
-    with suppress(*MALFORMED, UnsupportedError):
-        if start and (form := entries.parse_form(start[1], start[4:])).dtype.itemsize:
-            return form.info.nbytes, form.info, form.dtype, form.box, form.info.shape
-    return (None,) * 5
 
 
 def _whole(key: str, entry: pb.Entry, form: Form, shards: int) -> Stored:

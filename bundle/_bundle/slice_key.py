@@ -12,8 +12,9 @@ WHOLE_AXIS = (0, -1)
 
 
 def head(name: bytes) -> bytes:
-    escaped = b"\x00\xff".join([run.replace(b"\xff", b"\xff\x00") for run in name.split(b"\x00")])
-    return b"\x00" + escaped + b"\x00\x01"
+    if 0 in name or 255 in name:
+        name = b"\x00\xff".join([run.replace(b"\xff", b"\xff\x00") for run in name.split(b"\x00")])
+    return b"\x00" + name + b"\x00\x01"
 
 
 def tail(extents: Extents) -> bytes:

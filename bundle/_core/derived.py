@@ -6,7 +6,7 @@ Checking, verifying, streaming, closing and pickling follow from that, so no edi
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -192,32 +192,31 @@ class Derived(Tensors):
             parts = recipes[0].needs(requests[0][1])
             drawn = (tensors.read([(key, box, None)], as_opened)[0] for (tensors, key), box in parts)
             return [_result(requests[0], recipes[0], drawn)]
-        operands: list[Operand] = []
-        needed: list[Request] = []
-        for (_, box, _), recipe in zip(requests, recipes, strict=True):
-            operands += recipe.operands
-            needed += [(key, None if recipe.is_whole else box, None) for _, key in recipe.operands]
-        arrays, start = self._fetch(operands, needed, as_opened), 0
-        results: list[Any] = []
-        alike: dict[Hashable, list[tuple[int, list[Array]]]] = defaultdict(list)
-        for at, (request, recipe) in enumerate(zip(requests, recipes, strict=True)):
-            given, start = arrays[start : start + len(recipe.operands)], start + len(recipe.operands)
-            if isinstance(recipe.function, Pointwise):
-                alike[recipe.function, *[array.dtype for array in given]].append((at, given))
-            results.append(
-                None if isinstance(recipe.function, Pointwise) else _result(request, recipe, iter(given))
-            )
+        operands = [operand for recipe in recipes for operand in recipe.operands]
+        needed: list[Request] = [
+            (key, None if recipe.is_whole else request[1], None)
+            for request, recipe in zip(requests, recipes, strict=True)
+            for _, key in recipe.operands
+        ]
+        arrays = self._fetch(operands, needed, as_opened)
+        starts = list(accumulate([len(recipe.operands) for recipe in recipes], initial=0))
+        alike: dict[int, list[int]] = defaultdict(list)
+        for at, recipe in enumerate(recipes):
+            alike[id(recipe.function)].append(at)
+        results: list[Any] = [None] * len(recipes)
         for members in alike.values():
-            columns = [
-                np.concatenate(column, axis=None) for column in zip(*[own for _, own in members], strict=True)
-            ]
-            first, stop = members[0][0], 0
-            joined = _result(
-                (requests[first][0], ((0, len(columns[0])),), None), recipes[first], iter(columns)
-            )
-            for at, own in members:
-                start, stop = stop, stop + own[0].size
-                results[at] = delivered(joined[start:stop].reshape(own[0].shape), requests[at][2])
+            recipe = recipes[members[0]]
+            count = len(recipe.operands) if isinstance(recipe.function, Pointwise) else 0
+            columns = [[arrays[starts[at] + n] for at in members] for n in range(count)]
+            if columns and all(len({a.dtype for a in own}) == 1 for own in columns):
+                found = _end_to_end([requests[at] for at in members], recipe, columns)
+            else:
+                found = [
+                    _result(requests[at], recipes[at], iter(arrays[starts[at] : starts[at + 1]]))
+                    for at in members
+                ]
+            for at, array in zip(members, found, strict=True):
+                results[at] = array
         return results
 
     def stream(self, key: str, count: int) -> Iterator[Array]:
@@ -264,6 +263,16 @@ def _result(request: Request, recipe: Recipe, arrays: Iterator[Array]) -> Array:
     computed = region.whole(recipe.info.shape) if box is None or recipe.is_whole else box
     values = next(_computed(key, recipe, [Chunk(computed, arrays, True)]))
     return delivered(values if box is None or box == computed else values[region.index(box)], out)
+
+
+def _end_to_end(requests: list[Request], recipe: Recipe, columns: list[list[Array]]) -> list[Array]:
+    flat = [np.concatenate(column, axis=None) for column in columns]
+    joined = _result((requests[0][0], ((0, len(flat[0])),), None), recipe, iter(flat))
+    edges = pairwise(accumulate([array.size for array in columns[0]], initial=0))
+    return [
+        delivered(joined[start:stop].reshape(array.shape), request[2])
+        for request, array, (start, stop) in zip(requests, columns[0], edges, strict=True)
+    ]
 
 
 def _cut(read: Callable[[], Array], boxes: Iterable[Box], is_deferred: bool) -> Iterator[Array]:

@@ -1,6 +1,7 @@
 """Tensors of NumPy, torch, JAX and TensorFlow. A framework is imported only when it is asked for."""
 
 import sys
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ __all__ = [
     "Shard",
     "adapter",
     "adapter_for",
+    "adapters_for",
     "convert",
     "in_use",
     "is_installed",
@@ -52,6 +54,13 @@ def adapter_for(value: object) -> Adapter | None:
         if len(_by_type) > _MAX_TYPES:
             _by_type.clear()
         return _by_type.setdefault(type(value), next((a for a in in_use() if a.owns(value)), None))
+
+
+def adapters_for(values: Sequence[object]) -> list[Adapter | None]:
+    try:
+        return list(map(_by_type.__getitem__, map(type, values)))
+    except KeyError:
+        return list(map(adapter_for, values))
 
 
 def revive(named: Named, framework: str | None) -> Any:

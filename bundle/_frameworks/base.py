@@ -19,12 +19,9 @@ class Shard(NamedTuple):
     tensor: Any
 
 
-class Footprint(NamedTuple):
-    """Where a tensor's elements lie. Two tensors share memory only within one space."""
-
-    space: Hashable
-    start: int = 0
-    strides: Shape | None = None  # In bytes. None for row-major.
+# Where a tensor's elements lie: a space, outside which it shares no memory; a start in that; and its
+# strides in bytes, or None for row-major.
+Footprint = tuple[Hashable, int, Shape | None]
 
 
 @dataclass(frozen=True)
@@ -100,12 +97,11 @@ class Adapter(ABC):
         return [None] * len(self.local_boxes(template))
 
     @abstractmethod
-    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
-        """The template with those values: the same object, unless it is immutable."""
+    def filled(self, template: Any, arrays: Sequence[Array], kind: str, are_in_place: bool) -> Any:
+        """The template with those values, saved as that kind: the same object, unless it is immutable.
 
-    def as_saved(self, tensor: Any, kind: str, template: Any) -> Any:
-        """What `filled` gave, with whatever else the saved kind says of it."""
-        return tensor
+        They are in place if they were read into its `destinations`.
+        """
 
     def is_fillable(self, template: Any) -> bool:
         return True
@@ -116,7 +112,7 @@ class Adapter(ABC):
 
     def footprint(self, tensor: Any) -> Footprint | None:
         """Its values are those that lie there. None if that cannot be said."""
-        return Footprint(id(tensor))
+        return id(tensor), 0, None
 
     def changes_in_place(self, template: Any) -> bool:
         return False

@@ -118,7 +118,7 @@ class _Jax(Adapter):
             return _weakened(tensor)
         return jax.random.wrap_key_data(tensor, impl=detail) if detail else tensor
 
-    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
+    def filled(self, template: Any, arrays: Sequence[Array], kind: str, are_in_place: bool) -> Any:
         data, boxes = _data(template), self.local_boxes(template)
         if boxes == (None,):
             tensor = self.from_numpy(arrays[0], "")
@@ -128,15 +128,12 @@ class _Jax(Adapter):
                 data.shape, data.sharding, lambda index: parts[_box(index, data.shape)], dtype=data.dtype
             )
         if not _is_key(template):
-            return tensor
+            # A checkpoint that JAX did not write says nothing of weak types, so there the template does.
+            is_weak = kind == "jax:weak" or (kind != "jax" and getattr(template, "weak_type", False))
+            return _weakened(tensor) if is_weak and isinstance(tensor, jax.Array) else tensor
         impls: list[Any] = []  # Tracing gives a ShapeDtypeStruct's implementation as well as a key's.
         jax.eval_shape(lambda key: impls.append(jax.random.key_impl(key)), template)
         return jax.random.wrap_key_data(tensor, impl=impls[0])
-
-    def as_saved(self, tensor: Any, kind: str, template: Any) -> Any:
-        """A checkpoint that JAX did not write says nothing of weak types, so there the template does."""
-        is_weak = kind == "jax:weak" or (kind != "jax" and getattr(template, "weak_type", False))
-        return _weakened(tensor) if is_weak and isinstance(tensor, jax.Array) else tensor
 
     def live(self, value: object) -> Live | None:
         return None if jax.tree_util.all_leaves([value]) else _Pytree(value)

@@ -59,7 +59,7 @@ class _Keras(Adapter):
     def from_numpy(self, array: Array, detail: str) -> Any:
         return self._backend.from_numpy(array, detail)
 
-    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
+    def filled(self, template: Any, arrays: Sequence[Array], kind: str, are_in_place: bool) -> Any:
         template.assign(self.from_numpy(arrays[0], ""))
         return template
 

@@ -42,7 +42,7 @@ class _NumPy(Adapter):
     def describe(self, tensor: Any) -> tuple[DType, Shape]:
         if type(tensor) is not np.ndarray and isinstance(tensor, np.ma.MaskedArray):
             raise UnsupportedTypeError("a masked array would lose its mask")
-        return dtypes.from_numpy(tensor.dtype), tensor.shape
+        return dtypes.BUILT_IN.get(id(tensor.dtype)) or dtypes.from_numpy(tensor.dtype), tensor.shape
 
     def to_numpy(self, tensor: Any) -> Array:
         array = np.asarray(tensor)
@@ -61,7 +61,7 @@ class _NumPy(Adapter):
         return array[()] if detail == "scalar" else array
 
     def is_fillable(self, template: Any) -> bool:
-        return isinstance(template, np.generic) or bool(template.flags.writeable)
+        return bool(template.flags.writeable) or isinstance(template, np.generic)
 
     def changes_in_place(self, template: Any) -> bool:
         """A fixed-width string array could cut the stored strings short, so it is replaced."""
@@ -74,13 +74,14 @@ class _NumPy(Adapter):
             self.to_numpy(template) if self.changes_in_place(template) and template.dtype.isnative else None,
         )
 
-    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
-        if arrays[0] is template:
-            return template
-        if not self.changes_in_place(template):
+    def filled(self, template: Any, arrays: Sequence[Array], kind: str, are_in_place: bool) -> Any:
+        if type(template) is np.ndarray and id(template.dtype) in dtypes.BUILT_IN:
+            if not are_in_place:
+                template[...] = arrays[0]
+        elif not self.changes_in_place(template):
             return self.from_numpy(arrays[0], self.kind(template).partition(":")[2])
-        if not template.dtype.isnative:
-            template[...] = arrays[0]
+        elif not (are_in_place and template.dtype.isnative):
+            self.to_numpy(template)[...] = arrays[0]
         return template
 
     def blank_like(self, tensor: Any) -> Any:
@@ -90,11 +91,13 @@ class _NumPy(Adapter):
         if not isinstance(tensor, np.ndarray) or not tensor.dtype.isnative:
             return None
         strides, owner = None if tensor.flags.c_contiguous else tensor.strides, tensor
+        if tensor.base is None:
+            return id(tensor), 0, strides
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
         if owner.base is not None:
-            return Footprint("cpu", tensor.ctypes.data, strides)
-        return Footprint(id(owner), 0 if owner is tensor else tensor.ctypes.data - owner.ctypes.data, strides)
+            return "cpu", tensor.ctypes.data, strides
+        return id(owner), tensor.ctypes.data - owner.ctypes.data, strides
 
     def live(self, value: object) -> Live | None:
         is_generator = type(value).__module__.startswith("numpy.random") and isinstance(

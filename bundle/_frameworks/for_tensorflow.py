@@ -50,7 +50,7 @@ class _TensorFlow(Adapter):
     def live(self, value: object) -> Live | None:
         return Trackable(value) if isinstance(value, tf.__internal__.tracking.Trackable) else None
 
-    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
+    def filled(self, template: Any, arrays: Sequence[Array], kind: str, are_in_place: bool) -> Any:
         tensor = self.from_numpy(arrays[0], "")
         if not isinstance(template, tf.Variable):
             return tensor

@@ -159,10 +159,12 @@ class _Torch(Adapter):
         parts = self._parts(template)
         return [self.to_numpy(part) if part.is_cpu and _is_bare(part) else None for part in parts]
 
-    def filled(self, template: Any, arrays: Sequence[Array]) -> Any:
+    def filled(self, template: Any, arrays: Sequence[Array], kind: str, are_in_place: bool) -> Any:
         for part, array in zip(self._parts(template), arrays, strict=True):
             if not (part.is_cpu and _is_bare(part)):
                 part.detach().copy_(self.from_numpy(array, ""))
+            elif not are_in_place:
+                self.to_numpy(part)[...] = array
         if not template.is_inference():  # So that a backward pass which needs the old values fails.
             torch.autograd.graph.increment_version(template)
         return template
@@ -184,7 +186,7 @@ class _Torch(Adapter):
         strides = (
             None if tensor.is_contiguous() else tuple([s * tensor.element_size() for s in tensor.stride()])
         )
-        return Footprint("cpu" if tensor.is_cpu else tensor.device, tensor.data_ptr(), strides)
+        return "cpu" if tensor.is_cpu else tensor.device, tensor.data_ptr(), strides
 
     def own_shards(self, tensor: Any) -> list[Shard] | None:
         if not _is_distributed(tensor):

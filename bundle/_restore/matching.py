@@ -2,13 +2,15 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import cache, partial
+from itertools import compress, count
+from operator import itemgetter, not_
 from typing import Any, NamedTuple
 
 from bundle._core.errors import UnsupportedTypeError
-from bundle._core.tensors import TensorInfo, Tensors
-from bundle._frameworks import Adapter, adapter_for
+from bundle._core.tensors import Tensors
+from bundle._frameworks import Adapter, adapter_for, adapters_for
 from bundle._frameworks.base import ANY, Live, Misfit
 from bundle._restore.building import built
 from bundle._restore.saved import Folder, Saved
@@ -22,11 +24,13 @@ from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, Leaf, Path, where
 Step = Callable[[], Any]  # Once the tensors are read, gives the restored value.
 
 
-class Target(NamedTuple):
-    leaf: Leaf
-    template: Any
-    adapter: Adapter
-    path: Path
+class Targets(NamedTuple):
+    """The template's tensors that are to be filled, a column at a time."""
+
+    leaves: list[Leaf]
+    templates: list[Any]
+    adapters: list[Adapter]
+    paths: list[Path]
 
 
 class Match:
@@ -36,31 +40,46 @@ class Match:
         self.missing: list[Path] = []
         self.unexpected: list[Path] = []
         self.notices: list[str] = []
-        self.targets: list[Target] = []
+        self.targets = Targets([], [], [], [])
         self.filled: list[Any] = []  # What each target has become.
         self.fresh: dict[str, Any] = {}  # The tensors to read into new arrays.
         self.last_steps: list[Step] = []
         self.lacks_tensors = False  # Whether the template has any that were not saved.
         self._passed_over: set[str] = set()
         self.result = self._plan(template, self._saved.root, ())
-        self.infos = tensors.infos([target.leaf.key for target in self.targets])
-        for target, info in zip(self.targets, self.infos, strict=True):
-            if problem := _misfit(target, info):
-                self._mismatch(target.path, problem)
+        self.keys = list(map(itemgetter(0), self.targets.leaves))
+        self.infos = tensors.infos(self.keys)
+        for tensor, adapter, path, info in zip(*self.targets[1:], self.infos, strict=True):
+            try:
+                dtype, shape = adapter.describe(tensor)
+            except UnsupportedTypeError as error:
+                self._mismatch(path, f"cannot be filled: {error}")
+                continue
+            if dtype.name != info.dtype_name or shape != info.shape:
+                self._mismatch(path, f"is {dtype.name} {shape}, but {info.dtype_name} {info.shape} was saved")
+            elif not adapter.is_fillable(tensor):
+                self._mismatch(path, "is read-only")
         if self._saved.is_flat:
-            used = {*self.fresh, *self._passed_over, *(target.leaf.key for target in self.targets)}
+            used = {*self.fresh, *self._passed_over, *self.keys}
             self.unexpected += [(label,) for label in self._saved.unused(used)]
 
     def _mismatch(self, path: Path, problem: str) -> Step:
         self.mismatched.append(f"mismatched: {where(path)} {problem}")
         return lambda: None
 
+    def _aim(self, *columns: Iterable[Any]) -> slice:
+        start = len(self.targets.leaves)
+        column: Any
+        for column, values in zip(self.targets, columns, strict=True):
+            column.extend(values)
+        return slice(start, len(self.targets.leaves))
+
     def _plan(self, template: Any, saved: Any, path: Path) -> Step:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"the template contains itself, or nests deeper than {MAX_DEPTH} levels")
         if type(saved) is Leaf and (adapter := adapter_for(template)):
-            self.targets.append(Target(saved, template, adapter, path))
-            return partial(self.filled.__getitem__, len(self.targets) - 1)
+            span = self._aim([saved], [template], [adapter], [path])
+            return lambda: self.filled[span.start]
         if template is ANY:
             return self._new(saved)
         if template is KEEP:
@@ -150,22 +169,35 @@ class Match:
         return self._tensors.read_whole([leaf.key])[0].item()
 
     def _container(self, template: Any, wanted: trees.Items, saved: Any, path: Path) -> Step:
-        pairs, unexpected = self._saved.pair([key for key, _ in wanted], saved, path)
+        keys, children = list(map(itemgetter(0), wanted)), list(map(itemgetter(1), wanted))
+        pairs, unexpected = self._saved.pair(keys, saved, path)
         self.unexpected += [(*path, key) for key in unexpected]
         if not wanted and trees.leaves(saved):
             self.notices.append(
                 f"{where(path)} is empty in the template, so the tensors saved there are not loaded"
             )
-        steps: list[tuple[Any, Any, Step | None]] = []
-        for key, child in wanted:
-            is_empty = self._saved.is_flat and key not in pairs and trees.children(child) == []
-            if key not in pairs and not (is_empty or self._saved.may_lack(key)):
-                self.missing.append((*path, key))
+        found, adapters = list(map(pairs.get, keys)), adapters_for(children)
+        are_targets = [
+            type(own) is Leaf and adapter is not None for own, adapter in zip(found, adapters, strict=True)
+        ]
+        paths = [path + (key,) for key in keys]  # noqa: RUF005
+        span = self._aim(*(compress(column, are_targets) for column in (found, children, adapters, paths)))
+        steps: dict[int, Step] = {}
+        for at in compress(count(), map(not_, are_targets)):
+            key, child = wanted[at]
+            if key in pairs:
+                steps[at] = self._plan(child, found[at], paths[at])
+            elif not ((self._saved.is_flat and trees.children(child) == []) or self._saved.may_lack(key)):
+                self.missing.append(paths[at])
                 self.lacks_tensors |= _holds_tensors(child)
-            steps.append((key, child, self._plan(child, pairs[key], (*path, key)) if key in pairs else None))
 
         def apply() -> Any:
-            items = [(key, step() if step else child) for key, child, step in steps]
+            values = children.copy()
+            for at, tensor in zip(compress(count(), are_targets), self.filled[span], strict=True):
+                values[at] = tensor
+            for at, step in steps.items():
+                values[at] = step()
+            items = list(zip(keys, values, strict=True))
             kind = kind_of(template)
             assert kind is not None
             if kind.assign and not (
@@ -180,9 +212,7 @@ class Match:
                 return template
             if trees.is_named_tuple(template):
                 return kind.rebuild(template, items)
-            return type(template)(
-                dict(items) if isinstance(template, Mapping) else [value for _, value in items]
-            )
+            return type(template)(dict(items) if isinstance(template, Mapping) else values)
 
         return apply
 
@@ -199,13 +229,3 @@ def _holds_tensors(node: Any, depth: int = 0) -> bool:
     if live := live_for(node):
         return _holds_tensors(live.take(), depth + 1)
     return any(_holds_tensors(child, depth + 1) for _, child in trees.children(node) or ())
-
-
-def _misfit(target: Target, info: TensorInfo) -> str | None:
-    try:
-        dtype, shape = target.adapter.describe(target.template)
-    except UnsupportedTypeError as error:
-        return f"cannot be filled: {error}"
-    if dtype.name != info.dtype_name or shape != info.shape:
-        return f"is {dtype.name} {shape}, but {info.dtype_name} {info.shape} was saved"
-    return None if target.adapter.is_fillable(target.template) else "is read-only"

@@ -1,7 +1,8 @@
 """What a template is matched against: a tree, an object graph, or a flat mapping's keys."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import filterfalse
 from typing import Any
 
 from bundle._core.tensors import Tensors
@@ -32,10 +33,12 @@ class Saved:
 
     @cached_property
     def _labels(self) -> dict[str, str]:
-        keys = [key for key in self._tensors.keys() if key != OBJECT_GRAPH_KEY]
+        keys = self._tensors.keys()
+        if not self._has_graph:
+            return dict(zip(keys, keys, strict=True))
         # A "/" inside a name stays escaped as ".S", or ["a/b"] and ["a"]["b"] could take each other's tensor.
         suffix = ATTRIBUTES + VARIABLE
-        return {key.removesuffix(suffix).replace("..", ".") if self._has_graph else key: key for key in keys}
+        return {key.removesuffix(suffix).replace("..", "."): key for key in keys if key != OBJECT_GRAPH_KEY}
 
     @cached_property
     def _folders(self) -> dict[str, dict[str, None]]:
@@ -62,16 +65,17 @@ class Saved:
         label = trees.label(path)
         if path and label in self._labels:
             return Leaf(self._labels[label], self._tensors.context.kind)
-        return Folder(path) if label in self._folders or not path else ABSENT
+        return Folder(path) if not path or label in self._folders else ABSENT
 
-    def pair(self, wanted: Iterable[Any], saved: Any, path: Path) -> tuple[dict[Any, Any], list[Any]]:
+    def pair(self, wanted: Sequence[Any], saved: Any, path: Path) -> tuple[dict[Any, Any], list[Any]]:
         """The saved child for each of the template's keys that has one, and the saved keys that are left."""
         left = {} if isinstance(saved, Folder) else dict(trees.children(saved) or ())
-        pairs = {key: left.pop(key) for key in wanted if key in left}
         if self.is_flat and not (path or self._has_graph):  # As `at` would, but at once.
-            kind, labels = self._tensors.context.kind, self._labels
-            pairs = {key: Leaf(key, kind) for key in wanted if key in labels}
-        for key in [key for key in wanted if key not in pairs]:
+            keys = list(filter(self._labels.__contains__, wanted))
+            pairs = dict(zip(keys, trees.leaves_of(keys, self._tensors.context.kind), strict=True))
+        else:
+            pairs = {key: left.pop(key) for key in wanted if key in left}
+        for key in list(filterfalse(pairs.__contains__, wanted)) if len(pairs) < len(wanted) else ():
             # torch.distributed.checkpoint once turned integer keys into strings.
             found = left.pop(str(key)) if str(key) in left else self.at((*path, key))
             if found is not ABSENT:
@@ -86,6 +90,8 @@ class Saved:
 
     def unused(self, used: set[str]) -> list[str]:
         """In a checkpoint with no tree, what the template took no account of."""
+        if used.issuperset(self._labels.values()):
+            return []
         return [label for label, key in self._labels.items() if key not in used and key != _SAVE_COUNTER]
 
     def may_lack(self, key: Any) -> bool:

@@ -1,7 +1,8 @@
 """Finds a template's tensors that share memory, and so could not all hold what was saved for them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from bundle._core.dtypes import Array
 from bundle._core.region import Shape
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._frameworks.base import Footprint
-from bundle._restore.matching import Target
+from bundle._restore.matching import Targets
 from bundle._state.tree import where
 
 
@@ -23,19 +24,26 @@ class _Extent(NamedTuple):
     strides: Shape | None
 
 
-def clashes(tensors: Tensors, targets: Sequence[Target], infos: Sequence[TensorInfo]) -> list[str]:
+def clashes(tensors: Tensors, targets: Targets, infos: Sequence[TensorInfo]) -> list[str]:
+    leaves, templates, adapters, paths = targets
+    footprints = [adapter.footprint(template) for template, adapter in zip(templates, adapters, strict=True)]
+    crowds = Counter(map(itemgetter(0), filter(None, footprints)))
     spaces: dict[Hashable, list[tuple[int, Footprint]]] = defaultdict(list)
-    for number, ((_, template, adapter, _), info) in enumerate(zip(targets, infos, strict=True)):
-        if info.nbytes and adapter.changes_in_place(template) and (found := adapter.footprint(template)):
+    for number in [at for at, found in enumerate(footprints) if found and (found[2] or crowds[found[0]] > 1)]:
+        if (
+            infos[number].nbytes
+            and adapters[number].changes_in_place(templates[number])
+            and (found := footprints[number])
+        ):
             spaces[found[0]].append((number, found))
     problems = []
-    for members in [own for own in spaces.values() if len(own) > 1 or own[0][1][2]]:
+    for members in spaces.values():
         extents = [_extent(number, infos[number], *found[1:]) for number, found in members]
         for group in _overlapping(extents, infos):
-            keys = [targets[extent.number].leaf.key for extent in group]
+            keys = [leaves[extent.number].key for extent in group]
             if not _can_hold(tensors, keys, group, infos):
-                paths = " and ".join(where(targets[extent.number].path) for extent in group[:8])
-                problems.append(f"mismatched: {paths} share memory, but different values were saved for it")
+                names = " and ".join(where(paths[extent.number]) for extent in group[:8])
+                problems.append(f"mismatched: {names} share memory, but different values were saved for it")
     return problems
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -56,13 +57,19 @@ def to_array(key: str, tensor: Any) -> tuple[DType, Array]:
 
 
 def describe(key: str, tensor: Any) -> TensorInfo:
-    if type(tensor) is np.ndarray and (dtype := dtypes.BUILT_IN.get(id(tensor.dtype))):
-        return info_of(dtype, tensor.shape)
     try:
         found, tensor = _adapt(tensor)
         return _sized(key, tensor, info_of(*found.describe(tensor)))
     except UnsupportedTypeError as error:
         raise UnsupportedTypeError(f"tensor {key!r}: {error}") from None
+
+
+def _usual(tensors: list[Any]) -> list[TensorInfo] | None:
+    """What `describe` would give, a column at a time; None unless all are arrays of NumPy's own numbers."""
+    if set(map(type, tensors)) != {np.ndarray}:
+        return None
+    kinds: list[Any] = list(map(dtypes.BUILT_IN.get, map(id, map(attrgetter("dtype"), tensors))))
+    return list(map(info_of, kinds, map(attrgetter("shape"), tensors))) if all(kinds) else None
 
 
 def _sized(key: str, tensor: Any, info: TensorInfo) -> TensorInfo:
@@ -96,11 +103,14 @@ class MemoryTensors(Tensors):
         """
         if not isinstance(state, Mapping):
             return None
-        infos = {}
-        for key, tensor in state.items():
-            if not (isinstance(key, str) and isinstance(tensor, np.ndarray | np.generic)):
-                return None
-            infos[key] = describe(key, tensor)
+        if type(state) is dict and set(map(type, state)) == {str} and (usual := _usual([*state.values()])):
+            infos = dict(zip(state, usual, strict=True))
+        else:
+            infos = {}
+            for key, tensor in state.items():
+                if not (isinstance(key, str) and isinstance(tensor, np.ndarray | np.generic)):
+                    return None
+                infos[key] = describe(key, tensor)
         if infos.pop(RECORD_KEY, None) is None:
             return cls(state, None, infos)
         try:  # A dict made from a reader's items, which may since have lost some of them.
@@ -142,6 +152,11 @@ class MemoryTensors(Tensors):
         return array
 
     def read(self, requests: Sequence[Request], as_opened: bool = False) -> list[Array]:
+        if len(requests) > 1 and type(self.tensors) is dict:
+            keys = [key for key, box, out in requests if box is None and out is None]
+            arrays = list(map(self.tensors.__getitem__, keys))
+            if len(keys) == len(requests) and _usual(arrays) == self.find(keys):
+                return arrays
         return [
             self._array(key)
             if box is None and out is None

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import repeat
 from typing import Any
 
 from bundle._core.tensors import Tensors
@@ -60,6 +61,11 @@ def leaves(node: Any) -> list[Leaf]:
 
     visit([(None, node)])
     return found
+
+
+def leaves_of(keys: Iterable[str], kind: str) -> Iterator[Leaf]:
+    """Without the named tuple's own constructor, which takes three times as long."""
+    return map(tuple.__new__, repeat(Leaf), zip(keys, repeat(kind)))
 
 
 def transform(node: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
@@ -147,7 +153,9 @@ def is_same(first: Any, second: Any) -> bool:
 def root_of(tensors: Tensors) -> Any:
     """The source's tree; for a flat mapping, a dict of its leaves."""
     context = tensors.context
-    return context.tree.root if context.tree else {key: Leaf(key, context.kind) for key in tensors.keys()}
+    if context.tree:
+        return context.tree.root
+    return dict(zip(keys := tensors.keys(), leaves_of(keys, context.kind), strict=True))
 
 
 def plain_values(tensors: Tensors) -> dict[str, Any]:

@@ -41,12 +41,12 @@ def blended(
             key for key, info in infos.items() if dtypes.BY_NAME[info.dtype_name].family == "packed"
         ]:
             raise UnsupportedError(f"{last.name}: tensors of a packed dtype cannot be {verb}: {some(packed)}")
-        tables = {key for key in infos if roles.is_table_half(key)}
+        tables = roles.table_halves(infos)
         unshared = _expect_alike(inputs, infos, tables, verb, widened)
         counters = {key for key, info in infos.items() if not info.shape and roles.is_counter(key, info)}
         copied = tables | unshared | counters | trees.python_numbers(last) | {OBJECT_GRAPH_KEY}
         if len(inputs) > 1:
-            _warn(inputs, infos, copied - tables, verb)
+            _warn(inputs, infos, tables, copied - tables, verb)
     return Derived.of(last, _Blend(recipe, frozenset(copied), widened), inputs[:-1])
 
 
@@ -83,7 +83,7 @@ def _expect_alike(
             unshared |= {key for key in only if not ours[key].shape}
             if only := only - unshared:
                 problems.append(f"in {one.name} but not in {other.name}: {some(sorted(only))}")
-        for key, info in own.items():
+        for key, info in own.items() if own != infos else ():
             if (other_info := infos.get(key, info)) is info or key in tables:
                 continue
             are_floats = {dtypes.BY_NAME[i.dtype_name].family for i in (info, other_info)} == {"float"}
@@ -107,7 +107,9 @@ def _expect_alike(
     return unshared
 
 
-def _warn(inputs: Sequence[Tensors], infos: dict[str, TensorInfo], expected: set[str], verb: str) -> None:
+def _warn(
+    inputs: Sequence[Tensors], infos: dict[str, TensorInfo], tables: set[str], expected: set[str], verb: str
+) -> None:
     last = inputs[-1]
     if quantized := roles.quantized(infos):
         notify(
@@ -124,8 +126,7 @@ def _warn(inputs: Sequence[Tensors], infos: dict[str, TensorInfo], expected: set
     copied = [
         key
         for key, info in infos.items()
-        if (family := dtypes.BY_NAME[info.dtype_name].family) not in ("float", "complex")
-        or roles.is_table_half(key)
+        if (family := dtypes.BY_NAME[info.dtype_name].family) not in ("float", "complex") or key in tables
         if (info.shape or family == "bytes") and key not in expected
     ]
     with suppress(BundleError, OSError):  # Damage is for whatever reads the result to report.

@@ -61,8 +61,6 @@ def diff(
             notify(f"{tensors.name}: not compared, as they cannot be read: {some(list(tensors.omitted))}")
     ours, theirs = set(first.keys()), set(second.keys())
     common = sorted(ours & theirs)
-    for tensors in (first, second):
-        tensors.check(common)
     results = _compare(first, second, common, _Tolerance(atol, rtol))
     left, right = trees.plain_values(first), trees.plain_values(second)
     return Diff(
@@ -99,9 +97,11 @@ def _compare(
         results = {key: TensorDiff(a, b) for key, a, b in pairs if a is not b and not _are_comparable(a, b)}
         pairs = [pair for pair in pairs if pair[0] not in results]
         runs = [pairs[run] for run in batches([a for _, a, _ in pairs], first.traits.chunk_bytes)]
+        large = [run[0] for run in runs if is_streamed(run[0][1])]
+        for tensors in (first, second):  # So that what would stop the long part of the work stops it now.
+            tensors.check([*results, *(key for key, _, _ in large)])
         for run in [run for run in runs if not is_streamed(run[0][1])]:
             results.update(_compare_batch(first, second, run, tolerance))
-    large = [run[0] for run in runs if is_streamed(run[0][1])]
     jobs = [partial(_compare_streams, first, second, pair, tolerance) for pair in large]
     results.update(zip([key for key, _, _ in large], run_all(jobs, thread_count()), strict=True))
     return {key: results[key] for key in keys}
@@ -131,8 +131,12 @@ def _compare_batch(
         x, y = (np.concatenate([arrays[at] for at in members], axis=None) for arrays in (xs, ys))
         starts = np.cumsum([0, *[xs[at].size for at in members[:-1]]])
         figures = _measure(x, y, starts, _is_opaque(pairs[members[0]][1]), tolerance)
-        for at, *own in zip(members, *(column.tolist() for column in figures), strict=True):
-            yield keys[at], TensorDiff(*pairs[at][1:], *own)
+        alike: dict[tuple[Any, ...], TensorDiff] = {}  # One object serves all that differ in the same way.
+        for at, own in zip(members, zip(*(column.tolist() for column in figures), strict=True), strict=True):
+            key, a, b = pairs[at]
+            if (found := alike.get(way := (id(a), id(b), own))) is None:
+                found = alike[way] = TensorDiff(a, b, *own)
+            yield key, found
     advance(sum(a.nbytes for _, a, _ in pairs))
 
 

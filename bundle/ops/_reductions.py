@@ -38,11 +38,8 @@ def products(first: Operand, second: Operand) -> list[float]:
     with np.errstate(all="ignore"):
         for arrays in in_steps(first, second):
             a, b = (array.astype(np.float64) for array in arrays)
-            totals += (
-                (a * b).sum(),
-                (a * a).sum(),
-                (b * b).sum(),
-            )  # BLAS would sum in an order of its threads'.
+            # Not by BLAS, which would sum in an order of its threads'.
+            totals += [np.einsum("i,i", x, y) for x, y in ((a, b), (a, a), (b, b))]
     return list(map(float, totals))
 
 

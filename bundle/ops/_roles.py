@@ -1,7 +1,7 @@
 """What a tensor is for, as far as its key and its neighbours tell: where arithmetic would spoil it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from bundle._core import dtypes
 from bundle._core.tensors import TensorInfo
@@ -15,9 +15,9 @@ _SCALE = re.compile(
 _LORA_FACTOR = re.compile(r"(?:^|[./_])lora[._](?:A|B|a|b|up|down|embedding_[AB])(?:$|[./])")
 
 
-def is_table_half(key: str) -> bool:
+def table_halves(keys: Iterable[str]) -> set[str]:
     """A lookup table's values mean something only beside its own keys."""
-    return key.endswith(("-keys", "-values")) and _TABLE_HALF.fullmatch(key) is not None
+    return {key for key in keys if "-" in key and _TABLE_HALF.fullmatch(key)}
 
 
 def is_counter(key: str, info: TensorInfo) -> bool:

@@ -213,13 +213,9 @@ def test_entries_parse_alike_together_and_one_by_one():
         changed[rng.integers(len(changed))] = rng.integers(256)
         values[at] = bytes(changed[: rng.integers(3 * len(changed))])
     found = [row for row in zip(values, *columns.parse(values, 2), strict=True) if row[1]]
-    for value, size, *fields in found:
+    for value, size, shard, shard_end, *fields in found:
         entry = pb.Entry.FromString(value)
-        assert [
-            entry.shard_id,
-            entry.offset,
-            entry.size,
-            unmask(entry.crc32c),
-        ] == fields and entry.shard_id < 2
+        assert [entry.offset, entry.size, unmask(entry.crc32c)] == fields and entry.shard_id == shard < 2
+        assert pb.Entry.FromString(value[size:shard_end]) == pb.Entry(shard_id=shard)
         assert (entry.dtype, entry.shape) == (value[1], value[4:size])
     assert 700 < len(found) < 2000
