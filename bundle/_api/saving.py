@@ -12,7 +12,7 @@ from bundle._core.reporting import notify
 from bundle._core.source import Source, inside
 from bundle._core.tensors import Tensors
 from bundle._state.flatten import Flattened
-from bundle._state.memory import MemoryTensors, local_part
+from bundle._state.memory import MemoryTensors, local_parts
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._transfer.formats import Format, SaveOptions, SavePlan, Writer
 
@@ -54,9 +54,7 @@ def of_state(state: Any, object_graph: bool = False) -> Tensors:
     tensors: Tensors | None = inside(state) if isinstance(state, Source) else MemoryTensors.flat(state)
     if tensors is None:
         flattened = Flattened(state, numbers_as_tensors=object_graph)
-        tensors = MemoryTensors.nested(
-            flattened, {key: local_part(key, t) for key, t in flattened.tensors.items()}
-        )
+        tensors = MemoryTensors.nested(flattened, local_parts(flattened.tensors))
     if not object_graph:
         return tensors
     from bundle._tensorflow.graphing import with_object_graph

@@ -4,9 +4,10 @@ An edit says which input each key comes from, and gives a `Recipe` for any tenso
 Checking, verifying, streaming, closing and pickling follow from that, so no edit can leave one out.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -54,7 +55,7 @@ class Recipe(NamedTuple):
 class Pointwise:
     """Marks a function whose every element depends only on the same one of each operand.
 
-    Many small tensors then go through it as one.
+    Many small tensors then go through it as one, so each of its operands must always be of the same input.
     """
 
 
@@ -192,32 +193,29 @@ class Derived(Tensors):
             parts = recipes[0].needs(requests[0][1])
             drawn = (tensors.read([(key, box, None)], as_opened)[0] for (tensors, key), box in parts)
             return [_result(requests[0], recipes[0], drawn)]
-        operands = [operand for recipe in recipes for operand in recipe.operands]
-        needed: list[Request] = [
-            (key, None if recipe.is_whole else request[1], None)
-            for request, recipe in zip(requests, recipes, strict=True)
-            for _, key in recipe.operands
-        ]
-        arrays = self._fetch(operands, needed, as_opened)
-        starts = list(accumulate([len(recipe.operands) for recipe in recipes], initial=0))
-        alike: dict[int, list[int]] = defaultdict(list)
-        for at, recipe in enumerate(recipes):
-            alike[id(recipe.function)].append(at)
+        alike: dict[Pointwise | None, list[int]] = defaultdict(list)
+        for at, (request, recipe) in enumerate(zip(requests, recipes, strict=True)):
+            function = recipe.function
+            alike[function if isinstance(function, Pointwise) and request[1] is None else None].append(at)
         results: list[Any] = [None] * len(recipes)
-        for members in alike.values():
-            recipe = recipes[members[0]]
-            count = len(recipe.operands) if isinstance(recipe.function, Pointwise) else 0
-            columns = [[arrays[starts[at] + n] for at in members] for n in range(count)]
-            if columns and all(len({a.dtype for a in own}) == 1 for own in columns):
-                found = _end_to_end([requests[at] for at in members], recipe, columns)
-            else:
-                found = [
-                    _result(requests[at], recipes[at], iter(arrays[starts[at] : starts[at + 1]]))
-                    for at in members
-                ]
+        for shared, members in alike.items():
+            own = [requests[at] for at in members], [recipes[at] for at in members]
+            found = (shared and _end_to_end(*own)) or self._one_by_one(*own, as_opened)
             for at, array in zip(members, found, strict=True):
                 results[at] = array
         return results
+
+    def _one_by_one(self, requests: list[Request], recipes: list[Recipe], as_opened: bool) -> list[Array]:
+        operands: list[Operand] = []
+        needed: list[Request] = []
+        for (_, box, _), recipe in zip(requests, recipes, strict=True):
+            operands += recipe.operands
+            needed += [(key, None if recipe.is_whole else box, None) for _, key in recipe.operands]
+        arrays = iter(self._fetch(operands, needed, as_opened))
+        return [
+            _result(request, recipe, islice(arrays, len(recipe.operands)))
+            for request, recipe in zip(requests, recipes, strict=True)
+        ]
 
     def stream(self, key: str, count: int) -> Iterator[Array]:
         (recipe,) = self._recipes([key])
@@ -265,14 +263,19 @@ def _result(request: Request, recipe: Recipe, arrays: Iterator[Array]) -> Array:
     return delivered(values if box is None or box == computed else values[region.index(box)], out)
 
 
-def _end_to_end(requests: list[Request], recipe: Recipe, columns: list[list[Array]]) -> list[Array]:
-    flat = [np.concatenate(column, axis=None) for column in columns]
-    joined = _result((requests[0][0], ((0, len(flat[0])),), None), recipe, iter(flat))
-    edges = pairwise(accumulate([array.size for array in columns[0]], initial=0))
-    return [
-        delivered(joined[start:stop].reshape(array.shape), request[2])
-        for request, array, (start, stop) in zip(requests, columns[0], edges, strict=True)
+def _end_to_end(requests: list[Request], recipes: list[Recipe]) -> list[Array] | None:
+    """None if one input has these tensors in several dtypes."""
+    columns = [
+        (own[0][0], [key for _, key in own]) for own in zip(*[r.operands for r in recipes], strict=True)
     ]
+    if any(len({info.dtype_name for info in tensors.infos(keys)}) > 1 for tensors, keys in columns):
+        return None
+    shapes = [recipe.info.shape for recipe in recipes]
+    edges = list(accumulate(map(math.prod, shapes), initial=0))
+    drawn = (tensors.end_to_end(keys) for tensors, keys in columns)
+    joined = _result((requests[0][0], ((0, edges[-1]),), None), recipes[0], drawn)
+    parts = map(np.ndarray.reshape, map(joined.__getitem__, map(slice, edges, edges[1:])), shapes)
+    return list(map(delivered, parts, [request[2] for request in requests]))
 
 
 def _cut(read: Callable[[], Array], boxes: Iterable[Box], is_deferred: bool) -> Iterator[Array]:

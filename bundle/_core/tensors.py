@@ -1,6 +1,6 @@
 """The one interface behind every reader and every edit.
 
-It has no defaults, so an implementation that leaves a check out cannot be instantiated.
+No check has a default, so an implementation that leaves one out cannot be instantiated.
 """
 
 from abc import ABC, abstractmethod
@@ -125,6 +125,15 @@ class Tensors(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    # A reader may know a quicker way to do these two.
+
+    def read_whole(self, keys: Sequence[str]) -> list[Array]:
+        return self.read([(key, None, None) for key in keys])
+
+    def end_to_end(self, keys: Sequence[str]) -> Array:
+        """The elements of small tensors of one dtype, in one flat array."""
+        return np.concatenate(self.read_whole(keys), axis=None)
+
     @final
     def infos(self, keys: Sequence[str]) -> list[TensorInfo]:
         found: list[Any] = list(self.find(keys))
@@ -135,10 +144,6 @@ class Tensors(ABC):
     @final
     def info(self, key: str) -> TensorInfo:
         return self.infos([key])[0]
-
-    @final
-    def read_whole(self, keys: Sequence[str]) -> list[Array]:
-        return self.read([(key, None, None) for key in keys])
 
     @final
     def chunk_count(self, info: TensorInfo) -> int:

@@ -87,7 +87,8 @@ def _check_storage(tensor: Any) -> None:
     else:
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         reach = tensor.element_size() * (1 + sum((size - 1) * step for size, step in steps))
-    if reach and tensor.untyped_storage().nbytes() < reach + tensor.storage_offset() * tensor.element_size():
+    offset = tensor.storage_offset()
+    if reach and tensor.untyped_storage().nbytes() < reach + (offset and offset * tensor.element_size()):
         raise UnsupportedTypeError("its storage has been freed, as sharding and offloading do between uses")
 
 
@@ -117,7 +118,7 @@ class _Torch(Adapter):
         return "torch"
 
     def describe(self, tensor: Any) -> tuple[DType, Shape]:
-        if type(tensor) not in _ORDINARY:
+        if is_special := type(tensor) not in _ORDINARY:
             if type(tensor).__name__ == "ShardedTensor":
                 raise UnsupportedTypeError("a ShardedTensor can be saved only through bundle.dcp")
             if torch.nn.parameter.is_lazy(tensor):
@@ -126,7 +127,7 @@ class _Torch(Adapter):
             raise UnsupportedTypeError("a sparse, nested or meta tensor has no dense values")
         if (dtype := _FROM_TORCH.get(tensor.dtype)) is None:
             raise UnsupportedTypeError(f"dtype {tensor.dtype} is not supported")
-        (_check_placements if _is_distributed(tensor) else _check_storage)(tensor)
+        (_check_placements if is_special and _is_distributed(tensor) else _check_storage)(tensor)
         return dtype, tuple(tensor.shape)
 
     def to_numpy(self, tensor: Any) -> Array:
@@ -189,7 +190,7 @@ class _Torch(Adapter):
         return "cpu" if tensor.is_cpu else tensor.device, tensor.data_ptr(), strides
 
     def own_shards(self, tensor: Any) -> list[Shard] | None:
-        if not _is_distributed(tensor):
+        if type(tensor) in _ORDINARY or not _is_distributed(tensor):
             return None
         places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
         is_copy = any(placement.is_replicate() and position for placement, position in places)

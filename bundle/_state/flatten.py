@@ -21,6 +21,7 @@ from bundle._state.record import RECORD_KEY
 from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, PLAIN, KeyMaker, Leaf, Path, where
 
 _LARGE_BYTES = 1 << 20
+_NUMPY_TEXT = frozenset([np.str_, np.bytes_])
 
 
 @lru_cache(maxsize=4096)
@@ -53,11 +54,13 @@ class Flattened:
             raise UnsupportedTypeError(f"cannot save {where(path)}: {error}") from None
         key = self._make_key(path)
         self.tensors[key], self.infos[key] = tensor, info
-        return Leaf(key, kind)
+        return tuple.__new__(Leaf, (key, kind))  # Several times as fast as its own constructor.
 
     def _visit(self, node: Any, path: Path) -> Any:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"{where(path[:8])}... nests deeper than {MAX_DEPTH} levels")
+        if found := adapter_for(node):
+            return node.item() if type(node) in _NUMPY_TEXT else self._leaf(path, node, found)
         if type(node) in PLAIN:
             if (
                 self._numbers_as_tensors
@@ -68,8 +71,6 @@ class Flattened:
             if type(node) is bytes and len(node) >= _LARGE_BYTES:
                 return self._leaf(path, np.frombuffer(node, np.uint8), adapter("numpy"), BYTES)
             return node
-        if found := adapter_for(node):
-            return node.item() if type(node) in (np.str_, np.bytes_) else self._leaf(path, node, found)
         if named := named_value(node):
             return named
         if id(node) in self._ancestors:

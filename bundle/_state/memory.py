@@ -11,7 +11,7 @@ from bundle._core import dtypes, region
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import BundleError, UnsupportedTypeError
 from bundle._core.tensors import Audit, Context, Request, TensorInfo, Tensors, Traits, Tree, delivered
-from bundle._frameworks import Adapter, adapter, adapter_for
+from bundle._frameworks import Adapter, adapter, adapter_for, adapters_for
 from bundle._state import record
 from bundle._state.flatten import Flattened, info_of
 from bundle._state.record import RECORD_KEY
@@ -33,12 +33,16 @@ def _adapt(tensor: Any) -> tuple[Adapter, Any]:
     return found, shards[0].tensor
 
 
-def local_part(key: str, tensor: Any) -> Any:
-    """The tensor itself; or, of one that could span processes but lies whole in this one, its only shard."""
-    try:
-        return _adapt(tensor)[1]
-    except UnsupportedTypeError as error:
-        raise UnsupportedTypeError(f"tensor {key!r}: {error}") from None
+def local_parts(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Each tensor itself; or, of one that could span processes but lies whole in this one, its only shard."""
+    parts = dict(tensors)
+    for (key, tensor), found in zip(tensors.items(), adapters_for(list(tensors.values())), strict=True):
+        try:
+            if found is None or found.own_shards(tensor) is not None:
+                parts[key] = _adapt(tensor)[1]
+        except UnsupportedTypeError as error:
+            raise UnsupportedTypeError(f"tensor {key!r}: {error}") from None
+    return parts
 
 
 def to_array(key: str, tensor: Any) -> tuple[DType, Array]:
@@ -152,17 +156,19 @@ class MemoryTensors(Tensors):
         return array
 
     def read(self, requests: Sequence[Request], as_opened: bool = False) -> list[Array]:
-        if len(requests) > 1 and type(self.tensors) is dict:
-            keys = [key for key, box, out in requests if box is None and out is None]
-            arrays = list(map(self.tensors.__getitem__, keys))
-            if len(keys) == len(requests) and _usual(arrays) == self.find(keys):
-                return arrays
         return [
             self._array(key)
             if box is None and out is None
             else delivered(self._array(key)[... if box is None else region.index(box)], out)
             for key, box, out in requests
         ]
+
+    def read_whole(self, keys: Sequence[str]) -> list[Array]:
+        if type(self.tensors) is dict:
+            arrays = list(map(self.tensors.__getitem__, keys))
+            if _usual(arrays) == self.find(keys):
+                return arrays
+        return super().read_whole(keys)
 
     def stream(self, key: str, count: int) -> Iterator[Array]:
         array = self._array(key)  # Now, as the caller's thread has the accelerator's stream.

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
+from itertools import filterfalse
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -37,30 +38,32 @@ class Snapshot:
 
     def take(self, tensors: Mapping[K, Any], infos: Mapping[K, TensorInfo]) -> dict[K, Array]:
         """The result is valid until the next call. Tied tensors share one copy."""
-        buffers = self._buffers = {key: buffer for key, buffer in self._buffers.items() if key in tensors}
+        buffers = self._buffers
+        for key in list(filterfalse(tensors.__contains__, buffers)):
+            del buffers[key]
         copies: dict[K, Array] = {}
         tied: dict[Hashable, Array] = {}
-        by_framework: dict[Adapter, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
+        by_framework: dict[Adapter, list[Any]] = defaultdict(list)  # Each buffer, then its tensor.
         jobs: list[Callable[[], None]] = []
         pending = 0
         with collector_paused(len(tensors)):
             for key, tensor in tensors.items():
                 info = infos[key]
                 same = identity(tensor, info) if info.nbytes >= MIN_TIED_SIZE else None
-                if same in tied:
+                if same and same in tied:
                     buffers.pop(key, None)
                     copies[key] = tied[same]
                     continue
                 form = type(tensor), info.dtype_name, info.shape, getattr(tensor, "is_cpu", True)
-                if key not in buffers or buffers[key].form != form:
+                if (buffer := buffers.get(key)) is None or buffer[0] != form:
+                    buffer = None  # So that the old one is freed before the new is made.
                     buffers.pop(key, None)
-                    buffers[key] = _allocated(form, tensor, info)
-                _, copies[key], copier, handle = buffers[key]
-                if same is not None:
+                    buffer = buffers[key] = _allocated(form, tensor, info)
+                _, copies[key], copier, handle = buffer
+                if same:
                     tied[same] = copies[key]
                 if copier:
-                    by_framework[copier][0].append(handle)
-                    by_framework[copier][1].append(tensor)
+                    by_framework[copier] += handle, tensor
                     continue
                 array = to_array(str(key), tensor)[1]
                 if array.nbytes < _JOB_SIZE // 32:
@@ -72,8 +75,8 @@ class Snapshot:
                 if pending > _MAX_PENDING:
                     run_all(jobs, thread_count())
                     jobs, pending = [], 0
-        for copier, (handles, own) in by_framework.items():
-            copier.copy_to_buffers(handles, own)
+        for copier, pairs in by_framework.items():
+            copier.copy_to_buffers(pairs[::2], pairs[1::2])
         run_all(jobs, thread_count())
         return copies
 

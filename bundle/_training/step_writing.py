@@ -24,7 +24,7 @@ from bundle._frameworks import Shard, adapter_for
 from bundle._state import record
 from bundle._state import tree as trees
 from bundle._state.flatten import Flattened, info_of
-from bundle._state.memory import MemoryTensors, local_part
+from bundle._state.memory import MemoryTensors, local_parts
 from bundle._state.record import RECORD_KEY, Record
 from bundle._storage import Location
 from bundle._storage.base import Version
@@ -65,7 +65,7 @@ def write_alone(step: Step, state: Any, object_graph: bool) -> Callable[[], Line
         )
     flattened = Flattened(state, numbers_as_tensors=object_graph)
     _check_dtypes(flattened)
-    local = {key: local_part(key, tensor) for key, tensor in flattened.tensors.items()}
+    local = local_parts(flattened.tensors)
     tensors: Tensors = MemoryTensors.nested(
         flattened, step.snapshot.take(local, flattened.infos) if step.snapshot else local
     )

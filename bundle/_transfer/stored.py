@@ -164,6 +164,13 @@ class StoredTensors(Tensors):
                     swap_bytes(out, piece.dtype)
         return arrays
 
+    def end_to_end(self, keys: Sequence[str]) -> Array:
+        tensors, _ = self._plan([(key, None, None) for key in keys])
+        pieces = [pieces[0] for _, pieces, layout, encoded in tensors if layout is None and not encoded]
+        if len(pieces) < len(keys) or self._big_endian == np.little_endian:
+            return super().end_to_end(keys)
+        return self._fetcher().gather(pieces).view(pieces[0].dtype.numpy)
+
     def _read_encoded(
         self, stored: Stored, box: Box | None, parts: Parts | None, out: Array | None, fetcher: Fetcher
     ) -> Array:

@@ -119,21 +119,23 @@ def _compare_batch(
     first: Tensors, second: Tensors, pairs: list[_Pair], tolerance: _Tolerance
 ) -> Iterator[tuple[str, TensorDiff]]:
     """Tensors of like dtypes are measured end to end, as one."""
-    keys = [key for key, _, _ in pairs]
-    xs, ys = first.read_whole(keys), second.read_whole(keys)
-    groups: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for at, (key, a, b) in enumerate(pairs):
-        if xs[at].size:
-            groups[a.dtype_name, b.dtype_name].append(at)
-        else:
+    groups: dict[tuple[str, str], list[_Pair]] = defaultdict(list)
+    for pair in pairs:
+        groups[pair[1].dtype_name, pair[2].dtype_name].append(pair)
+    for group in groups.values():
+        keys = [key for key, _, _ in group]
+        x, y = first.end_to_end(keys), second.end_to_end(keys)
+        members = [pair for pair in group if 0 not in pair[1].shape]
+        for key, a, b in [pair for pair in group if 0 in pair[1].shape] if len(members) < len(group) else ():
             yield key, TensorDiff(a, b, 0) if _is_opaque(a) else TensorDiff(a, b, 0, 0.0, 0.0)
-    for members in groups.values():
-        x, y = (np.concatenate([arrays[at] for at in members], axis=None) for arrays in (xs, ys))
-        starts = np.cumsum([0, *[xs[at].size for at in members[:-1]]])
-        figures = _measure(x, y, starts, _is_opaque(pairs[members[0]][1]), tolerance)
+        if not members:
+            continue
+        starts = np.cumsum([0, *[math.prod(a.shape) for _, a, _ in members[:-1]]])
+        figures = _measure(x, y, starts, _is_opaque(members[0][1]), tolerance)
         alike: dict[tuple[Any, ...], TensorDiff] = {}  # One object serves all that differ in the same way.
-        for at, own in zip(members, zip(*(column.tolist() for column in figures), strict=True), strict=True):
-            key, a, b = pairs[at]
+        for (key, a, b), own in zip(
+            members, zip(*(column.tolist() for column in figures), strict=True), strict=True
+        ):
             if (found := alike.get(way := (id(a), id(b), own))) is None:
                 found = alike[way] = TensorDiff(a, b, *own)
             yield key, found
