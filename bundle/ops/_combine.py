@@ -31,7 +31,7 @@ METHODS = {
     "dare_ties": (*_TASK, "density", "seed"),
     "slerp": ("t",),
 }
-_STEP = 1 << 15  # Elements at a time, which keeps the float64 temporaries in the processor's cache.
+_STEP = 1 << 16  # Elements at a time, which keeps the float64 temporaries in the processor's cache.
 _NEARLY_PARALLEL = 0.9995
 
 
@@ -235,7 +235,10 @@ class _Slerp:
             for _, arrays, out in steps:
                 with np.errstate(all="ignore"):
                     terms = [
-                        a.astype(np.float64) * s for a, s in zip(arrays, self._shares[key], strict=True) if s
+                        (a.astype(np.float64), s) for a, s in zip(arrays, self._shares[key], strict=True) if s
                     ]
-                    round_into(sum(terms[1:], terms[0]), out)
+                    total, *others = (np.multiply(term, share, out=term) for term, share in terms)
+                    for other in others:
+                        total += other
+                    round_into(total, out)
             yield result

@@ -8,7 +8,7 @@ from bundle._core.derived import Operand
 from bundle._core.dtypes import Array
 from bundle._core.parallel import stop_if_cancelled
 
-_CHUNK, _STEP = 1 << 18, 1 << 15
+_CHUNK, _STEP = 1 << 18, 1 << 16
 _MAX_COLLECTED = 1 << 20
 _DIGIT = 16
 
