@@ -74,3 +74,10 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture(params=["as a small state", "as a large state"])
+def either_size(request, monkeypatch):
+    """A template is filled from what its verification read; or, past a size, by reading again."""
+    if "large" in request.param:
+        monkeypatch.setattr("bundle._restore.filling._HELD_SIZE", -1)

@@ -11,6 +11,7 @@ import pytest
 
 import bundle
 from bundle import ops
+from bundle._core.source import inside
 from bundle._core.tensors import Tensors
 from tests.support.oracles import need
 from tests.support.samples import assert_same, flip, save_sliced
@@ -133,7 +134,7 @@ def test_every_edit_is_in_the_suite_and_the_interface_has_no_defaults():
 
 
 @pytest.mark.parametrize(("reader", "edit"), [pair for pair in PAIRS if pair[0] != "safetensors"])
-def test_damage_shows(here, reader, edit):
+def test_damage_shows(here, either_size, reader, edit):
     _, view = opened(reader, edit, before=damage)
     assert "w.weight" in ops.verify(view).bad_tensors
     template = {key: np.zeros(view.info(key).shape, view.info(key).dtype) for key in view}
@@ -170,6 +171,9 @@ def test_regions_streams_and_pickles_agree_with_the_whole(here, reader, edit):
             assert_same(view.lookup_slice(key, region), array[region])
             out = np.empty(array[region].shape[::-1], array.dtype).T
             assert_same(view.lookup_slice(key, region, out=out), array[region])
+    assert_same(
+        inside(view).end_to_end(twice := [key, key]), np.concatenate([whole[k] for k in twice], axis=None)
+    )
     bundle.save("copy", view, max_shard_size=100_000, split_any_dtype=True, durable=False)
     assert_same(dict(bundle.load("copy", framework="numpy")), dict(whole))
     recipe = pickle.dumps(view)

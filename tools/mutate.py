@@ -45,7 +45,7 @@ MUTATIONS = {
         ("self._lookups_verify or not as_opened", "self._lookups_verify", SOURCES),
     ],
     "_transfer/pieces.py": [("runs if crc.join(runs) == self.crc else []", "runs", BLOCKS)],
-    "_restore/filling.py": [("if verify_first:", "if False:", SOURCES)],
+    "_restore/filling.py": [("tensors.verify(_requests", "list(_requests", SOURCES)],
     "_training/folder.py": [
         ("if step <= saved and step", "if step", MANAGER),
         ("if version and only_ours:", "if False:", MANAGER),

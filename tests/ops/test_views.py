@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import bundle
 from bundle import ops
-from tests.support.samples import assert_same, files, random_array, random_shape, save_sliced
+from bundle._core.dtypes import BY_NAME
+from tests.support.samples import assert_same, files, flip, random_array, random_shape, save_sliced
 from tests.support.simulated import Simulated
 
 ONE = np.ones(2, np.float32)
@@ -260,3 +261,32 @@ def test_python_numbers_stored_as_tensors_are_neither_cast_nor_averaged(here):
         bundle.save(name, {"w": ONE, "rate": rate}, object_graph=True)
     bundle.save("m", ops.cast(ops.average(["a", "b"]), "float16"))
     assert_same(bundle.load("m"), {"w": ONE.astype(np.float16), "rate": 1e-9})
+
+
+@pytest.mark.parametrize("name", ["m", "m.pt", "m.safetensors"])
+def test_small_tensors_compare_and_average_together_as_they_do_alone(here, name):
+    rng = np.random.default_rng(0)
+    kinds = rng.choice(["float32", "float16", "bfloat16", "float64"], 300)
+    forms = {
+        f"k{at}": (str(kind), tuple(rng.integers(0, 4, rng.integers(3)))) for at, kind in enumerate(kinds)
+    }
+    for folder in "ab":
+        state = {
+            key: np.asarray(rng.integers(0, 2, shape)).astype(BY_NAME[kind].numpy)
+            for key, (kind, shape) in forms.items()
+        }
+        bundle.save(f"{folder}/{name}", state)
+    a, b = (dict(bundle.open(f"{folder}/{name}")) for folder in "ab")
+    found = ops.diff(f"a/{name}", f"b/{name}").tensors
+    assert {key: found[key].differing for key in a} == {key: np.sum(a[key] != b[key]) for key in a}
+    means = bundle.load(ops.average([f"a/{name}", f"b/{name}"]), framework="numpy")
+    assert_same(means, {key: np.asarray((a[key] + b[key]) / 2, a[key].dtype) for key in means})
+    assert means.keys() == a.keys()
+
+
+def test_damage_in_one_small_tensor_stops_a_diff_and_an_average(here):
+    bundle.save("m", {key: np.ones(4) for key in "abc"})
+    flip("m.data-00000-of-00001", 40)
+    for use in (lambda: ops.diff("m", "m"), lambda: bundle.load(ops.average(["m", "m"]))):
+        with pytest.raises(bundle.CorruptError, match="'b'"):
+            use()

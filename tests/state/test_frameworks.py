@@ -58,6 +58,7 @@ def test_adam_resumes_with_no_template(torch, here):
     assert_same(step(*second), expected)
 
 
+@pytest.mark.usefixtures("either_size")
 def test_into_a_torch_model(torch, here):
     source, target = (torch.nn.Linear(3, 2).bfloat16() for _ in range(2))
     bundle.save("m", source.state_dict())
@@ -87,6 +88,7 @@ print({"torch", "jax", "tensorflow", "safetensors", "ml_dtypes", "fsspec", "rich
     assert python("-c", script).stdout == "set()\n"
 
 
+@pytest.mark.usefixtures("either_size")
 def test_jax_and_optax_state(jax, here):
     optax, jnp = need("optax"), jax.numpy
     params = {"w": jnp.ones((2, 3), jnp.bfloat16), "b": jnp.arange(3.0), "f8": jnp.ones(2, jnp.float8_e5m2)}
@@ -109,6 +111,7 @@ def test_jax_never_narrows_a_dtype(jax, here):
     assert isinstance(loaded["narrow"], jax.Array) and loaded["wide"].tolist() == [2**40]
 
 
+@pytest.mark.usefixtures("either_size")
 def test_tensorflow_tensors(tf, here):
     arrays = {
         name: random_array(np.random.default_rng(0), name, (3,))
@@ -144,6 +147,7 @@ def test_tensorflow_restores_our_object_graph_by_attribute_name(tf, here):
     assert_same(bundle.load("m"), state)
 
 
+@pytest.mark.usefixtures("either_size")
 def test_keras_variables(tf, here):
     source, target = (tf.keras.Sequential([tf.keras.Input((3,)), tf.keras.layers.Dense(2)]) for _ in range(2))
     bundle.save("m", {"weights": source.weights})

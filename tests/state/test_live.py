@@ -44,6 +44,7 @@ def version(prefix):
 
 
 @pytest.mark.parametrize("name", ["m", "m.pt"])
+@pytest.mark.usefixtures("either_size")
 def test_config_values_come_back_as_the_templates_classes_or_as_plain_data(here, name):
     config = Config(Mode.SLOW, Name("a"), Rate(0.5), Path("x/y"), frozenset({1}))
     bundle.save(name, {"config": config, "args": Namespace(lr=1), "w": np.ones(1)})
@@ -62,6 +63,7 @@ def test_the_record_is_of_version_1_where_that_is_enough(torch, here):
     assert bundle.open("m").info("extra").nbytes == 1 << 20
 
 
+@pytest.mark.usefixtures("either_size")
 def test_one_process_has_its_own_state_too(here):
     bundle.save("m", {"random": bundle.RandomStates(), "cursor": bundle.PerRank(7)})
     drawn = random.gauss(), np.random.randn()
@@ -69,6 +71,7 @@ def test_one_process_has_its_own_state_too(here):
     assert (random.gauss(), np.random.randn()) == drawn and state["cursor"].value == 7
 
 
+@pytest.mark.usefixtures("either_size")
 def test_a_mismatch_is_one_error_before_anything_changes(torch, here):
     def objects(width, optimizer):
         model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, width))
@@ -90,6 +93,7 @@ def test_a_mismatch_is_one_error_before_anything_changes(torch, here):
     )
 
 
+@pytest.mark.usefixtures("either_size")
 def test_what_is_left_unfilled_is_named(torch, here):
     bundle.save("m", torch.nn.Linear(2, 2, bias=False))
     with pytest.warns(bundle.Notice, match="bias"):
@@ -97,6 +101,7 @@ def test_what_is_left_unfilled_is_named(torch, here):
     assert_same(model.weight, bundle.load("m")["weight"])
 
 
+@pytest.mark.usefixtures("either_size")
 def test_tensors_that_share_memory_get_their_own_values_or_a_refusal(torch, here):
     shared = torch.zeros(4)
     bundle.save("m", {"a": torch.ones(4), "b": torch.ones(4)})
@@ -107,6 +112,7 @@ def test_tensors_that_share_memory_get_their_own_values_or_a_refusal(torch, here
     assert shared.all()
 
 
+@pytest.mark.usefixtures("either_size")
 def test_a_save_leaves_torchs_tensors_as_they_were(torch, here):
     tensors = {"small": torch.ones(4), "large": torch.ones(1 << 18)}
     bundle.save("m", tensors), bundle.load("m", into=tensors)
@@ -118,6 +124,7 @@ def test_a_save_leaves_torchs_tensors_as_they_were(torch, here):
                 manager.save(2, {key: tensor})
 
 
+@pytest.mark.usefixtures("either_size")
 def test_jax_keeps_weak_types_and_no_host_copy(jax, here):
     state = {"weak": jax.numpy.asarray(1.0), "strong": jax.numpy.ones(3, "bfloat16")}
     bundle.save("m", state)
@@ -143,6 +150,7 @@ def trackables(tf, seed):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("route", ["ours to ours", "ours to theirs", "theirs to ours"])
+@pytest.mark.usefixtures("either_size")
 def test_trackables_cross_in_both_directions(tf, here, route):
     saved, target = trackables(tf, 3), trackables(tf, 1)
     if route.startswith("ours"):
@@ -169,6 +177,7 @@ def test_reading_imports_no_class(here):
     assert all(name.startswith("bundle") for name in set(sys.modules) - before)
 
 
+@pytest.mark.usefixtures("either_size")
 def test_plain_collections_may_have_grown(here):
     saved = {"seen": Counter(a=2), "losses": defaultdict(list, b=[1.5]), "best": {"top": 1}, "w": np.ones(1)}
     bundle.save("m", saved)
@@ -177,6 +186,7 @@ def test_plain_collections_may_have_grown(here):
     assert members[:3] == tuple(saved.values())[:3]
 
 
+@pytest.mark.usefixtures("either_size")
 def test_an_nnx_module_is_restored_whole_in_place(jax, here):
     nnx = need("flax.nnx")
 
@@ -191,6 +201,7 @@ def test_an_nnx_module_is_restored_whole_in_place(jax, here):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.usefixtures("either_size")
 def test_a_samplers_epoch_may_be_set_after_the_restore(torch, here, workers):
     def objects():
         sampler = torch.utils.data.DistributedSampler(range(20), 1, 0)

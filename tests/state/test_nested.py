@@ -130,6 +130,7 @@ def test_a_bad_record_is_refused(here, record, error):
     assert not bundle.ops.verify("m").ok
 
 
+@pytest.mark.usefixtures("either_size")
 def test_into_fills_in_place_and_keeps_the_templates_types(here):
     bundle.save("m", {"point": Point(np.arange(3.0), 5), "history": [1, 2]})
     template = OrderedDict(point=Point(array := np.zeros(3), 0), history=[])
@@ -138,6 +139,7 @@ def test_into_fills_in_place_and_keeps_the_templates_types(here):
     assert_same(result, {"point": Point(np.arange(3.0), 5), "history": [1, 2]})
 
 
+@pytest.mark.usefixtures("either_size")
 def test_into_reports_every_mismatch_and_changes_nothing(here):
     bundle.save("m", dict.fromkeys(["fits", "shape", "dtype", "extra"], np.ones(2)))
     template = {"fits": np.zeros(2), "shape": np.zeros(3), "dtype": np.zeros(2, int), "absent": np.zeros(2)}
@@ -156,6 +158,7 @@ def test_into_reports_every_mismatch_and_changes_nothing(here):
     assert_same(partial, {"fits": np.ones(2), "absent": np.zeros(2)})
 
 
+@pytest.mark.usefixtures("either_size")
 def test_into_changes_nothing_when_a_tensor_is_damaged(here):
     bundle.save("m", {"a": np.ones(2), "b": np.ones(2)})
     flip("m" + DATA, -1)
@@ -175,6 +178,7 @@ def test_a_dict_of_a_readers_items_keeps_its_record_true(here):
     assert_same(bundle.load("m"), state)
 
 
+@pytest.mark.usefixtures("either_size")
 def test_a_lenient_template_cannot_quietly_load_nothing(here):
     bundle.save("m", {"w": np.ones(1), "moments": {0: np.ones(1)}})
     with pytest.raises(ValueError, match="none of the template's tensors"):
