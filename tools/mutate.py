@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CRASHES, SHARED = "storage/test_crashes.py", "storage/test_shared_folders.py"
 RACES, SOURCES = "storage/test_stores.py -k interleaved", "test_sources.py -k damage"
 MANAGER = "training/test_policies.py training/test_manager.py"
+SWITCHING = "folders/test_switching.py"
 INCREMENTAL, BLOCKS = "training/test_incremental.py", "bundles/test_blocks_and_ties.py"
 
 # For each file: the text, what replaces it, and the tests to run.
@@ -20,13 +21,16 @@ MUTATIONS = {
         ("self.files.index.path)\n        self.sync()", "self.files.index.path)", CRASHES),
         ("plan(len(data), self._live(present))", "plan(len(data), ())", CRASHES),
         ("self.target.path)\n        self.sync()", "self.target.path)", f"{CRASHES} -k survives"),
-        ("self._held.confirm()", "pass", f"{SHARED} -k claim"),
+        ("self.claim.confirm()", "pass", f"{SHARED} -k claim"),
     ],
     "_storage/leases.py": [
         ('match["domain"] == own.domain != _NO_DOMAIN', "True", f"{SHARED} -k machine"),
         ("if not rivals:", "if True:", f"{SHARED} -k claim"),
     ],
-    "_api/model_folders.py": [("if is_switched else", "if False else", "folders/test_switching.py")],
+    "_storage/switching.py": [
+        ("if switch.begin(names):", "if False:", SWITCHING),
+        ("self._staging.claim.confirm()", "pass", SWITCHING),
+    ],
     "_storage/uploading.py": [
         ("self._switch(index, self._base,", "self._switch(index, self.files.index.version(),", RACES),
         ("if stale and replaced.items()", "if False and replaced.items()", RACES),

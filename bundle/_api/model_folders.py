@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 from bundle._api.folders import WEIGHT_STEMS
@@ -11,7 +10,7 @@ from bundle._core.errors import BundleError
 from bundle._core.reporting import notify
 from bundle._core.tensors import Context
 from bundle._storage import Location
-from bundle._storage.switching import switching, unsettled
+from bundle._storage.switching import switching
 from bundle._storage.writing import replacing
 from bundle._transfer.formats import SavePlan
 from bundle._transfer.weight_maps import INDEX_SUFFIX, SHARD, read_json, read_weight_map
@@ -95,10 +94,13 @@ class ModelFolder:
         return plan._replace(write=lambda _: self._write(plan, files, durable))
 
     def _write(self, plan: SavePlan, files: Mapping[str, Location | bytes], durable: bool) -> None:
-        folder = self._folder
-        files = {name: content for name, content in files.items() if not _holds(folder / name, content)}
-        is_switched = (files and self.has_model()) or unsettled(self._names)
-        with switching(folder, self._old_weights, durable) if is_switched else nullcontext(folder) as place:
+        names = [*files, self._weights_name]
+        with switching(self._folder, names, self._old_weights, durable) as place:
+            files = {
+                name: own
+                for name, own in files.items()
+                if isinstance(own, bytes) or not own.is_same_file(place / name)
+            }
             # In place, the weights are the commit: a missing file goes before them, and a changed one after.
             later = {name: files[name] for name in files if self.has_model() and (place / name).exists()}
             _put(place, {name: files[name] for name in files if name not in later}, durable)
@@ -113,7 +115,7 @@ class ModelFolder:
         if not self._is_saved_model:
             return _weight_files(self._folder.names(), self._stem)
         data = BundleFiles(self.weights).among(self.weights.folder.names())
-        return [*(f"variables/{name}" for name in sorted(data)), _FINGERPRINT]
+        return [*(f"variables/{name}" for name in (*sorted(data), "variables.index")), _FINGERPRINT]
 
     def _stale(self, place: Location, weights: Location) -> list[str]:
         if self._is_saved_model:
@@ -151,26 +153,12 @@ def _changed(config: dict[str, Any], changes: Mapping[str, Any]) -> bytes:
     return (json.dumps(config, indent=2) + "\n").encode()
 
 
-def _read(content: Location | bytes) -> bytes:
-    if isinstance(content, bytes):
-        return content
-    file = content.open()
-    if file.is_lfs_pointer():
-        raise file.damaged("")
-    return file.read(0, file.size)
-
-
-def _holds(target: Location, content: Location | bytes) -> bool:
-    if not target.exists():
-        return False
-    if isinstance(content, Location) and content.is_same_file(target):
-        return True
-    file, data = target.open(), _read(content)
-    return file.size == len(data) and file.read(0, file.size) == data
-
-
 def _put(folder: Location, files: Mapping[str, Location | bytes], durable: bool) -> None:
     for name, content in files.items():
-        data = _read(content)
+        if isinstance(content, Location):
+            source = content.open()
+            if source.is_lfs_pointer():
+                raise source.damaged("")
+            content = source.read(0, source.size)
         with replacing(folder / name, durable) as file:
-            file.write_at(0, memoryview(data))
+            file.write_at(0, memoryview(content))

@@ -96,6 +96,13 @@ def sweep(own: Lease, names: list[str], only: str | None, tidy: Callable[[Locati
                     release()
 
 
+def has_ended(lease: Location) -> bool:
+    """After a sweep. Where there are no locks, a lease has no file, and only age shows it."""
+    match = _STAGED.fullmatch(lease.name)
+    assert match is not None
+    return _has_expired(lease.folder, [match]) if match["domain"] == _NO_DOMAIN else not lease.exists()
+
+
 def _has_expired(folder: Location, files: list[re.Match[str]]) -> bool:
     oldest_allowed = time.time() - LEASE_SECONDS
     return int(files[0]["time"], 16) < oldest_allowed and all(

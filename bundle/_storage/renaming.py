@@ -51,19 +51,19 @@ class RenamingStaging(Staging):
         aside(claimed)
 
     @property
-    def _held(self) -> Claim:
+    def claim(self) -> Claim:
         assert self._claim is not None
         return self._claim
 
     def _present(self) -> set[str]:
-        return self.files.among(self._held.names)
+        return self.files.among(self.claim.names)
 
     def _live(self, present: set[str]) -> set[str]:
         """All that are present, if the index cannot tell."""
         try:
             return self.files.live()
         except FileNotFoundError:
-            return present if self.files.index.name in self._held.names else set()
+            return present if self.files.index.name in self.claim.names else set()
         except (BundleError, PermissionError):
             return present
 
@@ -100,14 +100,14 @@ class RenamingStaging(Staging):
     ) -> None:
         folder, storage = self.target.folder, self.target.storage
         for source, name in zip_longest(data, names):
-            self._held.confirm()
+            self.claim.confirm()
             (folder / name).remove()  # First, so that a copy needs no room beside it.
             ready = source.location if source and source.disposable else self._prepared(source)
-            self._held.confirm()
+            self.claim.confirm()
             storage.rename(ready.path, (folder / name).path)
         confirm()
         self.sync()
-        self._held.confirm()
+        self.claim.confirm()
         storage.rename(index.path, self.files.index.path)
         self.sync()
 
@@ -125,7 +125,7 @@ class RenamingStaging(Staging):
     def remove(self, index: Version | None) -> bool:
         if self.files.index.version() not in (None, index):
             return False
-        self._held.confirm()
+        self.claim.confirm()
         self.files.index.remove()
         self._remove_data(self._present())
         return True
@@ -134,5 +134,5 @@ class RenamingStaging(Staging):
         if names:  # Until the index's state is on the disk, it cannot vouch for a removal.
             self.sync()
         for name in sorted(names):
-            self._held.confirm()
+            self.claim.confirm()
             (self.target.folder / name).remove()

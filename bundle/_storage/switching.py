@@ -1,22 +1,25 @@
-"""Replaces several of a folder's files in one step, where the file system has symbolic links.
+"""Replaces several of a folder's files in one step, where the file system has both kinds of link.
 
     LEASE-files/new/      the new files
     LEASE-files/old/      a second name for each file that is to be replaced or removed
-    LEASE-files/current   a link to one of those two
+    LEASE-files/links/    those of the old ones that were links themselves, as they were spelt
+    LEASE-files/current   a link to `old` or `new`
 
 Each name in the folder first becomes a link through `current`, which changes nothing that a reader sees.
 Turning `current` to `new` is the commit. Then the links give way to the files.
 """
 
+import filecmp
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bundle._storage.base import Location, conflict
-from bundle._storage.leases import is_staged
+from bundle._storage.leases import has_ended, is_staged
 from bundle._storage.local import LocalStorage
+from bundle._storage.renaming import RenamingStaging
 from bundle._storage.writing import stage
 
 _NAME, _SUFFIX = "model-folder", "-files"
@@ -28,19 +31,24 @@ def unsettled(names: Iterable[str]) -> list[str]:
 
 
 @contextmanager
-def switching(folder: Location, outdated: Callable[[], list[str]], durable: bool) -> Iterator[Location]:
-    """Gives a folder whose files then replace this one's, as the `outdated` ones go.
+def switching(
+    folder: Location, names: Sequence[str], outdated: Callable[[], list[str]], durable: bool
+) -> Iterator[Location]:
+    """Gives a folder in which to write `names`. They then replace this one's, as the `outdated` ones go.
 
-    Where there are no symbolic links, it gives the folder itself and does nothing.
+    Where that cannot be done, it gives the folder itself.
     """
     if not isinstance(folder.storage, LocalStorage) or os.name == "nt":
         yield folder
         return
     with stage(folder / _NAME, durable) as staging:
-        switch = _Switch(folder, staging.share().location.name + _SUFFIX, durable)
-        staging.exclusively(switch.settle_all)
+        assert isinstance(staging, RenamingStaging)
+        switch = _Switch(staging)
         try:
-            if switch.begin():
+            staging.exclusively(switch.settle_all)
+            if switch.begin(names):
+                for target in [folder / name for name in names if (folder / name).folder.names()]:
+                    stage(target, durable=False).close()  # Frees what a dead writer of that name took.
                 yield folder / switch.work.name / "new"
                 staging.exclusively(lambda: switch.commit(outdated))
             else:
@@ -51,39 +59,41 @@ def switching(folder: Location, outdated: Callable[[], list[str]], durable: bool
 
 
 class _Switch:
-    def __init__(self, folder: Location, name: str, durable: bool) -> None:
-        self._location, self._durable = folder, durable
-        self._folder = Path(folder.path).resolve()
-        self.work = self._folder / name
+    def __init__(self, staging: RenamingStaging) -> None:
+        self._staging, self._storage = staging, staging.target.storage
+        self._folder = Path(staging.target.folder.path).resolve()
+        self.work = self._folder / (staging.share().location.name + _SUFFIX)
 
-    def begin(self) -> bool:
+    def begin(self, names: Sequence[str]) -> bool:
         self.work.mkdir(0o700)  # The old files may be private, and the new ones do not yet have their modes.
-        for side in ("old", "new"):
-            (self.work / side).mkdir()
+        (self.work / "new").mkdir()
         try:
             (self.work / "current").symlink_to("old")
+            (self.work / "probe").touch()
+            os.link(self.work / "probe", self.work / "probe-again")
         except OSError:
             return False
-        return True
+        places = {self._folder, *((self._folder / name).parent for name in names)}
+        return len({place.stat().st_dev for place in places if place.exists()}) == 1
 
     def commit(self, outdated: Callable[[], list[str]]) -> None:
         self.settle_all(but=self.work)
-        folder, work, storage = self._folder, self.work, self._location.storage
+        folder, work = self._folder, self.work
         if not (work / "current").is_symlink():
-            raise conflict(self._location)
-        new, gone = _files(work / "new"), list(map(Path, outdated()))
-        for name in new:
-            if access := next(filter(None, (storage.access(str(folder / n)) for n in (name, *gone))), None):
-                storage.grant(str(work / "new" / name), access)
-        names = list(dict.fromkeys([*new, *gone]))
-        for name in names:
-            if (folder / name).exists():
-                self._keep(folder / name, work / "old" / name)
-        with suppress(OSError):
-            shutil.copymode(folder, work)
-        self._sync(
-            [folder, work, *((work / side / name).parent for side in ("old", "new") for name in names)]
+            raise conflict(self._staging.target.folder)
+        new = _files(work / "new")
+        gone = [name for name in map(Path, outdated()) if os.path.lexists(folder / name)]
+        # Only now, under the claim, can it be said that a file needs no change.
+        names = list(
+            dict.fromkeys([*gone, *(n for n in new if not _are_equal(folder / n, work / "new" / n))])
         )
+        for name in names:
+            self._like(work / "new" / name, name, *gone)
+            self._keep(name)
+        places = [work, *(path for path in work.rglob("*") if path.is_dir() and not path.is_symlink())]
+        for place in places:
+            self._like(place, Path())
+        self._sync([folder, *places])
         for name in names:
             (place := (folder / name).parent).mkdir(exist_ok=True)
             self._point(folder / name, os.path.relpath(work / "current" / name, place.resolve()))
@@ -91,37 +101,61 @@ class _Switch:
         self._point(work / "current", "new")
         self._sync([work])
 
-    def _keep(self, file: Path, second: Path) -> None:
-        second.parent.mkdir(exist_ok=True)
-        storage = self._location.storage
+    def _like(self, path: Path, *names: Path) -> None:
+        """Give it the mode and group of the first of those names that the folder has."""
+        if access := next(filter(None, (self._storage.access(str(self._folder / n)) for n in names)), None):
+            self._storage.grant(str(path), access)
+
+    def _keep(self, name: Path) -> None:
+        file, second, durable = self._folder / name, self.work / "old" / name, self._staging.durable
+        second.parent.mkdir(parents=True, exist_ok=True)
         if file.is_symlink():
             second.symlink_to(file.resolve())
-        elif not storage.clone(str(file), str(second), self._durable):
-            Location(storage, str(file)).pour(storage.create(str(second), self._durable))
-            shutil.copymode(file, second)
+            (spelling := self.work / "links" / name).parent.mkdir(parents=True, exist_ok=True)
+            spelling.symlink_to(file.readlink())
+        elif file.exists() and not self._storage.clone(str(file), str(second), durable):
+            # Linux may refuse a hard link to another user's file.
+            Location(self._storage, str(file)).pour(self._storage.create(str(second), durable))
+            self._like(second, name)
 
     def _point(self, link: Path, target: str) -> None:
         (self.work / "next").symlink_to(target)
+        self._staging.claim.confirm()
         os.replace(self.work / "next", link)
 
     def settle_all(self, but: Path | None = None) -> None:
         """Under the claim, so any links are those of a commit that has ended or died."""
         for work in set(self._folder.glob(f".{_NAME}.*.tmp{_SUFFIX}")) - {but}:
-            names = [name for side in ("old", "new") for name in _files(work / side)]
-            for name in names:
-                link, file = self._folder / name, work / "current" / name
-                if link.is_symlink() and work.name in link.readlink().parts:
-                    os.replace(file, link) if file.exists() else link.unlink()
-            self._sync([(self._folder / name).parent for name in names])
-            if work == self.work or not work.with_name(work.name.removesuffix(_SUFFIX)).exists():
-                with suppress(PermissionError):  # Another user's debris is no reason to fail.
+            with suppress(PermissionError):  # Another user's debris is no reason to fail.
+                self._settle(work)
+                if work == self.work or has_ended(Location(self._storage, str(work).removesuffix(_SUFFIX))):
                     (work / "current").unlink(missing_ok=True)  # First: it shows that nothing else is gone.
                     shutil.rmtree(work)
 
+    def _settle(self, work: Path) -> None:
+        names = dict.fromkeys(name for side in ("old", "new") for name in _files(work / side))
+        links = [name for name in names if _leads_into(self._folder / name, work)]
+        if not links:
+            return
+        self._sync([work])  # A writer that died may have turned `current` and not synced it.
+        sides = ["new"] if (work / "current").readlink().name == "new" else ["links", "old"]
+        for name in links:
+            file = next(filter(os.path.lexists, (work / side / name for side in sides)), None)
+            self._staging.claim.confirm()
+            os.replace(file, self._folder / name) if file else (self._folder / name).unlink()
+        self._sync((self._folder / name).parent for name in links)
+
     def _sync(self, folders: Iterable[Path]) -> None:
-        for folder in dict.fromkeys(folders) if self._durable else ():
-            if folder.is_dir():
-                self._location.storage.sync_folder(str(folder))
+        for folder in dict.fromkeys(folders) if self._staging.durable else ():
+            self._storage.sync_folder(str(folder))
+
+
+def _leads_into(path: Path, folder: Path) -> bool:
+    return path.is_symlink() and folder.name in path.readlink().parts
+
+
+def _are_equal(old: Path, new: Path) -> bool:
+    return old.is_file() and filecmp.cmp(old, new, shallow=False)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -27,6 +27,12 @@ _HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(
     r"(?:.*\.)?(?:wte|embed_tokens|word_embeddings|embed_in|shared|tokens_embed|embeddings)\.weight"
 )
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+# The causal models of transformers that tie their embedding to something other than `_HEAD` alone.
+_OTHERWISE_TIED = re.compile(
+    r"(?:.*[-_])?(?:ro|camem)?berta?(?:-.*)?|big_bird|biogpt|data2vec-text|electra|ernie|git|gpt_neox_japanese"
+    r"|modernbert-decoder|prophetnet|roformer|rwkv|trocr|whisper|xlm|xlnet|xmod"
+)
 # Their layers are transformers' Conv1D, which stores (in, out).
 _TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _TRANSPOSED_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
@@ -52,8 +58,17 @@ class _Folding:
         self._origins: dict[str, Operand] = {key: (base, key) for key in self._infos}
         self._whole = {self._key(name): key for name, key in adapter.whole.items()}
         self._modules = {self._key(f"{module}.weight"): own for module, own in adapter.modules.items()}
-        embeddings = [key for key in self._infos if _EMBEDDING.fullmatch(key)]
+        embeddings = [key for key in self._infos if _EMBEDDING.fullmatch(key)] or [
+            key for key, info in self._infos.items() if key != _HEAD and self._spans_vocabulary(key, info)
+        ]
         self._embedding = min(embeddings, key=len, default=None)
+
+    def _spans_vocabulary(self, key: str, info: TensorInfo) -> bool:
+        return (
+            len(info.shape) == 2
+            and info.shape[0] == self._config.get("vocab_size")
+            and not _IN_A_LAYER.search(key)
+        )
 
     def _key(self, name: str) -> str:
         """A base that was saved without its head lacks the first step of the adapted model's names."""
@@ -108,7 +123,9 @@ class _Folding:
         changed, embedding = self._whole.keys() | self._modules.keys(), self._embedding
         if embedding is None or self._config.get("tie_word_embeddings") is False:
             return False
-        touched = [key for key in changed if key == _HEAD or _EMBEDDING.fullmatch(key)]
+        touched = {key for key in changed if key in (_HEAD, embedding) or _EMBEDDING.fullmatch(key)}
+        tensors = self._adapter.tensors
+        touched |= {key for key, own in self._whole.items() if self._spans_vocabulary(key, tensors.info(own))}
         kinds = [
             *map(str, self._config.get("architectures") or ()),
             str(self._adapter.config.get("task_type")),
@@ -116,13 +133,16 @@ class _Folding:
         is_causal = _HEAD in changed or any(
             kind.endswith(("CausalLM", "LMHeadModel", "CAUSAL_LM")) for kind in kinds
         )
+        has_head = is_causal or any(kind.endswith("ConditionalGeneration") for kind in kinds)
         if touched and (
-            self._config.get("is_encoder_decoder") or any(kind.endswith("MaskedLM") for kind in kinds)
+            self._config.get("is_encoder_decoder")
+            or any(kind.endswith("MaskedLM") for kind in kinds)
+            or (has_head and _OTHERWISE_TIED.fullmatch(str(self._config.get("model_type"))))
         ):
             raise UnsupportedError(
-                f"the adapter changes {some(touched)}, whose tying in a model like this is not undone"
+                f"the adapter changes {some(sorted(touched))}, whose tying in a model like this is not undone"
             )
-        if not (touched and (is_causal or any(kind.endswith("ConditionalGeneration") for kind in kinds))):
+        if not (touched and has_head):
             return False
         if _HEAD in self._infos and self._differs_from_head(embedding, Recipes()):
             return False

@@ -7,6 +7,7 @@ import pytest
 
 import bundle
 from bundle import ops
+from bundle.ops._lora import _OTHERWISE_TIED
 from tests.support.models import adapted, logits, pretrained, tiny
 from tests.support.oracles import need
 from tests.support.samples import assert_same
@@ -45,6 +46,42 @@ def test_a_tied_head_gives_the_adapted_outputs(torch, here, cli, options):
     expected = logits(adapted(model, "adapter", **options))
     assert "tie_word_embeddings" in cli("convert", "base", "--lora", "adapter", "-o", "out/").stderr
     torch.testing.assert_close(logits(pretrained("out")), expected)
+
+
+def test_a_tied_embedding_of_another_name(torch, here, cli):
+    transformers = need("transformers")
+    config = transformers.CTRLConfig(vocab_size=40, n_embd=16, n_layer=1, n_head=2, dff=32)
+    (model := transformers.AutoModelForCausalLM.from_config(config)).save_pretrained("base")
+    expected = logits(adapted(model, "adapter", target_modules=["w"]))
+    cli("convert", "base", "--lora", "adapter", "-o", "out/")
+    torch.testing.assert_close(logits(pretrained("out")), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["fc1"], "modules_to_save": ["output_projection"]},
+    ],
+)
+def test_a_tied_head_of_another_name_is_refused(torch, here, cli, options):
+    transformers = need("transformers")
+    config = transformers.BioGptConfig(
+        vocab_size=40, hidden_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    (model := transformers.AutoModelForCausalLM.from_config(config)).save_pretrained("base")
+    adapted(model, "adapter", **options)
+    assert "tying" in cli("convert", "base", "--lora", "adapter", "-o", "out/", exits=1).stderr
+
+
+def test_the_models_that_tie_otherwise_are_those_of_transformers(torch):
+    transformers, unusual = need("transformers"), {}
+    for kind, name in need(
+        "transformers.models.auto.modeling_auto"
+    ).MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        if ties := getattr(getattr(transformers, name, None), "_tied_weights_keys", None):
+            unusual[kind] = [*ties] != ["lm_head.weight"] and [*ties.values()] != ["lm_head.weight"]
+    assert {kind for kind in unusual if _OTHERWISE_TIED.fullmatch(kind)} == set(filter(unusual.get, unusual))
 
 
 def test_a_grown_vocabulary(torch, here, cli):
