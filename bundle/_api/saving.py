@@ -72,9 +72,11 @@ class Destination(NamedTuple):
         assert self.format.writer is not None
         return self.format.writer()
 
-    def exists(self) -> bool:
-        is_model = self.folder is not None and self.folder.has_model()
-        return is_model or any(file.exists() for file in self.writer.files(self.location))
+    def occupant(self) -> Location | None:
+        """What a write would replace."""
+        if any(file.exists() for file in self.writer.files(self.location)):
+            return self.location
+        return self.folder.occupant() if self.folder else None
 
 
 def _by_suffix(path: Location) -> Format | None:

@@ -5,6 +5,7 @@ import click
 from bundle._api import opening
 from bundle._cli import editing, options
 from bundle._cli.writing import write
+from bundle.ops._adapters import open_adapter
 from bundle.ops._lora import folded
 
 
@@ -22,5 +23,5 @@ def convert(path: str, lora: str | None, edits: editing.Edits, **writing: Any) -
     """
     tensors = opening.as_tensors(path, writing["storage_options"])
     if lora is not None:
-        tensors = folded(tensors, opening.as_tensors(lora, writing["storage_options"]))
+        tensors = folded(tensors, open_adapter(lora, writing["storage_options"]))
     write(edits.of_result(*edits.of_inputs([tensors])), **writing)

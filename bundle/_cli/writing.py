@@ -11,10 +11,8 @@ from bundle._transfer.formats import SaveOptions
 
 
 def refuse_existing(target: Destination, force: bool) -> None:
-    if not force and target.exists():
-        raise FileExistsError(
-            errno.EEXIST, "The destination exists; --force replaces it", str(target.location)
-        )
+    if not force and (found := target.occupant()):
+        raise FileExistsError(errno.EEXIST, "The destination exists; --force replaces it", str(found))
 
 
 def write(

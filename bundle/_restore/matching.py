@@ -2,7 +2,8 @@
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from contextlib import suppress
 from functools import cache, partial
 from itertools import compress, count
 from operator import itemgetter, not_
@@ -37,14 +38,13 @@ class Match:
     def __init__(self, tensors: Tensors, template: Any) -> None:
         self._tensors, self._saved = tensors, Saved(tensors)
         self.mismatched: list[str] = []
-        self.missing: list[Path] = []
+        self._absent: list[tuple[Path, Any]] = []
         self.unexpected: list[Path] = []
         self.notices: list[str] = []
         self.targets = Targets([], [], [], [])
         self.filled: list[Any] = []  # What each target has become.
         self.fresh: dict[str, Any] = {}  # The tensors to read into new arrays.
         self.last_steps: list[Step] = []
-        self.lacks_tensors = False  # Whether the template has any that were not saved.
         self._passed_over: set[str] = set()
         self.result = self._plan(template, self._saved.root, ())
         self.keys = list(map(itemgetter(0), self.targets.leaves))
@@ -59,6 +59,13 @@ class Match:
                 self._mismatch(path, f"is {dtype.name} {shape}, but {info.dtype_name} {info.shape} was saved")
             elif not adapter.is_fillable(tensor):
                 self._mismatch(path, "is read-only")
+        # A tensor that is tied to a target is filled through that, as a Hugging Face model's head is.
+        filled = (
+            set(map(_place, self.targets.templates)) - {None} if self._absent and not self.mismatched else ()
+        )
+        absent = [(path, child) for path, child in self._absent if _place(child) not in filled]
+        self.missing = [path for path, _ in absent]
+        self.lacks_tensors = any(_holds_tensors(child) for _, child in absent)
         if self._saved.is_flat:
             used = {*self.fresh, *self._passed_over, *self.keys}
             self.unexpected += [(label,) for label in self._saved.unused(used)]
@@ -188,8 +195,7 @@ class Match:
             if key in pairs:
                 steps[at] = self._plan(child, found[at], paths[at])
             elif not ((self._saved.is_flat and trees.children(child) == []) or self._saved.may_lack(key)):
-                self.missing.append(paths[at])
-                self.lacks_tensors |= _holds_tensors(child)
+                self._absent.append((paths[at], child))
 
         def apply() -> Any:
             values = children.copy()
@@ -215,6 +221,17 @@ class Match:
             return type(template)(dict(items) if isinstance(template, Mapping) else values)
 
         return apply
+
+
+def _place(node: Any) -> Hashable:
+    """Equal for tensors that are one and the same, and change in place."""
+    adapter = adapter_for(node)
+    with suppress(UnsupportedTypeError):
+        if adapter and adapter.changes_in_place(node) and adapter.own_shards(node) is None:
+            dtype, shape = adapter.describe(node)
+            footprint = adapter.footprint(node)
+            return (footprint, dtype, shape) if footprint and 0 not in shape else None
+    return None
 
 
 def _is_plain(saved: Any) -> bool:

@@ -3,11 +3,14 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from bundle._api.model_folders import ADAPTER_CONFIG
+from bundle._api.companions import ADAPTER_CONFIG
+from bundle._api.opening import Input, as_tensors
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.tensors import Tensors
+from bundle._storage import Options, resolve
 from bundle._transfer.weight_maps import read_json
 
 _PART = re.compile(
@@ -29,6 +32,15 @@ class Factors(NamedTuple):
     magnitude: str | None
     bias: str | None
     scale: float
+
+
+def open_adapter(given: Input, storage_options: Options) -> Tensors:
+    """Its folder may hold a whole model too, which would otherwise be the one to open."""
+    if isinstance(given, Mapping):
+        return as_tensors(given)
+    path = resolve(given, storage_options)
+    files = (path / name for name in ("adapter_model.safetensors", "adapter_model.bin"))
+    return as_tensors(next((file for file in files if file.exists()), path))
 
 
 class Adapter:
@@ -56,8 +68,8 @@ class Adapter:
             elif ".original_module." not in name:
                 self.whole[name.replace(".base_layer.", ".")] = key
         self.modules = {module: self._factors(module, own) for module, own in parts.items()}
-        if tensors.omitted or not (self.modules or self.whole):
-            raise UnsupportedError(f"{tensors.name} holds no tensors, or values that cannot be read")
+        if tensors.omitted or not self.modules:
+            raise UnsupportedError(f"{tensors.name} holds no LoRA factors, or values that cannot be read")
 
     def _refuse_variants(self) -> None:
         config = self.config

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from bundle._api import model_folders
+from bundle._api import companions
 from bundle._api.opening import Input, as_tensors
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand, Recipe
@@ -18,7 +18,7 @@ from bundle._state.flatten import info_of
 from bundle._storage import Options
 from bundle._transfer.weight_maps import read_json
 from bundle.ops import _roles as roles
-from bundle.ops._adapters import Adapter, Factors
+from bundle.ops._adapters import Adapter, Factors, open_adapter
 from bundle.ops._diff import unequal
 from bundle.ops._joining import Recipes
 from bundle.ops._updates import Shift, Update
@@ -29,10 +29,14 @@ _EMBEDDING = re.compile(
 )
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 # The causal models of transformers that tie their embedding to something other than `_HEAD` alone.
-_OTHERWISE_TIED = re.compile(
-    r"(?:.*[-_])?(?:ro|camem)?berta?(?:-.*)?|big_bird|biogpt|data2vec-text|electra|ernie|git|gpt_neox_japanese"
-    r"|modernbert-decoder|prophetnet|roformer|rwkv|trocr|whisper|xlm|xlnet|xmod"
-)
+# fmt: off
+_OTHERWISE_TIED = {
+    "bert", "bert-generation", "big_bird", "biogpt", "camembert", "data2vec-text", "electra", "ernie", "git",
+    "gpt_neox_japanese", "megatron-bert", "modernbert-decoder", "prophetnet", "roberta",
+    "roberta-prelayernorm", "roc_bert", "roformer", "rwkv", "trocr", "whisper", "xlm", "xlm-roberta",
+    "xlm-roberta-xl", "xlnet", "xmod",
+}
+# fmt: on
 # Their layers are transformers' Conv1D, which stores (in, out).
 _TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _TRANSPOSED_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
@@ -40,7 +44,7 @@ _TRANSPOSED_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 def fold_lora(base: Input, adapter: Input, *, storage_options: Options = None) -> Source:
     """A model with the outputs of `base` under a peft LoRA adapter, which is a folder or a file in one."""
-    return Source(folded(as_tensors(base, storage_options), as_tensors(adapter, storage_options)))
+    return Source(folded(as_tensors(base, storage_options), open_adapter(adapter, storage_options)))
 
 
 def folded(base: Tensors, adapter: Tensors) -> Tensors:
@@ -51,8 +55,8 @@ class _Folding:
     def __init__(self, base: Tensors, adapter: Adapter) -> None:
         self._base, self._adapter = base, adapter
         self._infos = dict(zip(base.keys(), base.infos(base.keys()), strict=True))
-        folder = model_folders.origin(base.context)
-        config = folder / model_folders.CONFIG if folder else None
+        folder = companions.origin(base.context)
+        config = folder / companions.CONFIG if folder else None
         self._config: dict[str, Any] = read_json(config.open()) if config and config.exists() else {}
         self._changes: dict[str, Any] = {}
         self._origins: dict[str, Operand] = {key: (base, key) for key in self._infos}
@@ -137,7 +141,7 @@ class _Folding:
         if touched and (
             self._config.get("is_encoder_decoder")
             or any(kind.endswith("MaskedLM") for kind in kinds)
-            or (has_head and _OTHERWISE_TIED.fullmatch(str(self._config.get("model_type"))))
+            or (has_head and str(self._config.get("model_type")) in _OTHERWISE_TIED)
         ):
             raise UnsupportedError(
                 f"the adapter changes {some(sorted(touched))}, whose tying in a model like this is not undone"
@@ -163,7 +167,8 @@ class _Folding:
         if self._differs_from_head(embedding, recipes):
             self._changes["tie_word_embeddings"] = False
             notify(
-                f"{_HEAD} now differs from {embedding}, so the model's config needs tie_word_embeddings false"
+                f"{_HEAD} now differs from {embedding}, so tie_word_embeddings must be false; "
+                "a model folder that is written from this has it so"
             )
         elif _HEAD not in self._infos:
             del self._origins[_HEAD]
@@ -233,7 +238,7 @@ class _Folding:
             else:
                 raise UnsupportedError(
                     f"{key!r} is square, and fan_in_fan_out disagrees with other weights, so its "
-                    f"orientation is unknown; put the base's {model_folders.CONFIG} beside it"
+                    f"orientation is unknown; put the base's {companions.CONFIG} beside it"
                 )
         return found
 

@@ -176,3 +176,35 @@ main()"""
     assert_same(logits(ours), logits(type(ours).from_pretrained(folder)))
     assert tokenizer.decode(tokenizer.encode("a model")) == "a model"
     shutil.rmtree("m")
+
+
+def test_a_tied_model_is_filled_from_its_own_folder(torch, here):
+    (model := tiny("gpt2")).save_pretrained("m")
+    assert torch.equal(logits(bundle.load("m", into=tiny("gpt2", 1))), logits(model))
+    with pytest.raises(ValueError, match=r"missing: .*lm_head"):
+        bundle.load("m", into=tiny("gpt2", tie_word_embeddings=False))
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_no_file_of_an_old_tokenizer_alters_a_new_one(torch, here, cli, monkeypatch, has_links):
+    write("old", "safetensors"), write("new", "safetensors", seed=1)
+    if not has_links:
+        monkeypatch.setattr(os, "symlink", lambda *_: os.rmdir("."))
+    os.remove("new/generation_config.json"), os.mkdir("old/additional_chat_templates")
+    for name in ("special_tokens_map.json", "additional_chat_templates/a.jinja", "notes.txt"):
+        Path("old", name).write_text("{}")
+    assert "special_tokens_map.json" in cli("convert", "new", "-o", "old", "--force").stderr
+    assert files("old").keys() == {*files("new"), "notes.txt"}
+    os.remove("old/model.safetensors")
+    assert "--force" in cli("convert", "new", "-o", "old/", exits=1).stderr
+
+
+@pytest.mark.parametrize("edit", [("--cast", "float16"), ("--exclude", "w/*")])
+def test_weights_that_a_saved_model_could_not_load_are_refused(tf, here, cli, edit):
+    module = tf.Module()
+    module.w, module.b = tf.Variable(1.0), tf.Variable(2)
+    tf.saved_model.save(module, "m")
+    before = files("m")
+    for dest in ("m", "other/"):
+        assert "could not load" in cli("convert", "m", "-o", dest, "--force", *edit, exits=1).stderr
+    assert files("m") == before and not os.path.exists("other")

@@ -81,7 +81,22 @@ def test_the_models_that_tie_otherwise_are_those_of_transformers(torch):
     ).MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
         if ties := getattr(getattr(transformers, name, None), "_tied_weights_keys", None):
             unusual[kind] = [*ties] != ["lm_head.weight"] and [*ties.values()] != ["lm_head.weight"]
-    assert {kind for kind in unusual if _OTHERWISE_TIED.fullmatch(kind)} == set(filter(unusual.get, unusual))
+    assert set(filter(unusual.get, unusual)) == _OTHERWISE_TIED
+
+
+def test_an_adapter_is_found_beside_a_whole_model(torch, here, cli):
+    (model := tiny("llama")).save_pretrained("both")
+    expected = logits(adapted(model, "both"))
+    cli("convert", "both/model.safetensors", "--lora", "both", "-o", "out/")
+    torch.testing.assert_close(logits(pretrained("out")), expected)
+    assert "no LoRA" in cli("convert", "out", "--lora", "both/model.safetensors", "-o", "x", exits=1).stderr
+
+
+def test_an_adapter_is_not_sharded_nor_put_over_a_model_unasked(torch, here, cli):
+    (model := tiny("llama")).save_pretrained("base")
+    adapted(model, "adapter")
+    assert "peft" in cli("convert", "adapter", "-o", "out/", "--max-shard-size", "500", exits=1).stderr
+    assert "--force" in cli("convert", "adapter", "-o", "base/", exits=1).stderr
 
 
 def test_a_grown_vocabulary(torch, here, cli):
