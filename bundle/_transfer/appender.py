@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 from bundle._core import region
@@ -75,9 +74,12 @@ class Appender:
         if not self._deferred:
             return
         deferred, self._deferred, self._held = self._deferred, [], 0
-        results = iter(run_all([job for tensor in deferred for job in tensor.jobs], self._threads))
+        # A stream is one job, so the longest goes first, or the other threads would end up waiting for it.
+        longest = sorted(deferred, key=lambda tensor: -tensor.size if len(tensor.jobs) == 1 else 0)
+        ordered = [job for tensor in longest for job in tensor.jobs]
+        results = dict(zip(ordered, run_all(ordered, self._threads), strict=True))
         for jobs, done, size, end in deferred:
-            runs = [run for own in islice(results, len(jobs)) for run in own]
+            runs = [run for job in jobs for run in results[job]]
             if self._in_blocks:
                 runs = self._as_blocks(runs, block_size_for(size))
             blocks = [crc for crc, _ in runs] if self._in_blocks and size > SMALL else ()
