@@ -68,7 +68,7 @@ def checksumming_blocks(model: Tensors) -> Iterator[Row]:
         name: partial(bundle.save, "out/m", model, durable=False, block_checksums=blocks)
         for name, blocks in ((OURS, True), ("a save without", False))
     }
-    times = race(contenders, partial(fresh_folder, "out"), runs=15)
+    times = race(contenders, partial(fresh_folder, "out"), runs=41)
     yield from against("Save 512 MB with block checksums", times, {"a save without": 1.03})
 
 

@@ -43,7 +43,7 @@ def compare(work: str, ours: str, peer: str, theirs: str, is_random: bool = Fals
 
     scripts = {OURS: f"import bundle; bundle.save('out/m/', bundle.ops.{ours}, durable=False)", peer: theirs}
     contenders = {name: partial(exec, script, {}) for name, script in scripts.items()}
-    times = race(contenders, partial(fresh_folder, "out"), check, runs=2)
+    times = race(contenders, partial(fresh_folder, "out"), check, runs=2 if "ties" in work else 7)
     yield from against(f"{work} on distilgpt2, imports aside", times, {peer: 1})
     processes = {
         name: partial(subprocess.check_call, [sys.executable, "-c", s]) for name, s in scripts.items()
