@@ -3,6 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
+# First: NumPy can take a fifth longer to import from the bottom of a deep chain of imports.
+import numpy as _numpy  # noqa: F401
+
 from bundle._api.opening import load, open
 from bundle._bundle.reader import BundleReader
 from bundle._core.errors import BundleError, CorruptError, SliceError, TensorNotFoundError, UnsupportedError
