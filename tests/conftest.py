@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from click.testing import CliRunner
@@ -19,6 +20,8 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
 )
+# A background job inherits Ctrl-C as ignored, and would pass that on to the processes that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -11,8 +11,7 @@ import bundle
 from tests.support.samples import DATA, files, posix_only, python, start_python
 
 WRITER = """
-import signal, sys, numpy as np, bundle
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
+import sys, numpy as np, bundle
 first, shard_size, count = map(int, sys.argv[1:])
 for version in range(first, first + count):
     state = {f"w{n}": np.full(1 << 16, version) for n in range(12)}
