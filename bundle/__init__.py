@@ -6,12 +6,12 @@ import typing as _typing
 # First: NumPy can take a fifth longer to import from the bottom of a deep chain of imports.
 import numpy as _numpy  # noqa: F401
 
-from bundle._api.opening import load, open
-from bundle._bundle.reader import BundleReader
+from bundle._checkpoint.load import load, open
 from bundle._core.errors import BundleError, CorruptError, SliceError, TensorNotFoundError, UnsupportedError
 from bundle._core.reporting import Notice
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo
+from bundle._formats.bundle.reader import BundleReader
 
 __all__ = [
     "BundleError",
@@ -37,12 +37,12 @@ __all__ = [
 # only reads.
 _LAZY_MODULES = ("dcp", "lightning", "ops", "pytorch")
 _LAZY_NAMES = {
-    "BundleWriter": "_bundle.writer",
+    "BundleWriter": "_checkpoint.bundle_writer",
     "CheckpointManager": "_training.manager",
     "PerRank": "_state.ranked",
     "RandomStates": "_state.ranked",
-    "merge": "ops._merge",
-    "save": "_api.saving",
+    "merge": "ops._merging.merge",
+    "save": "_checkpoint.save",
 }
 
 if _typing.TYPE_CHECKING:
@@ -50,11 +50,11 @@ if _typing.TYPE_CHECKING:
     from bundle import lightning as lightning
     from bundle import ops as ops
     from bundle import pytorch as pytorch
-    from bundle._api.saving import save
-    from bundle._bundle.writer import BundleWriter
+    from bundle._checkpoint.bundle_writer import BundleWriter
+    from bundle._checkpoint.save import save
     from bundle._state.ranked import PerRank, RandomStates
     from bundle._training.manager import CheckpointManager
-    from bundle.ops._merge import merge
+    from bundle.ops._merging.merge import merge
 else:
 
     def __getattr__(name):

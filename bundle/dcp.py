@@ -14,21 +14,21 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from bundle._api import opening
-from bundle._bundle import slicing
-from bundle._bundle.transaction import Transaction
+from bundle._checkpoint import load as opening
 from bundle._core.errors import OverwrittenError, UnsupportedError
 from bundle._core.region import Box
 from bundle._core.reporting import notify, some
 from bundle._core.tensors import Request, Tensors
+from bundle._formats.bundle import slicing
+from bundle._formats.bundle.transaction import Transaction
 from bundle._frameworks import adapter, convert
 from bundle._frameworks.for_torch import torch_dtype
-from bundle._restore.building import built
 from bundle._state import record
 from bundle._state import tree as trees
-from bundle._state.flatten import Flattened
+from bundle._state.capture import Flattened
 from bundle._state.memory import to_array
 from bundle._state.record import Record
+from bundle._state.restore.building import built
 from bundle._state.tree import Leaf, Path
 from bundle._storage import Options, PathLike, resolve
 

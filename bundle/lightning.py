@@ -6,13 +6,13 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-from bundle._api.formats import MARKER
-from bundle._api.opening import load
-from bundle._api.saving import save
-from bundle._bundle.index import BundleFiles
-from bundle._bundle.locate import has_index
+from bundle._checkpoint.identify import has_index
+from bundle._checkpoint.load import load
+from bundle._checkpoint.save import save
+from bundle._formats import MARKER
+from bundle._formats.bundle.index import BundleFiles
 from bundle._storage import Location, Options, PathLike, resolve
-from bundle._storage.writing import replacing, stage
+from bundle._storage.commit import replacing, stage
 
 __all__ = ["CheckpointIO"]
 

@@ -83,4 +83,4 @@ def cli():
 def either_size(request, monkeypatch):
     """A template is filled from what its verification read; or, past a size, by reading again."""
     if "large" in request.param:
-        monkeypatch.setattr("bundle._restore.filling._HELD_SIZE", -1)
+        monkeypatch.setattr("bundle._state.restore.filling._HELD_SIZE", -1)

@@ -15,27 +15,27 @@ INCREMENTAL, BLOCKS = "training/test_incremental.py", "bundles/test_blocks_and_t
 
 # For each file: the text, what replaces it, and the tests to run.
 MUTATIONS = {
-    "_storage/system.py": [("os.fsync(descriptor)", "pass", f"{SHARED} -k synced")],
-    "_storage/renaming.py": [
+    "_storage/backends/system.py": [("os.fsync(descriptor)", "pass", f"{SHARED} -k synced")],
+    "_storage/commit/by_rename.py": [
         ("        confirm()\n        self.sync()", "        confirm()", CRASHES),
         ("self.files.index.path)\n        self.sync()", "self.files.index.path)", CRASHES),
         ("plan(len(data), self._live(present))", "plan(len(data), ())", CRASHES),
         ("self.target.path)\n        self.sync()", "self.target.path)", f"{CRASHES} -k survives"),
         ("self.claim.confirm()", "pass", f"{SHARED} -k claim"),
     ],
-    "_storage/leases.py": [
+    "_storage/commit/leases.py": [
         ('match["domain"] == own.domain != _NO_DOMAIN', "True", f"{SHARED} -k machine"),
         ("if not rivals:", "if True:", f"{SHARED} -k claim"),
     ],
-    "_storage/switching.py": [
+    "_storage/commit/folder_swap.py": [
         ("if switch.begin(names):", "if False:", SWITCHING),
         ("self._staging.claim.confirm()", "pass", SWITCHING),
     ],
-    "_storage/uploading.py": [
+    "_storage/commit/by_upload.py": [
         ("self._switch(index, self._base,", "self._switch(index, self.files.index.version(),", RACES),
         ("if stale and replaced.items()", "if False and replaced.items()", RACES),
     ],
-    "_bundle/transaction.py": [
+    "_formats/bundle/transaction.py": [
         ("plan.confirm, then", "lambda: None, then", "bundles/test_merge.py"),
         ("plan.check_coverage(allow_missing=False)", "pass", "bundles/test_merge.py"),
         ("plan.watched += borrowed", "pass", INCREMENTAL),
@@ -49,7 +49,7 @@ MUTATIONS = {
         ("self._lookups_verify or not as_opened", "self._lookups_verify", SOURCES),
     ],
     "_transfer/pieces.py": [("runs if crc.join(runs) == self.crc else []", "runs", BLOCKS)],
-    "_restore/filling.py": [("tensors.verify(_requests", "list(_requests", SOURCES)],
+    "_state/restore/filling.py": [("tensors.verify(_requests", "list(_requests", SOURCES)],
     "_training/folder.py": [
         ("if step <= saved and step", "if step", MANAGER),
         ("if version and only_ours:", "if False:", MANAGER),
@@ -64,7 +64,7 @@ MUTATIONS = {
         ),
         ("if self.keep_finite:", "if False:", MANAGER),
     ],
-    "_training/shares.py": [
+    "_training/incremental.py": [
         ("kept.digest == self._digests[piece]", "True", INCREMENTAL),
         (".version() != file.version:", ".version() is None:", INCREMENTAL),
     ],

@@ -3,9 +3,9 @@ from typing import Any
 
 import click
 
-from bundle._api import opening
-from bundle._api.folders import checkpoints_in, folders_of_checkpoints
-from bundle._bundle.locate import numbers_in, series_and_step
+from bundle._checkpoint import load as opening
+from bundle._checkpoint.folders import checkpoints_in, folders_of_checkpoints
+from bundle._checkpoint.identify import numbers_in, series_and_step
 from bundle._cli import editing, options
 from bundle._cli.writing import write
 from bundle._core.errors import BundleError
@@ -13,7 +13,7 @@ from bundle._core.reporting import notify, some
 from bundle._core.tensors import Tensors
 from bundle._storage import Location, resolve
 from bundle._training.folder import StepFolder
-from bundle.ops._average import averaged
+from bundle.ops._merging.average import averaged
 
 
 @click.command()

@@ -2,10 +2,10 @@ from typing import Any
 
 import click
 
-from bundle._api import opening
+from bundle._checkpoint import load as opening
 from bundle._cli import editing, options
 from bundle._cli.writing import write
-from bundle.ops._combine import METHODS, combined
+from bundle.ops._merging.combine import METHODS, combined
 
 
 @click.command()

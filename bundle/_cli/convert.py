@@ -2,11 +2,11 @@ from typing import Any
 
 import click
 
-from bundle._api import opening
+from bundle._checkpoint import load as opening
 from bundle._cli import editing, options
 from bundle._cli.writing import write
-from bundle.ops._adapters import open_adapter
-from bundle.ops._lora import folded
+from bundle.ops._lora.adapters import open_adapter
+from bundle.ops._lora.folding import folded
 
 
 @click.command()

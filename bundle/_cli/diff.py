@@ -3,7 +3,7 @@ import math
 import click
 
 from bundle import ops
-from bundle._api import opening
+from bundle._checkpoint import load as opening
 from bundle._cli import options, output
 from bundle._cli.ls import described
 from bundle._core.source import Source

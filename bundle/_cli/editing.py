@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from bundle._api import opening
+from bundle._checkpoint import load as opening
 from bundle._cli import options
 from bundle._core.dtypes import DType
 from bundle._core.reporting import notify, some

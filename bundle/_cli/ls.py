@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from bundle._api import opening
+from bundle._checkpoint import load as opening
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
 from bundle._core.reporting import notify

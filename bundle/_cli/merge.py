@@ -2,15 +2,15 @@ from typing import Any
 
 import click
 
-from bundle._api import model_folders
-from bundle._api.saving import Destination, destination
-from bundle._bundle import merge as merging
-from bundle._bundle import move_journal
+from bundle._checkpoint import model_folder as model_folders
+from bundle._checkpoint.save import Destination, destination
 from bundle._cli import editing, options, output
 from bundle._cli.writing import refuse_existing, write
+from bundle._formats.bundle import merge as merging
+from bundle._formats.bundle import move_journal
 from bundle._storage import Location, resolve
-from bundle.ops._joining import side_by_side, with_slices_joined
-from bundle.ops._merge import can_link, expect_no_linking_options
+from bundle.ops._merging.joining import side_by_side, with_slices_joined
+from bundle.ops._merging.merge import can_link, expect_no_linking_options
 
 _COPYING = ("max_shard_size", "split_any_dtype", "scheduler")
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 import numpy as np
 
-from bundle._api import opening
+from bundle._checkpoint import load as opening
 from bundle._cli import options, output
 from bundle._cli.ls import described
 from bundle._cli.statistics import summarise

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from bundle._bundle.index import data_files_among
-from bundle._bundle.reader import BundleTensors
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
 from bundle._core.reporting import some
+from bundle._formats.bundle.index import data_files_among
+from bundle._formats.bundle.reader import BundleTensors
 from bundle._storage import Location, Options, resolve
 from bundle._training.divergence import keys_with_nan
 from bundle._training.folder import StepFolder

@@ -2,12 +2,12 @@
 
 import errno
 
-from bundle._api.saving import Destination, destination, plan_save
+from bundle._checkpoint.save import Destination, destination, plan_save
 from bundle._cli import options, output
 from bundle._cli.ls import list_tensors
 from bundle._core.tensors import Tensors
+from bundle._formats.base import SaveOptions
 from bundle._storage import Options, resolve
-from bundle._transfer.formats import SaveOptions
 
 
 def refuse_existing(target: Destination, force: bool) -> None:

@@ -13,7 +13,7 @@ from bundle._core.errors import BundleError, UnsupportedTypeError
 from bundle._core.tensors import Audit, Context, Request, TensorInfo, Tensors, Traits, Tree, delivered
 from bundle._frameworks import Adapter, adapter, adapter_for, adapters_for
 from bundle._state import record
-from bundle._state.flatten import Flattened, info_of
+from bundle._state.capture import Flattened, info_of
 from bundle._state.record import RECORD_KEY
 
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from bundle._storage.backends.local import LocalStorage
 from bundle._storage.base import Location, ReadFile, Storage, WriteFile
-from bundle._storage.local import LocalStorage
 
 __all__ = ["Location", "Options", "PathLike", "ReadFile", "Storage", "WriteFile", "resolve"]
 
@@ -26,7 +26,7 @@ def resolve(path: PathLike, options: Options = None) -> Location:
     if _CHAIN.match(text) and not _URL.match(text):
         raise ValueError(f"{text} chains file systems; give the URL after the last '::' by itself")
     if url := _URL.match(text):
-        from bundle._storage.stores import resolve_url
+        from bundle._storage.backends.stores import resolve_url
 
         return resolve_url(text, url[1], dict(options or {}))
     # Absolute, so that a later chdir cannot redirect it; not normalised, as ".." may follow a link.

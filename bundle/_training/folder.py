@@ -6,20 +6,19 @@ from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
-from bundle._api import folders
-from bundle._api.formats import FOREIGN_ENDINGS
-from bundle._bundle.index import BundleFiles, data_files_among
-from bundle._bundle.locate import bundles_among, numbers_in, series_and_step
-from bundle._bundle.reader import BundleTensors
-from bundle._bundle.transaction import Transaction
+from bundle._checkpoint import folders, state_file
+from bundle._checkpoint.identify import bundles_among, numbers_in, series_and_step
+from bundle._checkpoint.state_file import State
 from bundle._core.errors import BundleError, CorruptError
 from bundle._core.reporting import notify, some
+from bundle._formats import FOREIGN_ENDINGS
+from bundle._formats.bundle.index import BundleFiles, data_files_among
+from bundle._formats.bundle.reader import BundleTensors
+from bundle._formats.bundle.transaction import Transaction
 from bundle._storage import Location
 from bundle._storage.base import Listing, Version
-from bundle._storage.staging import side_by_side
-from bundle._storage.writing import stage
-from bundle._tensorflow import state_file
-from bundle._tensorflow.state_file import State
+from bundle._storage.commit import stage
+from bundle._storage.commit.staging import side_by_side
 from bundle._training.divergence import keys_with_nan
 from bundle._training.retention import Retention
 

@@ -9,21 +9,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from bundle._bundle.reader import BundleTensors
 from bundle._core.errors import BundleError, CorruptError, OverwrittenError, SliceError
 from bundle._core.reporting import bullets, listening, notify
+from bundle._formats.bundle.reader import BundleTensors
 from bundle._frameworks import adapter_for
-from bundle._restore import restore
 from bundle._state import ranked
+from bundle._state.restore import restore
 from bundle._storage import Options, PathLike, resolve
 from bundle._training import ranks
 from bundle._training.background import Background
 from bundle._training.folder import StepFolder, Survey
+from bundle._training.incremental import Line
 from bundle._training.retention import Retention
 from bundle._training.schedule import Schedule
-from bundle._training.shares import Line
 from bundle._training.snapshot import Snapshot
-from bundle._training.step_writing import JointWrite, Step, is_stored, write_alone
+from bundle._training.step_writer import JointWrite, Step, is_stored, write_alone
 
 _MAX_SURVEYS = 100
 # Any other failure, such as a denied permission, says nothing against the step, so it is raised.

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from bundle._bundle.saving import MIN_TIED_SIZE
 from bundle._core import dtypes, region
 from bundle._core.batching import collector_paused
 from bundle._core.dtypes import Array
 from bundle._core.parallel import run_all, thread_count
 from bundle._core.tensors import TensorInfo
+from bundle._formats.bundle.saving import MIN_TIED_SIZE
 from bundle._frameworks import Adapter, adapter_for
 from bundle._state.memory import identity, to_array
 

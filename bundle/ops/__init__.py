@@ -1,12 +1,12 @@
 """Edits, as lazy views that `bundle.save` writes, and checks. Each takes a source, a path or a mapping."""
 
-from bundle.ops._average import average
 from bundle.ops._cast import cast
-from bundle.ops._combine import combine
 from bundle.ops._diff import diff
-from bundle.ops._joining import concat, union
-from bundle.ops._lora import fold_lora
-from bundle.ops._map import map
+from bundle.ops._lora.folding import fold_lora
+from bundle.ops._merging.average import average
+from bundle.ops._merging.combine import combine
+from bundle.ops._merging.joining import concat, union
+from bundle.ops._merging.map import map
 from bundle.ops._rename import rename
 from bundle.ops._select import select
 from bundle.ops._strip import strip_optimizer

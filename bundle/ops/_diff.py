@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bundle._api.opening import Input, as_tensors
+from bundle._checkpoint.load import Input, as_tensors
 from bundle._core import dtypes
 from bundle._core.batching import batches, collector_paused, is_streamed
 from bundle._core.dtypes import Array

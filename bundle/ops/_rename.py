@@ -3,15 +3,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from bundle._api.opening import Input, as_tensors
+from bundle._checkpoint.load import Input, as_tensors
 from bundle._core.reporting import notify
 from bundle._core.source import Source
 from bundle._core.tensors import Tensors, Tree
+from bundle._state.graph import object_graph
 from bundle._state.moving import moved
 from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, RECORD_KEY, VARIABLE
 from bundle._state.view import rekeyed
 from bundle._storage import Options
-from bundle._tensorflow import object_graph
 from bundle.ops._modules import as_state_dicts
 
 _UNNAMED = re.compile(r"((.*/)?[Vv]ariable(_\d+)?)?")

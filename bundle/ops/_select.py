@@ -1,15 +1,15 @@
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from bundle._api.opening import Input, as_tensors
+from bundle._checkpoint.load import Input, as_tensors
 from bundle._core.reporting import some
 from bundle._core.source import Source
 from bundle._core.tensors import Tensors
 from bundle._state import tree as trees
+from bundle._state.graph import object_graph
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.tree import Leaf
 from bundle._storage import Options
-from bundle._tensorflow import object_graph
 
 
 def select(

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from bundle._api.opening import Input, as_tensors
+from bundle._checkpoint.load import Input, as_tensors
 from bundle._core.reporting import notify
 from bundle._core.source import Source
 from bundle._core.tensors import Tensors
 from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
+from bundle._state.graph import object_graph
 from bundle._state.record import ATTRIBUTES
 from bundle._state.tree import Leaf, Path
 from bundle._storage import Options
-from bundle._tensorflow import object_graph
 
 _TF1_OPTIMIZERS = (
     "Adam|AdamW|AdamWeightDecayOptimizer|LazyAdam|Nadam|Ada[Mm]ax|Momentum|MomentumW|RMS[Pp]rop|Adagrad|AdagradDA"

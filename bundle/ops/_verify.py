@@ -4,9 +4,9 @@ from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from bundle._api import folders
-from bundle._api.opening import Input, as_tensors
-from bundle._bundle import locate
+from bundle._checkpoint import folders
+from bundle._checkpoint import identify as locate
+from bundle._checkpoint.load import Input, as_tensors
 from bundle._core.errors import (
     BundleError,
     ChecksumError,

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bundle._archive.unpickle import Call, Parsed
-from bundle._archive.values import Unpacker
-from bundle._archive.views import View, read_view
-from bundle._archive.zip_reader import Archive, parse_record
 from bundle._core.errors import UnsupportedError
+from bundle._formats.torch.unpickle import Call, Parsed
+from bundle._formats.torch.values import Unpacker
+from bundle._formats.torch.views import View, read_view
+from bundle._formats.torch.zip_reader import Archive, parse_record
 from bundle._frameworks.base import Named
 from bundle._state import tree as trees
 from bundle._storage import Options

@@ -5,17 +5,17 @@ import re
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
-from bundle._archive import emit as pickles
-from bundle._archive.dtypes import STORAGES
-from bundle._archive.emit import Pickled
-from bundle._archive.zip_writer import ZipWriter
 from bundle._core.errors import UnsupportedTypeError
+from bundle._formats.torch import emit as pickles
+from bundle._formats.torch.dtypes import STORAGES
+from bundle._formats.torch.emit import Pickled
+from bundle._formats.torch.zip_writer import ZipWriter
 from bundle._frameworks import adapter_for
 from bundle._state.memory import MemoryTensors, describe
 from bundle._state.tree import MAX_DEPTH
 from bundle._storage import Options, WriteFile, resolve
+from bundle._storage.commit import replacing
 from bundle._storage.stream import CallbackWriteFile
-from bundle._storage.writing import replacing
 
 _SCALARS = {type(None): "NoneType", bool: "bool", int: "int", float: "float", complex: "complex", str: "str"}
 

@@ -6,10 +6,10 @@ from typing import IO, Any, Self, overload
 
 import numpy as np
 
-from bundle._archive.records import DATA_ALLOWANCE, Cursor, Record
-from bundle._archive.zip_reader import Archive
 from bundle._core.dtypes import as_bytes
 from bundle._core.errors import TensorNotFoundError
+from bundle._formats.torch.records import DATA_ALLOWANCE, Cursor, Record
+from bundle._formats.torch.zip_reader import Archive
 from bundle._storage import Options, ReadFile, resolve
 from bundle._storage.stream import StreamReadFile
 

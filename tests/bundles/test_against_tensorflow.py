@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._bundle.entries import TENSORFLOW_JOINS
 from bundle._core import dtypes
+from bundle._formats.bundle.entries import TENSORFLOW_JOINS
+from bundle._formats.bundle.table import Table
 from bundle._storage import resolve
-from bundle._table import Table
 from tests.support import handmade
 from tests.support.samples import (
     BUNDLE_DTYPES,

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import bundle
+from bundle._formats.bundle.table import Table, build_table
 from bundle._protos import bundle_pb as pb
-from bundle._storage import local, resolve
-from bundle._table import Table, build_table
+from bundle._storage import resolve
+from bundle._storage.backends import local
 from tests.support.samples import DATA, assert_same, files, flip
 
 TABLE = np.arange(6 << 20, dtype=np.float32).reshape(-1, 768)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._bundle import entries
+from bundle._formats.bundle import entries
 from tests.support import handmade
 from tests.support.samples import DATA, assert_same, fingerprint, flip, random_array, save_sliced
 from tests.support.simulated import Simulated

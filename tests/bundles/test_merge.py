@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._bundle.transaction import Transaction
+from bundle._formats.bundle.transaction import Transaction
 from bundle._storage import resolve
 from tests.support.samples import BUNDLE_DTYPES, DATA, assert_same, files, flip, posix_only, random_array
 from tests.support.simulated import Simulated

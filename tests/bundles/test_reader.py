@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bundle
-from bundle._bundle import columns, entries, slice_key
 from bundle._core import tiling
 from bundle._core.checksum import crc32c, mask, unmask
+from bundle._formats.bundle import columns, entries, slice_key
 from bundle._protos import bundle_pb as pb
 from tests.support import handmade
 from tests.support.samples import (

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._storage.local import LocalStorage
+from bundle._storage.backends.local import LocalStorage
 from tests.support.models import logits, pretrained, tiny
 from tests.support.samples import files
 
@@ -109,7 +109,7 @@ def test_with_no_links_it_is_updated_in_place(here, monkeypatch, call):
 def test_of_two_writers_the_later_wins_whole(here, monkeypatch, has_locks):
     model("m", 1), model("ours", 1), model("theirs", 2)
     if not has_locks:
-        monkeypatch.setattr("bundle._storage.system.lock", lambda *_, **__: False)
+        monkeypatch.setattr("bundle._storage.backends.system.lock", lambda *_, **__: False)
 
     def overtaken(key, array):
         bundle.save("m/", bundle.open("theirs"))

@@ -74,7 +74,7 @@ def cluster():
 
 def test_dask_averages_while_a_worker_is_killed(cluster, inputs, cli, here):
     def die_in_the_first_write(marker):
-        from bundle._storage import local
+        from bundle._storage.backends import local
 
         write = local._LocalWriteFile.write_at
 

@@ -7,7 +7,7 @@ import pytest
 
 import bundle
 from bundle import ops
-from bundle.ops._lora import _OTHERWISE_TIED
+from bundle.ops._lora.folding import _OTHERWISE_TIED
 from tests.support.models import adapted, logits, pretrained, tiny
 from tests.support.oracles import need
 from tests.support.samples import assert_same

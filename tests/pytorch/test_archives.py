@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._archive.dtypes import STORAGES
+from bundle._formats.torch.dtypes import STORAGES
 from bundle._frameworks import convert
 from bundle.pytorch import OutputArchive, PyTorchStreamReader
 from tests.support.oracles import need_program

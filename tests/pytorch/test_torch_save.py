@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._archive import emit as pickles
-from bundle._archive.dtypes import STORAGES, TYPED_STORAGES
+from bundle._formats.torch import emit as pickles
+from bundle._formats.torch.dtypes import STORAGES, TYPED_STORAGES
 from bundle._frameworks import convert
 from tests.support.samples import assert_same, fingerprint, flip, random_array
 from tests.support.simulated import Simulated

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import bundle
+from bundle._formats.safetensors.layout import CODES
 from bundle._frameworks import convert
-from bundle._safetensors.layout import CODES
 from tests.support.oracles import absent, need
 from tests.support.samples import assert_same, random_array
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._storage import resolve, system
-from bundle._storage.local import LocalStorage
-from bundle._storage.writing import replacing
+from bundle._storage import resolve
+from bundle._storage.backends import system
+from bundle._storage.backends.local import LocalStorage
+from bundle._storage.commit import replacing
 from tests.support.samples import assert_same
 from tests.support.simulated import Simulated
 

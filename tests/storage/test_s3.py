@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._storage import leases, resolve
+from bundle._storage import resolve
+from bundle._storage.commit import leases
 from tests.support.samples import assert_same, python
 from tests.support.servers import Proxy
 
@@ -117,7 +118,7 @@ def test_an_upload_that_keeps_failing_publishes_nothing(s3, name):
 
 
 def test_a_large_file_is_copied_in_parts(s3, monkeypatch):
-    from bundle._storage import s3 as storage
+    from bundle._storage.backends import s3 as storage
 
     monkeypatch.setattr(storage, "_COPY_PART_SIZE", 16 << 20)
     folder = s3.folder()

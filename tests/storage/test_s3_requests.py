@@ -78,7 +78,7 @@ def test_a_lower_case_acl_and_each_parts_checksum_are_sent(s3_server, sent):
 
 
 def test_parts_keep_one_size_when_asked(s3_server, sent, monkeypatch):
-    monkeypatch.setattr("bundle._storage.remote._PARTS_PER_DOUBLING", 1)
+    monkeypatch.setattr("bundle._storage.backends.remote._PARTS_PER_DOUBLING", 1)
     save_twice(s3_server, fixed_upload_size=True, default_block_size=6 << 20)
     assert {own["Body"] for own in sent.of("UploadPart")} == {6 << 20}
     sent.clear()

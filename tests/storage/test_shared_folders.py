@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._storage import leases, local, resolve, system
+from bundle._storage import resolve
+from bundle._storage.backends import local, system
+from bundle._storage.commit import leases
 from tests.support.emulators import mounted
 from tests.support.samples import DATA, assert_same, files, posix_only, python, start_python
 from tests.support.simulated import Simulated

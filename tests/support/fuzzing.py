@@ -13,11 +13,11 @@ import cramjam
 import numpy as np
 
 import bundle
+from bundle._checkpoint import state_file
 from bundle._core.reporting import listening, on_notice
+from bundle._formats.bundle.table import MAGIC, Table, build_table
 from bundle._state.record import RECORD_KEY
 from bundle._storage import resolve
-from bundle._table import MAGIC, Table, build_table
-from bundle._tensorflow import state_file
 from tests.support.handmade import snappy_table
 from tests.support.oracles import ROOT
 from tests.support.samples import DATA, random_array, save_sliced

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import cramjam
 
-from bundle._bundle import entries
 from bundle._core.checksum import crc32c, mask
+from bundle._formats.bundle import entries
+from bundle._formats.bundle.table import Table, block, build_table, footer
 from bundle._protos import bundle_pb as pb
 from bundle._storage import resolve
-from bundle._table import Table, block, build_table, footer
 
 
 def records(prefix):

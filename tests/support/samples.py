@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._bundle import entries
 from bundle._core import dtypes
+from bundle._formats.bundle import entries
 from tests.support.oracles import ROOT
 
 BUNDLE_DTYPES = list(entries.CODES)

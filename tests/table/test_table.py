@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bundle import CorruptError
-from bundle._table import Table, build_table, varint
+from bundle._formats.bundle.table import Table, build_table, varint
 from tests.support.handmade import snappy_table
 from tests.support.simulated import Simulated
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 
 import bundle
-from bundle._storage import local
+from bundle._storage.backends import local
 
 STEPS = 8
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 
 import bundle
-from bundle._storage import local
+from bundle._storage.backends import local
 
 os.chdir(sys.argv[1])
 dist.init_process_group("gloo")

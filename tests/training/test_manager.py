@@ -202,7 +202,7 @@ def test_sharing_a_folder_with_tensorflows_manager(tf, here, name):
 def test_ctrl_c_while_waiting_harms_no_save(here):
     script = """
 import os, signal, threading, time, numpy as np, bundle
-from bundle._storage import local
+from bundle._storage.backends import local
 write, interrupting = local._LocalWriteFile.write_at, threading.Lock()
 
 def slowly(*arguments):

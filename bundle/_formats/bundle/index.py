@@ -1,0 +1,79 @@
+"""An open `PREFIX.index`, and the names of the files around it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from bundle._core.errors import BundleError, CorruptError, UnsupportedError
+from bundle._formats.bundle import entries
+from bundle._formats.bundle.table import Table
+from bundle._protos import bundle_pb as pb
+from bundle._storage import Location
+from bundle._storage.base import containing
+from bundle._storage.commit.staging import FileSet
+
+DATA_SUFFIX = r"\.data-\d{5,}-of-\d{5,}"
+_READ_AT_ONCE = 1 << 20
+_DATA_FILE = re.compile(f"(.+){DATA_SUFFIX}", re.DOTALL)
+
+
+def _data_suffix(shard: int, shards: int) -> str:
+    return f".data-{shard:05d}-of-{shards:05d}"
+
+
+def data_file(prefix: Location, shard: int, shards: int) -> Location:
+    return prefix + _data_suffix(shard, shards)
+
+
+def data_files_among(names: list[str]) -> defaultdict[str, set[str]]:
+    """The data files in a folder's listing, by the name of their bundle."""
+    found = defaultdict[str, set[str]](set)
+    for match in filter(None, map(_DATA_FILE.fullmatch, names)):
+        found[match[1]].add(match[0])
+    return found
+
+
+class Index:
+    def __init__(self, prefix: Location) -> None:
+        self.prefix, self.location = prefix, prefix + ".index"
+        self.file = self.location.storage.open_with_tail(self.location.path, _READ_AT_ONCE)
+        self.table = Table(self.file)
+        value = self.table.get(b"")
+        if value is None:
+            raise self.file.damaged("the index has no header")
+        try:
+            header = pb.Header.FromString(value)
+        except entries.MALFORMED:
+            raise self.file.damaged("the index's header is malformed") from None
+        entries.check_version(header.version, self.file.name)
+        if not 0 <= header.num_shards <= entries.MAX_SHARDS or header.endianness not in (0, 1):
+            raise self.file.damaged(
+                f"the header claims {header.num_shards} shards, endianness {header.endianness}"
+            )
+        self.shards, self.big_endian = header.num_shards, header.endianness == 1
+
+    def data_file(self, shard: int) -> Location:
+        return data_file(self.prefix, shard, self.shards)
+
+    def bad_entry(self, key: str, error: Exception) -> BundleError:
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else CorruptError
+        return kind(f"{self.file.name}: tensor {key!r}: {error}")
+
+
+class BundleFiles(FileSet):
+    """A data file's name holds the shard count, so spare names are those of a higher count."""
+
+    sweeps_all = True
+
+    def __init__(self, prefix: Location) -> None:
+        self._prefix, self.index = prefix, prefix + ".index"
+
+    def among(self, names: Iterable[str]) -> set[str]:
+        return data_files_among(containing(names, self._prefix.name + ".data-"))[self._prefix.name]
+
+    def live(self) -> set[str]:
+        return set(self.data_names(Index(self._prefix).shards, 0))
+
+    def data_names(self, count: int, attempt: int) -> list[str]:
+        name, shards = self._prefix.name, max(count, 1) + attempt
+        return [name + _data_suffix(shard, shards) for shard in range(shards)]

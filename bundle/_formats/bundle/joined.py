@@ -1,0 +1,60 @@
+"""Bundles read as if they had been merged, with nothing written."""
+
+import io
+from collections.abc import Sequence
+
+from bundle._formats.bundle.index import data_file
+from bundle._formats.bundle.merge import plan_merge
+from bundle._formats.bundle.reader import BundleTensors
+from bundle._storage import Location, ReadFile, Storage, WriteFile
+from bundle._storage.base import Version
+from bundle._storage.stream import StreamReadFile
+
+
+def joined(prefixes: Sequence[Location]) -> BundleTensors:
+    """Their tensors, without their nested state."""
+    storage = _Joined(prefixes)
+    return BundleTensors(Location(storage, storage.prefix))
+
+
+class _Joined(Storage):
+    """Holds the merged index, and gives the inputs' data files under the names that it has for them."""
+
+    def __init__(self, prefixes: Sequence[Location]) -> None:
+        plan, _ = plan_merge(prefixes, allow_missing=False)
+        self.prefix, self._bundles, count = " + ".join(map(str, prefixes[:3])), plan.bundles, len(plan.data)
+        self._index = plan.index(max(count, 1))
+        own = Location(self, self.prefix)
+        self._files = {data_file(own, at, count).path: data.location for at, data in enumerate(plan.data)}
+        like = prefixes[0].storage
+        self.read_size, self.reads_per_job, self.min_threads = (
+            like.read_size,
+            like.reads_per_job,
+            like.min_threads,
+        )
+
+    def open(self, path: str) -> ReadFile:
+        if path in self._files:
+            return self._files[path].open()
+        if path != f"{self.prefix}.index":
+            raise FileNotFoundError(path)
+        return StreamReadFile(io.BytesIO(self._index))
+
+    def version(self, path: str) -> Version | None:
+        """Asked only of the index, which stands for as long as every input's does."""
+        is_live = all(
+            ((prefix + ".index").version() or ())[:2] == version[:2] for prefix, version in self._bundles
+        )
+        return (len(self._index), None) if is_live else None
+
+    def names(self, folder: str) -> list[str]:
+        return []
+
+    def create(self, path: str, durable: bool) -> WriteFile:
+        raise NotImplementedError
+
+    def remove(self, path: str) -> None:
+        raise NotImplementedError
+
+    def clone(self, source: str, target: str, durable: bool) -> bool:
+        return False

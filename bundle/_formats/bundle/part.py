@@ -1,0 +1,225 @@
+"""Fills one data file, and collects the index entries that describe it. All of a bundle's bytes pass here."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bundle._core import dtypes, region
+from bundle._core.batching import SMALL
+from bundle._core.checksum import CRC32C, crc32c
+from bundle._core.dtypes import Array, DType
+from bundle._core.errors import SliceError
+from bundle._core.parallel import run_all, thread_count
+from bundle._core.region import Region, Shape
+from bundle._core.tensors import Tensors
+from bundle._formats.bundle import entries, payloads, slice_key, slicing
+from bundle._formats.bundle.slicing import Slice, Sliced
+from bundle._protos import bundle_pb as pb
+from bundle._state.memory import to_array
+from bundle._storage import Location, WriteFile
+from bundle._storage.base import Version
+from bundle._transfer.appender import Appender, Batch, Values, in_batches, small_bytes
+from bundle._transfer.pieces import encode_blocks
+
+_ROWS_AT_ONCE = 4096
+
+
+class Borrowed(NamedTuple):
+    """Another bundle's data file, which must still be of this version at the commit."""
+
+    path: str
+    version: Version
+
+
+class Written(NamedTuple):
+    """A finished part. It is small enough to send to whoever commits."""
+
+    path: str
+    entries: dict[bytes, bytes]
+    borrowed: Sequence[Borrowed] = ()  # Shards 1, 2 and so on.
+    has_ties: bool = False
+
+
+class Part:
+    """A call that is refused for its arguments leaves no trace, so the part can go on.
+
+    What is added is in use until `appender.settle` or `finish` returns.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        file: WriteFile,
+        blocks: bool,
+        alignment: int = 1,
+        threads: int | None = None,
+    ) -> None:
+        self.appender = Appender(file, CRC32C, thread_count(threads), blocks)
+        self._location, self._file, self._alignment = location, file, alignment
+        self._entries: dict[bytes, bytes] = {}  # Until its row is encoded, whatever follows an entry's CRC.
+        self._rows: list[tuple[bytes, bytes, int, int, int]] = []  # Name, form, offset, size and CRC.
+        self._sliced: dict[bytes, Sliced] = {}
+        self._empty: dict[str, tuple[DType, Shape]] = {}
+        self._twins: dict[bytes, bytes] = {}
+        self._borrowed: dict[Borrowed, int] = {}
+
+    def add(self, key: str, tensor: Any) -> None:
+        name = self._new_name(key)
+        dtype, array = to_array(key, tensor)
+        entries.code_of(key, dtype)
+        self._write(name, dtype, array.shape, array)
+
+    def add_region(self, key: str, full_shape: Iterable[int], part: Region, tensor: Any) -> None:
+        where = slicing.of_region(key, full_shape, part)
+        dtype, array = to_array(key, tensor)
+        if array.shape != where.array_shape:
+            raise SliceError(
+                f"tensor {key!r}: the slice {region.describe(where.box)} needs shape {where.array_shape}, "
+                f"not {array.shape}"
+            )
+        self.add_slice(key, dtype, where, array)
+
+    def add_slice(self, key: str, dtype: DType, where: Slice, values: Values) -> bytes:
+        """Returns the table key of its entry."""
+        entries.code_of(key, dtype)
+        if 0 in where.full_shape:  # No slice of it would store anything, so the first one stores it whole.
+            if self._empty.get(key) != (dtype, where.full_shape):
+                self.add(key, np.empty(where.full_shape, dtype.numpy))
+                self._empty[key] = dtype, where.full_shape
+            return entries.encode_key(key)
+        if name := self._claim(key, dtype, where):
+            self._write(name, dtype, where.shape, values)
+        return name or b""
+
+    def borrow(self, key: str, dtype: DType, where: Slice, file: Borrowed, entry: bytes) -> bytes:
+        """As `add_slice`, for values that an earlier entry already describes."""
+        name = self._claim(key, dtype, where)
+        assert name is not None
+        message = pb.Entry.FromString(entry)
+        message.shard_id = self._borrowed.setdefault(file, len(self._borrowed) + 1)
+        self._entries[name] = message.SerializeToString()
+        return name
+
+    def add_tensors(self, tensors: Tensors, keys: Sequence[str]) -> None:
+        for batch in in_batches(tensors, keys):
+            if len(batch.keys) == 1 or not self._add_together(batch):
+                for key, info, values in zip(*batch[:3], strict=True):
+                    dtype = dtypes.BY_NAME[info.dtype_name]
+                    entries.code_of(key, dtype)
+                    self._write(self._new_name(key), dtype, info.shape, values, batch.held)
+
+    def add_twins(self, twins: Mapping[str, str]) -> None:
+        """Each key names the bytes, whole or in slices, that this part holds under the key it maps to."""
+        for key, first in twins.items():
+            name = self._new_name(key)
+            self._entries[name], self._twins[name] = b"", entries.encode_key(first)
+
+    def _add_together(self, batch: Batch) -> bool:
+        """Small tensors, a column at a time. False, with nothing done, unless all are ordinary."""
+        keys, infos, arrays, _ = batch
+        kinds = list(map(attrgetter("dtype_name"), infos))
+        is_plain = all(name in entries.CODES and dtypes.BY_NAME[name].itemsize for name in set(kinds))
+        if not (is_plain and self._alignment == 1 and all(keys) and "".join(keys).isprintable()):
+            return False
+        names = list(map(str.encode, keys))
+        if not self._entries.keys().isdisjoint(names):
+            return False
+        is_as_stored = all(map(dtypes.is_little_endian, set(map(attrgetter("dtype"), arrays))))
+        data = list(map(np.ndarray.tobytes if is_as_stored else small_bytes, arrays))  # type: ignore[arg-type]
+        sizes = list(map(len, data))
+        offsets = list(accumulate(sizes[:-1], initial=self.appender.offset))
+        forms = list(map(entries.encode_form, kinds, map(attrgetter("shape"), infos)))
+        self.appender.write(b"".join(data))
+        encoded = entries.encode_entries(forms, offsets, sizes, list(map(crc32c, data)))
+        self._entries.update(zip(names, encoded, strict=True))
+        return True
+
+    def finish(self, meanwhile: Callable[[], object] | None = None) -> Written:
+        """`meanwhile` runs while the file is synced, when the processor would be idle."""
+        self.appender.flush()
+        self._encode_rows()
+        for name, sliced in self._sliced.items():
+            slices = pb.Entry(slices=[part.encoded for part in sliced.slices]).SerializeToString()
+            self._entries[name] = entries.encode_form(sliced.dtype.name, sliced.shape) + slices
+        for name, first in self._twins.items():
+            self._entries[name] = self._entries[first]
+            for part in self._sliced[first].slices if first in self._sliced else ():
+                own, theirs = (slice_key.head(tensor) + part.key_tail for tensor in (name, first))
+                self._entries[own] = self._entries[theirs]
+        run_all([self._file.finish, *filter(None, [meanwhile])], 2)
+        return Written(self._location.path, self._entries, list(self._borrowed), bool(self._twins))
+
+    def _new_name(self, key: str, may_be_sliced: bool = False) -> bytes:
+        if not isinstance(key, str):
+            raise TypeError(f"a key must be a str, not {key!r}")
+        try:
+            name = entries.encode_key(key)
+        except UnicodeEncodeError:
+            raise ValueError(f"the key {key!r} is not valid Unicode") from None
+        if not name:
+            raise ValueError("the key '' is empty; a bundle keeps that one for its header")
+        if name in self._entries and not (may_be_sliced and name in self._sliced):
+            error = SliceError if may_be_sliced or name in self._sliced else ValueError
+            raise error(f"the key {key!r} was already added")
+        return name
+
+    def _claim(self, key: str, dtype: DType, where: Slice) -> bytes | None:
+        """Register a slice, and return the table key for its bytes; None if it has no elements."""
+        name = self._new_name(key, may_be_sliced=True)
+        sliced = self._sliced.get(name) or Sliced(dtype, where.full_shape, slice_key.head(name))
+        if sliced.dtype is not dtype or sliced.shape != where.full_shape:
+            raise SliceError(
+                f"tensor {key!r}: earlier slices made it {sliced.dtype.name} {sliced.shape}, "
+                f"not {dtype.name} {where.full_shape}"
+            )
+        if earlier := sliced.overlapped(where.box):
+            raise SliceError(
+                f"tensor {key!r}: the slice {region.describe(where.box)} overlaps {region.describe(earlier)}"
+            )
+        if where.is_whole:
+            return name
+        if 0 in where.shape:
+            return None
+        piece_name = sliced.key_head + where.key_tail
+        if piece_name in self._entries:
+            raise ValueError(f"tensor {key!r}: the key of this slice was already added as a tensor's")
+        self._sliced[name], self._entries[name] = sliced, b""
+        sliced.add(where)
+        return piece_name
+
+    def _write(self, name: bytes, dtype: DType, shape: Shape, values: Values, held: int = 0) -> None:
+        appender, form = self.appender, entries.encode_form(dtype.name, shape)
+        offset, self._entries[name] = appender.offset, b""
+        if not dtype.itemsize:
+            chunks: Iterable[Array] = values if isinstance(values, Iterator) else [values]
+            parts, crc = payloads.encode(dtype, [e for chunk in chunks for e in chunk.reshape(-1).tolist()])
+            for part in parts:
+                appender.write(part)
+            self._rows.append((name, form, offset, appender.offset - offset, crc))
+        elif type(values) is np.ndarray and values.nbytes <= SMALL:
+            appender.write(data := small_bytes(values))
+            self._rows.append((name, form, offset, len(data), crc32c(data)))
+        else:
+            size = region.volume(region.whole(shape)) * dtype.itemsize
+            appender.write_tensor(size, values, partial(self._done, name, form, offset, size), held=held)
+        if self._alignment > 1:
+            appender.write(bytes(-appender.offset % self._alignment))
+        if len(self._rows) >= _ROWS_AT_ONCE:
+            self._encode_rows()
+
+    def _done(
+        self, name: bytes, form: bytes, offset: int, size: int, crc: int, blocks: Sequence[int]
+    ) -> None:
+        if blocks:
+            self._entries[name] = pb.Entry(block_checksums=encode_blocks(size, blocks)).SerializeToString()
+        self._rows.append((name, form, offset, size, crc))
+
+    def _encode_rows(self) -> None:
+        if self._rows:
+            (names, *columns), self._rows = zip(*self._rows, strict=True), []
+            for name, encoded in zip(names, entries.encode_entries(*columns), strict=True):
+                self._entries[name] = encoded + self._entries[name]

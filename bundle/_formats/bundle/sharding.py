@@ -1,0 +1,133 @@
+"""Writes a source as a bundle: in one shard, or in parts that other workers may write."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from typing import TYPE_CHECKING, NamedTuple
+
+from bundle._core import dtypes, region
+from bundle._core.batching import ElementStream
+from bundle._core.region import Box
+from bundle._core.reporting import notify, some
+from bundle._core.tasks import run_tasks, task_size
+from bundle._core.tensors import TensorInfo, Tensors
+from bundle._formats.bundle import entries, slicing
+from bundle._formats.bundle.part import Written
+from bundle._formats.bundle.transaction import Ticket, Transaction
+from bundle._state.record import Record
+from bundle._storage import Location
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+_SMALL_SHARD = 8 << 20
+
+
+class Item(NamedTuple):
+    key: str
+    box: Box | None  # None for the whole tensor.
+    nbytes: int
+
+
+Shard = list[Item]
+
+
+def plan_shards(
+    tensors: Tensors, twins: Mapping[str, str], limit: int | None, split_any_dtype: bool
+) -> list[Shard]:
+    """With no `limit`, shards of whole tensors, each about one task's work."""
+    keys = [key for key in tensors.keys() if key not in twins]
+    infos = dict(zip(keys, tensors.infos(keys), strict=True))
+    room = limit or task_size(sum(info.nbytes for info in infos.values()))
+    shards: list[Shard] = [[]]
+    used, kept_whole = 0, []
+    for key, info in infos.items():
+        items = [Item(key, None, info.nbytes)]
+        if limit and info.nbytes > limit and info.shape:
+            if split_any_dtype or _tensorflow_joins(info):
+                items = _split(key, info, limit)
+            else:
+                kept_whole.append(key)
+        for item in items:
+            if shards[-1] and used + item.nbytes > room:
+                shards.append([])
+                used = 0
+            shards[-1].append(item)
+            used += item.nbytes
+    if kept_whole:
+        notify(
+            f"kept whole, above the shard size, because TensorFlow could not join their slices: "
+            f"{some(kept_whole)}; split_any_dtype (--split-any-dtype) splits them"
+        )
+    return shards
+
+
+def _tensorflow_joins(info: TensorInfo) -> bool:
+    return (
+        info.dtype_name in entries.TENSORFLOW_JOINS and len(info.shape) <= entries.TENSORFLOW_JOINS_UP_TO_RANK
+    )
+
+
+def _split(key: str, info: TensorInfo, limit: int) -> list[Item]:
+    whole = region.whole(info.shape)
+    itemsize = -(-info.nbytes // max(1, region.volume(whole)))  # For strings, the mean.
+    return [
+        Item(key, box, region.volume(box) * itemsize)
+        for box in region.chunks(whole, max(1, limit // itemsize))
+    ]
+
+
+def write(
+    transaction: Transaction,
+    tensors: Tensors,
+    state: Record | None,
+    twins: Mapping[str, str],
+    shards: list[Shard] | None = None,
+    executor: "Executor | None" = None,
+    meanwhile: Callable[[], object] | None = None,
+) -> None:
+    """In one shard, unless `shards` says otherwise. For `meanwhile`, see `Part.finish`."""
+    if shards is None:
+        part = transaction.sole_part()
+        part.add_tensors(tensors, [key for key in tensors.keys() if key not in twins])
+        part.add_twins(twins)
+        transaction.commit_sole(part, state, meanwhile)
+        return
+    # Shards that share a tensor go to one task, which then reads and verifies that tensor once.
+    groups: list[list[Shard]] = []
+    for shard in filter(None, shards):
+        if not groups or groups[-1][-1][-1].key != shard[0].key:
+            groups.append([])
+        groups[-1].append(shard)
+    write_group = partial(_write_group, transaction.ticket(), transaction.prefix, twins)
+    sizes = [sum(item.nbytes for shard in group for item in shard) for group in groups]
+    # Uploads of small shards wait on the network, and take little memory, so they go side by side.
+    threads = transaction.prefix.storage.min_threads if max(sizes, default=0) <= _SMALL_SHARD else 1
+    written = run_tasks([partial(write_group, group) for group in groups], tensors, sizes, executor, threads)
+    transaction.commit_parts([part for own in written for part in own], state)
+
+
+def _write_group(
+    ticket: Ticket, prefix: Location, twins: Mapping[str, str], shards: Sequence[Shard], tensors: Tensors
+) -> list[Written]:
+    written = []
+    streams: dict[str, ElementStream] = {}
+    for shard in shards:
+        with ticket.part(prefix) as part:
+            for is_whole, run in groupby(shard, lambda item: item.box is None):
+                if is_whole:
+                    part.add_tensors(tensors, [item.key for item in run])
+                    continue
+                for key, box, _ in run:
+                    assert box is not None
+                    if key not in streams:
+                        streams = {key: ElementStream(tensors, key)}
+                    info, chunks = tensors.info(key), streams[key].take(region.volume(box))
+                    part.add_slice(
+                        key, dtypes.BY_NAME[info.dtype_name], slicing.of_box(info.shape, box), chunks
+                    )
+                    part.appender.settle()  # The next slice draws on the same stream.
+            held = {item.key for item in shard}
+            part.add_twins({key: first for key, first in twins.items() if first in held})
+            written.append(part.finish())
+    return written

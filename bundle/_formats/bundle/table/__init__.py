@@ -1,0 +1,13 @@
+"""A sorted table of byte keys and values, in LevelDB's layout. It knows nothing of tensors.
+
+    data block...  metaindex block  top block  footer
+
+Each block is followed by a compression byte and the masked CRC-32C of the block and that byte.
+The top block has one record per data block: a key at or above the block's last, and its handle.
+"""
+
+from bundle._formats.bundle.table.builder import build_table
+from bundle._formats.bundle.table.footer import MAGIC
+from bundle._formats.bundle.table.reader import Table
+
+__all__ = ["MAGIC", "Table", "build_table"]

@@ -1,0 +1,133 @@
+"""The one way in which a bundle comes to be: stage, write parts, commit."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Self
+
+from bundle._formats.bundle import entries
+from bundle._formats.bundle.index import BundleFiles
+from bundle._formats.bundle.merge_plan import Input, MergePlan
+from bundle._formats.bundle.part import Part, Written
+from bundle._formats.bundle.table import build_table
+from bundle._state import record
+from bundle._state.record import RECORD_KEY, Record
+from bundle._storage import Location
+from bundle._storage.base import Listing, Version
+from bundle._storage.commit import stage
+from bundle._storage.commit.leases import Lease
+from bundle._storage.commit.staging import Data
+
+
+class Ticket(NamedTuple):
+    """What any process needs to write parts for a transaction. It holds no credentials."""
+
+    lease: Lease
+    blocks: bool
+
+    @contextmanager
+    def part(self, prefix: Location) -> Iterator[Part]:
+        """Call its `finish` inside the block. `prefix` is the bundle's, as this process reaches it."""
+        lease = self.lease._replace(location=Location(prefix.storage, self.lease.location.path))
+        name = lease.fresh_name()
+        file = lease.create(name)
+        try:
+            yield Part(name, file, self.blocks)
+        except BaseException:
+            file.discard()
+            name.remove()
+            raise
+
+
+class Transaction:
+    """Until `commit`, an old bundle is untouched. Closing it removes whatever was not committed."""
+
+    def __init__(self, prefix: Location, durable: bool, blocks: bool = False) -> None:
+        self.prefix, self._blocks = prefix, blocks
+        self._staging = stage(prefix, durable, BundleFiles)
+        self.version: Version | None = None  # The committed index's, if that is known.
+        self.placed: dict[str, Location] = {}  # If it is, where each data file has gone.
+
+    @property
+    def listing(self) -> Listing:
+        """The folder when the transaction began."""
+        return self._staging.listing
+
+    def close(self) -> None:
+        self._staging.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def sole_part(self, alignment: int = 1, threads: int | None = None) -> Part:
+        """For `commit_sole`."""
+        return Part(*self._staging.create_sole(), self._blocks, alignment, threads)
+
+    def ticket(self) -> Ticket:
+        lease = self._staging.share()
+        return Ticket(lease._replace(location=Location(None, lease.location.path)), self._blocks)  # type: ignore[arg-type]
+
+    def commit_sole(
+        self, part: Part, state: Record | None, meanwhile: Callable[[], object] | None = None
+    ) -> None:
+        """One part's entries are the index as they are. Its slices may leave gaps, for a merge to fill."""
+        if state:
+            part.add(RECORD_KEY, record.encode(state))
+        path, table, _, _ = part.finish(meanwhile)
+
+        def index(shards: int) -> bytes:
+            table[b""] = entries.encode_header(shards)
+            return build_table(table)
+
+        self._publish([Data(Location(self.prefix.storage, path), True)], index)
+
+    def commit_parts(self, parts: Sequence[Written], state: Record | None) -> None:
+        """Check the parts that were written with this transaction's ticket, and publish them as one."""
+        plan = MergePlan()
+        for number, written in enumerate(parts):
+            self._add(plan, written, f"part {number}")
+        plan.check_coverage(allow_missing=False)
+        if state:
+            record.reconcile(state.root, plan.tensor_keys(), f"the new {self.prefix}")
+            state = state._replace(has_ties=any(written.has_ties for written in parts))
+        self.commit_plan(plan, state)
+
+    def commit_plan(
+        self, plan: MergePlan, state: Record | None, then: Callable[[], None] = lambda: None
+    ) -> None:
+        """`then` runs before any other writer can commit."""
+        if state:
+            with self.ticket().part(self.prefix) as part:
+                part.add(RECORD_KEY, record.encode(state))
+                self._add(plan, part.finish(), "the record")
+        self._publish(plan.data, plan.index, plan.confirm, then)
+
+    def _add(self, plan: MergePlan, written: Written, name: str) -> None:
+        borrowed = [(Location(self.prefix.storage, path), version) for path, version in written.borrowed]
+        shards = [
+            Data(Location(self.prefix.storage, written.path), True),
+            *(Data(file, False) for file, _ in borrowed),
+        ]
+        plan.watched += borrowed
+        plan.add(Input(name, shards), written.entries)
+
+    def _publish(
+        self,
+        data: Sequence[Data],
+        index: Callable[[int], bytes],
+        confirm: Callable[[], None] = lambda: None,
+        then: Callable[[], None] = lambda: None,
+    ) -> None:
+        def make_index(names: list[str]) -> bytes:
+            self.placed = {
+                own.location.path: self.prefix.folder / name for own, name in zip(data, names, strict=False)
+            }
+            return index(len(names))
+
+        def commit() -> None:
+            self.version = self._staging.commit(data, make_index, confirm)
+            then()
+
+        self._staging.exclusively(commit)

@@ -1,0 +1,111 @@
+"""Reads one safetensors file, or a sharded checkpoint through its index file."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from bundle._core import dtypes, region
+from bundle._core.errors import CorruptError
+from bundle._core.tensors import Audit, Context, TensorInfo
+from bundle._formats.safetensors import layout
+from bundle._formats.safetensors.layout import RECORD_FIELD, Header
+from bundle._formats.weight_maps import read_weight_map, shards_of, with_unlisted
+from bundle._state import record
+from bundle._state import tree as trees
+from bundle._storage import Location, ReadFile
+from bundle._transfer.open_files import OpenFiles
+from bundle._transfer.pieces import Piece
+from bundle._transfer.stored import Stored, StoredTensors
+
+
+def has_header(start: bytes) -> bool:
+    return start[8:9] == b"{" and start[7] == 0 and start[9:10] != b"\0"
+
+
+class SafetensorsTensors(StoredTensors):
+    def __init__(self, location: Location) -> None:
+        file = location.open()
+        super().__init__(location, file.version, None)
+        self._files: OpenFiles | None = OpenFiles(location, file, location.folder.__truediv__)
+        self._headers: dict[str, Header] = {}
+        if has_header(file.read(0, min(10, file.size))):
+            self._files.hold(location.name, file)
+            self._shard_names = [location.name]
+            shards = dict.fromkeys(self._header(location.name).tensors, location.name)
+        else:
+            shards = read_weight_map(file)
+            self._shard_names = shards_of(location, shards)
+            self._files.prepare(self._shard_names)
+            for name in self._shard_names:
+                with suppress(CorruptError, FileNotFoundError):  # Reported by whatever needs that shard.
+                    self._header(name)
+            shards = with_unlisted(location, shards, {name: h.tensors for name, h in self._headers.items()})
+        self._omitted = {
+            key: what for header in self._headers.values() for key, what in header.omitted.items()
+        }
+        self._shards = {key: shards[key] for key in sorted(shards) if key not in self._omitted}
+
+    def close(self) -> None:
+        self._files = None
+
+    def keys(self) -> list[str]:
+        return list(self._shards)
+
+    def _file(self, file_id: Any) -> ReadFile:
+        return self._while_open(self._files)[file_id]
+
+    def _header(self, name: str) -> Header:
+        if name not in self._headers:
+            try:
+                file = self._file(name)
+            except FileNotFoundError as error:
+                problem = (
+                    f"A shard of the {len(self._shard_names)} that {self.location.name} names is missing"
+                )
+                raise FileNotFoundError(error.errno, problem, error.filename) from None
+            self._headers[name] = layout.read_header(file)
+        return self._headers[name]
+
+    def _entry(self, key: str) -> tuple[TensorInfo, int]:
+        tensors = self._header(self._shards[key]).tensors
+        if key not in tensors:
+            raise self._file(self._shards[key]).damaged(f"the index puts tensor {key!r} here, but it is not")
+        return tensors[key]
+
+    def find(self, keys: Sequence[str]) -> list[TensorInfo | None]:
+        return [self._entry(key)[0] if key in self._shards else None for key in keys]
+
+    def _locate(self, keys: Sequence[str]) -> list[Stored]:
+        tensors = []
+        for key in keys:
+            info, offset = self._entry(key)
+            dtype, box = dtypes.BY_NAME[info.dtype_name], region.whole(info.shape)
+            tensors.append(
+                Stored(
+                    info, [Piece(self._shards[key], offset, info.nbytes, None, key, dtype, box, info.shape)]
+                )
+            )
+        return tensors
+
+    @property
+    def omitted(self) -> Mapping[str, str]:
+        return self._omitted
+
+    @cached_property
+    def context(self) -> Context:
+        metadata = dict(self._header(self._shard_names[0]).metadata) if self._shard_names else {}
+        tree = None
+        if RECORD_FIELD in metadata:
+            root = record.decode(metadata.pop(RECORD_FIELD).encode(errors="surrogatepass"), self.name).root
+            # One shard alone, or a file that another tool edited, is not what the record describes.
+            if {leaf.key for leaf in trees.leaves(root)} == set(self._shards):
+                tree = record.reconcile(root, self._shards, self.name)
+        return Context(tree, metadata=metadata, home=self.location)
+
+    def audit(self) -> Audit:
+        return Audit(
+            self.keys(),
+            (),
+            ["safetensors has no checksums: only the header and the file's size could be checked"],
+        )

@@ -1,0 +1,112 @@
+"""Writes a source as a torch.save file."""
+
+import io
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from bundle._core.tensors import Tensors, Tree
+from bundle._formats.base import SaveOptions, SavePlan, Writer
+from bundle._formats.torch import emit as pickles
+from bundle._formats.torch.carrying import Carrier, Uncarriable
+from bundle._formats.torch.dtypes import STORAGES
+from bundle._formats.torch.emit import MAX_INT_BITS, Pickled
+from bundle._formats.torch.reader import STATE_RECORD
+from bundle._formats.torch.zip_writer import ALIGNMENT, ZipWriter
+from bundle._state import record
+from bundle._state import tree as trees
+from bundle._state.tree import BYTES, Leaf, Path
+from bundle._state.view import rekeyed, twins_among
+from bundle._storage import Location
+from bundle._storage.commit import replacing
+
+
+def _plan(tensors: Tensors, target: Location, options: SaveOptions) -> SavePlan:
+    if options.max_shard_size:
+        raise ValueError(f"{target} is a single file, so it cannot take a shard size")
+    return SavePlan(tensors, 1, partial(_write, tensors, options.durable))
+
+
+def _refuses(value: Any) -> str | None:
+    if isinstance(value, io.BytesIO):
+        return "a BytesIO"
+    is_huge = isinstance(value, int) and value.bit_length() > MAX_INT_BITS
+    return "an integer too long for torch's safe loader" if is_huge else None
+
+
+def _pickled(tensors: Tensors, tensor: Callable[[Leaf], Pickled], carried: list[str]) -> Pickled:
+    """Adds to `carried` the label of each unopened object that is written again as it was."""
+    objects, carrier = tensors.context.carried, Carrier()
+
+    def with_objects(node: Any, path: Path) -> Any:
+        if (found := objects.get(path)) and len(leaves := trees.leaves(node)) == len(found.tensors):
+            try:
+                Carrier().pickled(found.node, dict.fromkeys(map(id, found.tensors), Pickled()))
+            except Uncarriable:
+                pass
+            else:
+                carried.append(found.label)
+                inside = zip(found.tensors, leaves, strict=True)
+                # NumPy's values are in the pickle itself, and go back as they are.
+                return carrier.pickled(
+                    found.node, {id(c): tensor(leaf) for c, leaf in inside if leaf.kind == "torch"}
+                )
+        items = trees.children(node)
+        return (
+            trees.rebuild(node, [(key, with_objects(child, (*path, key))) for key, child in items])
+            if items
+            else node
+        )
+
+    root = trees.root_of(tensors)
+    return pickles.emit(with_objects(root, ()) if objects else root, tensor)
+
+
+def _carries(tensors: Tensors) -> list[str]:
+    carried: list[str] = []
+    if tensors.context.carried:
+        plain = trees.map_terminals(trees.root_of(tensors), lambda value: None if _refuses(value) else value)
+        _pickled(
+            rekeyed(tensors, {}, replace(tensors.context, tree=Tree(plain))), lambda _: Pickled(), carried
+        )
+    return carried
+
+
+def _with_bytes_inlined(tensors: Tensors) -> Tensors:
+    tree = tensors.context.tree
+    keys = [leaf.key for leaf in trees.leaves(tree.root) if leaf.kind == BYTES] if tree else []
+    if not (tree and keys):
+        return tensors
+    values = {key: array.tobytes() for key, array in zip(keys, tensors.read_whole(keys), strict=True)}
+    root = trees.map_leaves(tree.root, lambda leaf: values.get(leaf.key, leaf))
+    kept = {key: key for key in tensors.keys() if key not in values}
+    return rekeyed(tensors, kept, replace(tensors.context, tree=Tree(root)))
+
+
+def _write(tensors: Tensors, durable: bool, target: Location) -> None:
+    tensors = _with_bytes_inlined(tensors)
+    context, twins, keys = tensors.context, twins_among(tensors, tensors.keys(), 1), tensors.keys()
+    infos = dict(zip(keys, tensors.infos(keys), strict=True))
+    numbers: dict[str, int] = {}
+    carried: list[str] = []
+
+    def tensor(leaf: Leaf) -> Pickled:
+        number = numbers.setdefault(twins.get(leaf.key, leaf.key), len(numbers))
+        return pickles.tensor(infos[leaf.key], number, for_script=False)
+
+    pickled = pickles.document(_pickled(tensors, tensor, carried))
+    with replacing(target, durable) as file:
+        archive = ZipWriter(file)
+        archive.add("data.pkl", pickled)
+        archive.add(".format_version", b"1")
+        archive.add(".storage_alignment", b"%d" % ALIGNMENT)
+        archive.add("byteorder", b"little")
+        archive.add_tensors(tensors, list(numbers))
+        if (context.tree or context.kind != "torch") and not carried:  # The record could not describe those.
+            archive.add(STATE_RECORD, record.encode(record.Record(trees.root_of(tensors))))
+        archive.add("version", b"3\n")
+        archive.finish()
+
+
+WRITER = Writer(STORAGES, _plan, lambda target: [target], _refuses, _carries)

@@ -1,0 +1,105 @@
+"""Writes a zip in torch's own layout, on which torch may rely to compute offsets.
+
+local header | name | zip64 field, if needed | "FB" padding | data, aligned | descriptor
+... central directory | zip64 end record and locator | end record
+"""
+
+import struct
+import zlib
+from dataclasses import dataclass
+
+from bundle._core.checksum import CRC32
+from bundle._core.parallel import thread_count
+from bundle._core.tensors import Tensors
+from bundle._formats.torch.zip_reader import LOCAL_SIGNATURE
+from bundle._storage import WriteFile
+from bundle._transfer.appender import Appender, one_by_one
+
+ALIGNMENT = 64
+_TOP = b"archive/"
+_U16_MAX, _U32_MAX = 0xFFFF, 0xFFFFFFFF
+_UTF8_NAME, _HAS_DESCRIPTOR = 0x800, 0x8
+
+
+@dataclass
+class _Member:
+    name: bytes
+    offset: int
+    size: int
+    crc: int = 0
+
+    @property
+    def flags(self) -> int:
+        return _UTF8_NAME | (_HAS_DESCRIPTOR if self.size else 0)
+
+    @property
+    def zip64(self) -> bytes:
+        large = [value for value in (self.size, self.size, self.offset) if value >= _U32_MAX]
+        return struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large) if large else b""
+
+    def descriptor(self, crc: int, _: object = ()) -> bytes:
+        self.crc = crc
+        layout = "<4sIQQ" if self.zip64 else "<4sIII"
+        return struct.pack(layout, b"PK\x07\x08", crc, self.size, self.size) if self.size else b""
+
+    def directory_entry(self) -> bytes:
+        size, offset, extra = min(self.size, _U32_MAX), min(self.offset, _U32_MAX), self.zip64
+        fields = self.flags, self.crc, size, size, len(self.name), len(extra), offset
+        return struct.pack("<4s4xH6xIIIHH10xI", b"PK\x01\x02", *fields) + self.name + extra
+
+
+class ZipWriter:
+    def __init__(self, file: WriteFile) -> None:
+        self._appender = Appender(file, CRC32, thread_count())
+        self._members: list[_Member] = []
+
+    def add(self, name: str, data: bytes) -> None:
+        member = self._begin(name, len(data))
+        self._appender.write(data)
+        self._appender.write(member.descriptor(zlib.crc32(data)))
+
+    def add_tensors(self, tensors: Tensors, keys: list[str]) -> None:
+        """As `data/0`, `data/1` and so on."""
+        for number, (info, values, held) in enumerate(one_by_one(tensors, keys)):
+            member = self._begin(f"data/{number}", info.nbytes)
+            self._appender.write_tensor(
+                info.nbytes, values, member.descriptor, len(member.descriptor(0)), held
+            )
+
+    def finish(self) -> None:
+        self._appender.flush()
+        self.add(".data/serialization_id", self._serialization_id())
+        start, count = self._appender.offset, len(self._members)
+        directory = b"".join(member.directory_entry() for member in self._members)
+        size, short_count = len(directory), min(count, _U16_MAX)
+        ends = (
+            struct.pack("<4sQHH8xQQQQ", b"PK\x06\x06", 44, 0x31E, 45, count, count, size, start),
+            struct.pack("<4s4xQI", b"PK\x06\x07", start + size, 1),
+            struct.pack(
+                "<4s4xHHII2x",
+                b"PK\x05\x06",
+                short_count,
+                short_count,
+                min(size, _U32_MAX),
+                min(start, _U32_MAX),
+            ),
+        )
+        self._appender.write(b"".join([directory, *ends]))
+        self._appender.flush()
+
+    def _begin(self, name: str, size: int) -> _Member:
+        member = _Member(_TOP + name.encode(), self._appender.offset, size)
+        padding = -(member.offset + 30 + len(member.name) + len(member.zip64) + 4) % ALIGNMENT
+        extra = member.zip64 + struct.pack("<2sH", b"FB", padding) + b"Z" * padding
+        header = struct.pack("<4s2xH18xHH", LOCAL_SIGNATURE, member.flags, len(member.name), len(extra))
+        self._appender.write(header + member.name + extra)
+        self._members.append(member)
+        return member
+
+    def _serialization_id(self) -> bytes:
+        names = contents = 0
+        for member in self._members:
+            names = zlib.crc32(member.name, names)
+            if member.size:
+                contents ^= (member.crc + 0x9E3779B9 + (contents << 6) + (contents >> 2)) % (1 << 64)
+        return b"%020d%020d" % (names, contents)

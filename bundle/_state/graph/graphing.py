@@ -1,0 +1,103 @@
+"""Makes the object graph from which `tf.train.Checkpoint` restores nested state."""
+
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from bundle._core.tensors import Tensors, Tree
+from bundle._frameworks.base import ATTRIBUTES_KEY, UNTRACKED_KEY, Links
+from bundle._protos import checkpoint_pb as pb
+from bundle._state import tree as trees
+from bundle._state.graph.object_graph import escape
+from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, VARIABLE
+from bundle._state.tree import Leaf, Path
+from bundle._state.view import rekeyed
+
+
+def with_object_graph(tensors: Tensors, links: Mapping[Path, Links] = {}) -> Tensors:
+    """The tensors under TF2's keys, with a graph in the shape of the tree.
+
+    `links` gives the TensorFlow objects in the state. Each of their members is one node, however many
+    paths lead to it, as TensorFlow requires.
+    """
+    if OBJECT_GRAPH_KEY in tensors:
+        return tensors
+    root = trees.root_of(tensors)
+    if trees.children(root) is None:
+        raise ValueError("an object graph needs a dict of named values at the top")
+    members = {(*at, *path): member for at, own in links.items() for path, member in own.places.items()}
+    edges: dict[Hashable, Mapping[str, Hashable]] = {
+        m: e for own in links.values() for m, e in own.edges.items()
+    }
+    attributes: dict[Hashable, list[pb.Attribute]] = {}
+    homes: dict[Hashable, Path] = {}
+    keys: dict[str, str] = {}
+    origins: dict[str, str] = {}
+    for path, value in _breadth_first(root):
+        node = members.get(path, path)
+        home = homes.setdefault(node, path)
+        own = (
+            {VARIABLE: value}
+            if type(value) is Leaf
+            else dict(trees.children(value) or ()).get(ATTRIBUTES_KEY, {})
+        )
+        attributes[node] = []
+        for name, held in own.items():
+            prefix = "/".join(escape(str(step)) for step in home) + ATTRIBUTES + escape(name)
+            full_name = trees.label(home) if name == VARIABLE else ""
+            attributes[node].append(pb.Attribute(name=name, full_name=full_name, checkpoint_key=prefix))
+            for suffix, leaf in held.items() if isinstance(held, dict) else [("", held)]:
+                keys[leaf.key] = prefix + suffix
+                if origins.setdefault(prefix + suffix, leaf.key) != leaf.key and home == path:
+                    raise ValueError(
+                        "an object graph cannot tell apart two keys that print alike, such as 1 and '1'"
+                    )
+        if path not in members:
+            edges[node] = {
+                str(name): members.get((*path, name), (*path, name)) for name, _ in _tracked(value)
+            }
+    for leaf in trees.leaves(root):  # What TensorFlow does not track keeps its key, outside the graph.
+        if leaf.key not in keys:
+            keys[leaf.key] = origins[leaf.key] = leaf.key
+    tree = Tree(trees.map_leaves(root, lambda leaf: Leaf(keys[leaf.key], leaf.kind)))
+    graph = _graph(members.get((), ()), edges, attributes).SerializeToString()
+    return rekeyed(tensors, origins, replace(tensors.context, tree=tree), {OBJECT_GRAPH_KEY: graph})
+
+
+def _tracked(value: Any) -> trees.Items:
+    items = trees.children(value) or ()
+    return [
+        (name, child)
+        for name, child in items
+        if name not in (ATTRIBUTES_KEY, UNTRACKED_KEY) and trees.leaves(child)
+    ]
+
+
+def _breadth_first(root: Any) -> Iterator[tuple[Path, Any]]:
+    queue = deque[tuple[Path, Any]]([((), root)])
+    while queue:
+        path, value = queue.popleft()
+        yield path, value
+        queue += [((*path, name), child) for name, child in _tracked(value)]
+
+
+def _graph(
+    root: Hashable,
+    edges: Mapping[Hashable, Mapping[str, Hashable]],
+    attributes: Mapping[Hashable, list[pb.Attribute]],
+) -> pb.ObjectGraph:
+    graph, numbers, queue = pb.ObjectGraph(), {root: 0}, deque([root])
+    while queue:
+        current = queue.popleft()
+        node = graph.nodes.add(has_checkpoint_values=pb.Flag(value=True), attributes=attributes.get(current))
+        for name, child in edges[current].items():
+            if child not in numbers:
+                numbers[child] = len(numbers)
+                queue.append(child)
+            node.children.add(node_id=numbers[child], local_name=name)
+    if "save_counter" not in edges[root]:
+        # `Checkpoint.restore` adds this variable itself, and `assert_consumed` wants a node for it.
+        graph.nodes[0].children.add(node_id=len(graph.nodes), local_name="save_counter")
+        graph.nodes.add(has_checkpoint_values=pb.Flag(value=True))
+    return graph

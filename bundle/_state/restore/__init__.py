@@ -1,0 +1,42 @@
+"""From stored tensors back to state: new objects, or a caller's template."""
+
+from typing import Any
+
+from bundle._core.batching import collector_paused
+from bundle._core.reporting import bullets, notify
+from bundle._core.tensors import Tensors
+from bundle._frameworks import FRAMEWORKS, convert, is_installed
+from bundle._state import tree as trees
+from bundle._state.restore.building import built
+
+
+def restore(tensors: Tensors, framework: str | None, into: Any, strict: bool, verify_first: bool) -> Any:
+    if framework is not None:
+        if framework not in FRAMEWORKS:
+            raise ValueError(f"framework must be one of {', '.join(FRAMEWORKS)}, not {framework!r}")
+        if into is not None:
+            raise ValueError(
+                "give framework or into, not both: a template's tensors keep their own framework"
+            )
+        if not is_installed(framework):
+            raise ModuleNotFoundError(f"framework={framework!r} needs {framework}, which is not installed")
+    if tensors.omitted:
+        lines = [f"{path}: {what}" for path, what in tensors.omitted.items()]
+        notify(bullets(f"{tensors.name} holds values that cannot be read:", lines))
+    if into is not None:
+        from bundle._state.restore.filling import fill
+
+        return fill(tensors, into, strict, verify_first)
+    context = tensors.context
+    keys = (
+        list({leaf.key: None for leaf in trees.leaves(context.tree.root)}) if context.tree else tensors.keys()
+    )
+    values = tensors.read_whole(keys)
+    if tensors.traits.is_resident:  # They are a caller's own.
+        values = [array.copy() for array in values]
+    with collector_paused(len(keys)):
+        arrays = dict(zip(keys, values, strict=True))
+        if context.tree:
+            return built(context.tree.root, arrays, framework)
+        kind = framework or context.kind
+        return arrays if kind == "numpy" else {key: convert(array, kind) for key, array in arrays.items()}

@@ -1,0 +1,248 @@
+"""Compares a template with what was saved, and plans its filling. Nothing here changes the template."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from contextlib import suppress
+from functools import cache, partial
+from itertools import compress, count
+from operator import itemgetter, not_
+from typing import Any, NamedTuple
+
+from bundle._core.errors import UnsupportedTypeError
+from bundle._core.tensors import Tensors
+from bundle._frameworks import Adapter, adapter_for, adapters_for
+from bundle._frameworks.base import ANY, Live, Misfit
+from bundle._state import tree as trees
+from bundle._state.capture import named_value
+from bundle._state.kinds import kind_of
+from bundle._state.live import live_for
+from bundle._state.ranked import KEEP
+from bundle._state.restore.building import built
+from bundle._state.restore.saved import Folder, Saved
+from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, Leaf, Path, where
+
+Step = Callable[[], Any]  # Once the tensors are read, gives the restored value.
+
+
+class Targets(NamedTuple):
+    """The template's tensors that are to be filled, a column at a time."""
+
+    leaves: list[Leaf]
+    templates: list[Any]
+    adapters: list[Adapter]
+    paths: list[Path]
+
+
+class Match:
+    def __init__(self, tensors: Tensors, template: Any) -> None:
+        self._tensors, self._saved = tensors, Saved(tensors)
+        self.mismatched: list[str] = []
+        self._absent: list[tuple[Path, Any]] = []
+        self.unexpected: list[Path] = []
+        self.notices: list[str] = []
+        self.targets = Targets([], [], [], [])
+        self.filled: list[Any] = []  # What each target has become.
+        self.fresh: dict[str, Any] = {}  # The tensors to read into new arrays.
+        self.last_steps: list[Step] = []
+        self._passed_over: set[str] = set()
+        self.result = self._plan(template, self._saved.root, ())
+        self.keys = list(map(itemgetter(0), self.targets.leaves))
+        self.infos = tensors.infos(self.keys)
+        for tensor, adapter, path, info in zip(*self.targets[1:], self.infos, strict=True):
+            try:
+                dtype, shape = adapter.describe(tensor)
+            except UnsupportedTypeError as error:
+                self._mismatch(path, f"cannot be filled: {error}")
+                continue
+            if dtype.name != info.dtype_name or shape != info.shape:
+                self._mismatch(path, f"is {dtype.name} {shape}, but {info.dtype_name} {info.shape} was saved")
+            elif not adapter.is_fillable(tensor):
+                self._mismatch(path, "is read-only")
+        # A tensor that is tied to a target is filled through that, as a Hugging Face model's head is.
+        filled = (
+            set(map(_place, self.targets.templates)) - {None} if self._absent and not self.mismatched else ()
+        )
+        absent = [(path, child) for path, child in self._absent if _place(child) not in filled]
+        self.missing = [path for path, _ in absent]
+        self.lacks_tensors = any(_holds_tensors(child) for _, child in absent)
+        if self._saved.is_flat:
+            used = {*self.fresh, *self._passed_over, *self.keys}
+            self.unexpected += [(label,) for label in self._saved.unused(used)]
+
+    def _mismatch(self, path: Path, problem: str) -> Step:
+        self.mismatched.append(f"mismatched: {where(path)} {problem}")
+        return lambda: None
+
+    def _aim(self, *columns: Iterable[Any]) -> slice:
+        start = len(self.targets.leaves)
+        column: Any
+        for column, values in zip(self.targets, columns, strict=True):
+            column.extend(values)
+        return slice(start, len(self.targets.leaves))
+
+    def _plan(self, template: Any, saved: Any, path: Path) -> Step:
+        if len(path) > MAX_DEPTH:
+            raise ValueError(f"the template contains itself, or nests deeper than {MAX_DEPTH} levels")
+        if type(saved) is Leaf and (adapter := adapter_for(template)):
+            span = self._aim([saved], [template], [adapter], [path])
+            return lambda: self.filled[span.start]
+        if template is ANY:
+            return self._new(saved)
+        if template is KEEP:
+            self._passed_over.update(leaf.key for leaf in trees.leaves(self._saved.as_tree(saved)))
+            return lambda: KEEP
+        if not adapter_for(template) and (live := live_for(template)):
+            return self._live(live, saved, path)
+        wanted, stored = trees.children(template), trees.children(saved)
+        if wanted is not None and (stored is not None or isinstance(saved, Folder)):
+            is_sequence = type(template) in (list, tuple) and type(saved) in (list, tuple)
+            if (
+                is_sequence
+                and len(template) != len(saved)
+                and _is_plain(saved)
+                and not _holds_tensors(template)
+            ):
+                return self._resized(template, saved)
+            grows = isinstance(template, Counter | defaultdict) or (
+                isinstance(template, dict) and not template
+            )
+            if grows and isinstance(saved, Mapping) and _is_plain(saved) and not _holds_tensors(template):
+                return self._resized(template, saved)
+            return self._container(template, wanted, saved, path)
+        is_value = named_value(template) is not None or (wanted is None and kind_of(template) is not None)
+        if is_value and not isinstance(saved, Folder) and _is_plain(saved):
+            return (
+                self._resized(template, saved) if isinstance(template, set | frozenset) else self._new(saved)
+            )
+        if type(saved) is not Leaf:
+            what = "dict" if isinstance(saved, Folder) else type(saved).__name__
+            return self._mismatch(path, f"is a {type(template).__name__}, but a {what} was saved")
+        info = self._tensors.info(saved.key)
+        if type(template) in (bool, int, float) and not info.shape and info.dtype != object:
+            return self._new(Leaf(saved.key, NUMBER))
+        stored_as = f"{info.dtype_name} {info.shape}"
+        return self._mismatch(path, f"is a {type(template).__name__}, but a {stored_as} tensor was saved")
+
+    def _new(self, saved: Any) -> Step:
+        tree = self._saved.as_tree(saved)
+        self.fresh.update(dict.fromkeys(leaf.key for leaf in trees.leaves(tree)))
+        return partial(built, tree, self.fresh)
+
+    def _resized(self, template: Any, saved: Any) -> Step:
+        """A history, set or tally takes the saved members, as the class that all its own share, if any."""
+        alike = next(iter(template)) if len(set(map(type, template))) == 1 else None
+        is_classed = (
+            isinstance(saved, list | tuple | set | frozenset) and alike is not None and not kind_of(alike)
+        )
+        if is_classed and live_for(alike):
+            steps = [self._plan(copy.deepcopy(alike), member, ()) for member in saved]
+            new: Step = lambda: type(saved)(step() for step in steps)  # noqa: E731
+        else:
+            new = self._new(saved)
+
+        def apply() -> Any:
+            values = new()
+            if not any(isinstance(template, own) and isinstance(values, own) for own in (list, set, dict)):
+                return values
+            template.clear()
+            (template.extend if isinstance(template, list) else template.update)(values)
+            return template
+
+        return apply
+
+    def _live(self, live: Live, saved: Any, path: Path) -> Step:
+        @cache
+        def described() -> Any:
+            tree = self._saved.as_tree(saved)
+            keys = [leaf.key for leaf in trees.leaves(tree)]
+            infos = dict(zip(keys, self._tensors.infos(keys), strict=True))
+            return trees.map_leaves(
+                tree, lambda leaf: self._number(leaf) if leaf.kind == NUMBER else infos[leaf.key]
+            )
+
+        try:
+            inner = self._plan(live.template(described), saved, path)
+        except Misfit as error:
+            return self._mismatch(path, str(error))
+        except UnsupportedTypeError as error:
+            return self._mismatch(path, f"cannot be filled: {error}")
+        if not live.is_last:
+            return lambda: live.put(inner())
+        self.last_steps.append(lambda: live.put(inner()))
+        return lambda: live.value
+
+    def _number(self, leaf: Leaf) -> Any:
+        return self._tensors.read_whole([leaf.key])[0].item()
+
+    def _container(self, template: Any, wanted: trees.Items, saved: Any, path: Path) -> Step:
+        keys, children = list(map(itemgetter(0), wanted)), list(map(itemgetter(1), wanted))
+        pairs, unexpected = self._saved.pair(keys, saved, path)
+        self.unexpected += [(*path, key) for key in unexpected]
+        if not wanted and trees.leaves(saved):
+            self.notices.append(
+                f"{where(path)} is empty in the template, so the tensors saved there are not loaded"
+            )
+        found, adapters = list(map(pairs.get, keys)), adapters_for(children)
+        are_targets = [
+            type(own) is Leaf and adapter is not None for own, adapter in zip(found, adapters, strict=True)
+        ]
+        paths = [path + (key,) for key in keys]  # noqa: RUF005
+        span = self._aim(*(compress(column, are_targets) for column in (found, children, adapters, paths)))
+        steps: dict[int, Step] = {}
+        for at in compress(count(), map(not_, are_targets)):
+            key, child = wanted[at]
+            if key in pairs:
+                steps[at] = self._plan(child, found[at], paths[at])
+            elif not ((self._saved.is_flat and trees.children(child) == []) or self._saved.may_lack(key)):
+                self._absent.append((paths[at], child))
+
+        def apply() -> Any:
+            values = children.copy()
+            for at, tensor in zip(compress(count(), are_targets), self.filled[span], strict=True):
+                values[at] = tensor
+            for at, step in steps.items():
+                values[at] = step()
+            items = list(zip(keys, values, strict=True))
+            kind = kind_of(template)
+            assert kind is not None
+            if kind.assign and not (
+                isinstance(template, Mapping) and not isinstance(template, MutableMapping)
+            ):
+                kind.assign(template, items)
+                metadata = getattr(saved, "_metadata", None)
+                if metadata and hasattr(
+                    template, "_metadata"
+                ):  # So that an older module's state is upgraded.
+                    template._metadata = metadata
+                return template
+            if trees.is_named_tuple(template):
+                return kind.rebuild(template, items)
+            return type(template)(dict(items) if isinstance(template, Mapping) else values)
+
+        return apply
+
+
+def _place(node: Any) -> Hashable:
+    """Equal for tensors that are one and the same, and change in place."""
+    adapter = adapter_for(node)
+    with suppress(UnsupportedTypeError):
+        if adapter and adapter.changes_in_place(node) and adapter.own_shards(node) is None:
+            dtype, shape = adapter.describe(node)
+            footprint = adapter.footprint(node)
+            return (footprint, dtype, shape) if footprint and 0 not in shape else None
+    return None
+
+
+def _is_plain(saved: Any) -> bool:
+    return all(leaf.kind in (NUMBER, BYTES) for leaf in trees.leaves(saved))
+
+
+def _holds_tensors(node: Any, depth: int = 0) -> bool:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"the template contains itself, or nests deeper than {MAX_DEPTH} levels")
+    if adapter_for(node):
+        return True
+    if live := live_for(node):
+        return _holds_tensors(live.take(), depth + 1)
+    return any(_holds_tensors(child, depth + 1) for _, child in trees.children(node) or ())

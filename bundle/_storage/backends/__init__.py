@@ -1,0 +1,1 @@
+"""One storage for each kind of place where files are kept."""

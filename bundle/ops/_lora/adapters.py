@@ -1,0 +1,131 @@
+"""A peft adapter: its config, and what its tensors are for. What cannot be folded is refused here."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from bundle._checkpoint.companions import ADAPTER_CONFIG
+from bundle._checkpoint.load import Input, as_tensors
+from bundle._core.errors import BundleError, UnsupportedError
+from bundle._core.tensors import Tensors
+from bundle._formats.weight_maps import read_json
+from bundle._storage import Options, resolve
+
+_PART = re.compile(
+    r"(?P<module>.+)\.lora_(?P<part>[AB]\.weight|B\.bias|embedding_[AB]|magnitude_vector(?:\.weight)?)",
+    re.DOTALL,
+)
+_VARIANTS = ("alora_invocation_tokens", "trainable_token_indices", "layer_replication", "target_parameters")
+# Any other switch or table that is set asks for a variant whose forward pass is not plain LoRA's.
+_HARMLESS = ("use_dora", "use_rslora", "eva_config", "megatron_config", "runtime_config", "velora_config")
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+
+
+class Factors(NamedTuple):
+    """The keys of one module's tensors in the adapter."""
+
+    down: str
+    up: str
+    is_embedding: bool
+    magnitude: str | None
+    bias: str | None
+    scale: float
+
+
+def open_adapter(given: Input, storage_options: Options) -> Tensors:
+    """Its folder may hold a whole model too, which would otherwise be the one to open."""
+    if isinstance(given, Mapping):
+        return as_tensors(given)
+    path = resolve(given, storage_options)
+    files = (path / name for name in ("adapter_model.safetensors", "adapter_model.bin"))
+    return as_tensors(next((file for file in files if file.exists()), path))
+
+
+class Adapter:
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors, home = tensors, tensors.context.home
+        if home is None or not (home.folder / ADAPTER_CONFIG).exists():
+            raise BundleError(f"{tensors.name} is not a peft adapter: there is no {ADAPTER_CONFIG} beside it")
+        self._name, self.config = (
+            str(home.folder / ADAPTER_CONFIG),
+            read_json((home.folder / ADAPTER_CONFIG).open()),
+        )
+        self._refuse_variants()
+        self.whole: dict[str, str] = {}  # The adapter's key, by the model's.
+        parts: dict[str, dict[str, str]] = defaultdict(dict)
+        for key in tensors.keys():
+            name = key.removeprefix("base_model.model.")
+            if match := _PART.fullmatch(name):
+                parts[match["module"]][match["part"].removesuffix(".weight")] = key
+            elif ".lora_" in name:
+                raise UnsupportedError(
+                    f"{tensors.name}: tensor {key!r} is no part of a LoRA that can be folded"
+                )
+            elif ".modules_to_save." in name:  # With a grown vocabulary, peft stores a module three times.
+                self.whole.setdefault(name.replace(".modules_to_save.", "."), key)
+            elif ".original_module." not in name:
+                self.whole[name.replace(".base_layer.", ".")] = key
+        self.modules = {module: self._factors(module, own) for module, own in parts.items()}
+        if tensors.omitted or not self.modules:
+            raise UnsupportedError(f"{tensors.name} holds no LoRA factors, or values that cannot be read")
+
+    def _refuse_variants(self) -> None:
+        config = self.config
+        if config.get("peft_type") != "LORA":
+            raise UnsupportedError(
+                f"{self._name}: peft_type {config.get('peft_type')!r} is not folded; only LORA is"
+            )
+        if (start := config.get("init_lora_weights")) not in _PLAIN_STARTS:
+            raise UnsupportedError(
+                f"{self._name}: init_lora_weights {start!r} changes the base, so the adapter does not "
+                "fold into the original; save it with path_initial_model_for_weight_conversion"
+            )
+        for name, value in config.items():
+            is_variant = name in _VARIANTS or name.startswith("use_") or name.endswith("_config")
+            if value and is_variant and name not in _HARMLESS:
+                raise UnsupportedError(f"{self._name}: an adapter with {name} is not folded")
+
+    def _factors(self, module: str, parts: dict[str, str]) -> Factors:
+        is_embedding = "embedding_A" in parts or "embedding_B" in parts
+        names = ("embedding_A", "embedding_B") if is_embedding else ("A", "B")
+        if set(parts) - {"magnitude_vector", "B.bias"} != set(names):
+            raise BundleError(
+                f"{self.tensors.name}: {module!r} needs one pair of factors, but has {sorted(parts.values())}"
+            )
+        if ("magnitude_vector" in parts) != bool(self.config.get("use_dora")):
+            raise BundleError(f"{self._name}: use_dora disagrees with the tensors of {module!r}")
+        rank, alpha = (
+            self._setting(module, "r", "rank_pattern"),
+            self._setting(module, "lora_alpha", "alpha_pattern"),
+        )
+        if (shape := self.tensors.info(parts[names[0]]).shape)[:1] != (rank,) or not rank:
+            raise BundleError(
+                f"{self._name} gives {module!r} rank {rank}, but {parts[names[0]]!r} has shape {shape}"
+            )
+        scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+        return Factors(
+            parts[names[0]],
+            parts[names[1]],
+            is_embedding,
+            parts.get("magnitude_vector"),
+            parts.get("B.bias"),
+            scale,
+        )
+
+    def _setting(self, module: str, name: str, table: str) -> float:
+        try:
+            patterns = (self.config.get(table) or {}).items()
+            found = (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
+            value: Any = next(found, self.config.get(name))
+        except (re.error, AttributeError) as error:
+            raise BundleError(f"{self._name}: {table} is malformed: {error}") from None
+        if type(value) not in (int, float) or not math.isfinite(value):
+            raise BundleError(f"{self._name}: {name} must be a number, not {value!r}")
+        return float(value)
+
+    def is_copy(self, key: str) -> bool:
+        """Whether that whole tensor belongs to a module that peft trained as a copy, and so untied."""
+        module = key.rpartition(".")[0]
+        return any(module.endswith(str(name)) for name in self.config.get("modules_to_save") or ())

@@ -1,0 +1,264 @@
+"""Folds a LoRA adapter into its base."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+from bundle._checkpoint import companions
+from bundle._checkpoint.load import Input, as_tensors
+from bundle._core import dtypes
+from bundle._core.derived import Derived, Operand, Recipe
+from bundle._core.errors import BundleError, UnsupportedError
+from bundle._core.reporting import notify, some
+from bundle._core.source import Source
+from bundle._core.tensors import Context, TensorInfo, Tensors
+from bundle._formats.weight_maps import read_json
+from bundle._state import record
+from bundle._state.capture import info_of
+from bundle._storage import Options
+from bundle.ops import _roles as roles
+from bundle.ops._diff import unequal
+from bundle.ops._lora.adapters import Adapter, Factors, open_adapter
+from bundle.ops._lora.updates import Shift, Update
+from bundle.ops._merging.joining import Recipes
+
+_HEAD = "lm_head.weight"
+_EMBEDDING = re.compile(
+    r"(?:.*\.)?(?:wte|embed_tokens|word_embeddings|embed_in|shared|tokens_embed|embeddings)\.weight"
+)
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+# The causal models of transformers that tie their embedding to something other than `_HEAD` alone.
+# fmt: off
+_OTHERWISE_TIED = {
+    "bert", "bert-generation", "big_bird", "biogpt", "camembert", "data2vec-text", "electra", "ernie", "git",
+    "gpt_neox_japanese", "megatron-bert", "modernbert-decoder", "prophetnet", "roberta",
+    "roberta-prelayernorm", "roc_bert", "roformer", "rwkv", "trocr", "whisper", "xlm", "xlm-roberta",
+    "xlm-roberta-xl", "xlnet", "xmod",
+}
+# fmt: on
+# Their layers are transformers' Conv1D, which stores (in, out).
+_TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_TRANSPOSED_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
+
+
+def fold_lora(base: Input, adapter: Input, *, storage_options: Options = None) -> Source:
+    """A model with the outputs of `base` under a peft LoRA adapter, which is a folder or a file in one."""
+    return Source(folded(as_tensors(base, storage_options), open_adapter(adapter, storage_options)))
+
+
+def folded(base: Tensors, adapter: Tensors) -> Tensors:
+    return _Folding(base, Adapter(adapter)).result()
+
+
+class _Folding:
+    def __init__(self, base: Tensors, adapter: Adapter) -> None:
+        self._base, self._adapter = base, adapter
+        self._infos = dict(zip(base.keys(), base.infos(base.keys()), strict=True))
+        folder = companions.origin(base.context)
+        config = folder / companions.CONFIG if folder else None
+        self._config: dict[str, Any] = read_json(config.open()) if config and config.exists() else {}
+        self._changes: dict[str, Any] = {}
+        self._origins: dict[str, Operand] = {key: (base, key) for key in self._infos}
+        self._whole = {self._key(name): key for name, key in adapter.whole.items()}
+        self._modules = {self._key(f"{module}.weight"): own for module, own in adapter.modules.items()}
+        embeddings = [key for key in self._infos if _EMBEDDING.fullmatch(key)] or [
+            key for key, info in self._infos.items() if key != _HEAD and self._spans_vocabulary(key, info)
+        ]
+        self._embedding = min(embeddings, key=len, default=None)
+
+    def _spans_vocabulary(self, key: str, info: TensorInfo) -> bool:
+        return (
+            len(info.shape) == 2
+            and info.shape[0] == self._config.get("vocab_size")
+            and not _IN_A_LAYER.search(key)
+        )
+
+    def _key(self, name: str) -> str:
+        """A base that was saved without its head lacks the first step of the adapted model's names."""
+        shorter = name.partition(".")[2]
+        return shorter if name not in self._infos and shorter in self._infos else name
+
+    def result(self) -> Tensors:
+        is_tied = self._untie()
+        for key, own in self._whole.items():
+            self._replace(key, own)
+        recipes = Recipes({key: recipe for key in self._origins if (recipe := self._rounded(key))})
+        quantized = set(roles.quantized(self._infos))
+        transposed = self._orientations()
+        for key, factors in self._modules.items():
+            if key in quantized or dtypes.BY_NAME[self._info(key).dtype_name].family != "float":
+                raise UnsupportedError(
+                    f"{self._base.name}: {key!r} is quantized, so an adapter cannot be folded into it"
+                )
+            recipes.update(self._folded(key, factors, transposed[key]))
+        if is_tied and self._embedding:
+            self._tie_if_equal(recipes, self._embedding)
+        return Derived([self._adapter.tensors, self._base], self._origins, self._context(), recipes)
+
+    def _context(self) -> Context:
+        context = self._base.context
+        tree = context.tree and record.reconcile(context.tree.root, self._origins, self._base.name)
+        return replace(context, tree=tree, config={**context.config, **self._changes})
+
+    def _info(self, key: str) -> TensorInfo:
+        """With the shape that the adapter leaves, and the base's dtype."""
+        tensors, name = self._origins[key]
+        info = tensors.info(name)
+        like = self._infos.get(key) or (self._infos.get(self._embedding or "") if key == _HEAD else None)
+        wanted = dtypes.BY_NAME[(like or info).dtype_name]
+        return (
+            info_of(wanted, info.shape)
+            if wanted.family == dtypes.BY_NAME[info.dtype_name].family == "float"
+            else info
+        )
+
+    def _rounded(self, key: str) -> Recipe | None:
+        origin = self._origins[key]
+        if (
+            origin[0] is self._base
+            or (info := self._info(key)).dtype_name == origin[0].info(origin[1]).dtype_name
+        ):
+            return None
+        return Recipe(info, [origin], Shift(info, 0))
+
+    def _untie(self) -> bool:
+        """Gives the head a tensor of its own, if it shares the embedding's and the adapter changes either."""
+        changed, embedding = self._whole.keys() | self._modules.keys(), self._embedding
+        if embedding is None or self._config.get("tie_word_embeddings") is False:
+            return False
+        touched = {key for key in changed if key in (_HEAD, embedding) or _EMBEDDING.fullmatch(key)}
+        tensors = self._adapter.tensors
+        touched |= {key for key, own in self._whole.items() if self._spans_vocabulary(key, tensors.info(own))}
+        kinds = [
+            *map(str, self._config.get("architectures") or ()),
+            str(self._adapter.config.get("task_type")),
+        ]
+        is_causal = _HEAD in changed or any(
+            kind.endswith(("CausalLM", "LMHeadModel", "CAUSAL_LM")) for kind in kinds
+        )
+        has_head = is_causal or any(kind.endswith("ConditionalGeneration") for kind in kinds)
+        if touched and (
+            self._config.get("is_encoder_decoder")
+            or any(kind.endswith("MaskedLM") for kind in kinds)
+            or (has_head and str(self._config.get("model_type")) in _OTHERWISE_TIED)
+        ):
+            raise UnsupportedError(
+                f"the adapter changes {some(sorted(touched))}, whose tying in a model like this is not undone"
+            )
+        if not (touched and has_head):
+            return False
+        if _HEAD in self._infos and self._differs_from_head(embedding, Recipes()):
+            return False
+        self._origins.setdefault(_HEAD, self._origins[embedding])
+        for one, other in ((embedding, _HEAD), (_HEAD, embedding)):  # Loading either of them wrote to both.
+            if one in self._whole and not self._adapter.is_copy(one):
+                self._whole.setdefault(other, self._whole[one])
+        return True
+
+    def _differs_from_head(self, embedding: str, recipes: Recipes) -> bool:
+        def alone(key: str) -> Tensors:
+            own = Recipes({_HEAD: recipes[key]} if key in recipes else {})
+            return Derived([self._adapter.tensors, self._base], {_HEAD: self._origins[key]}, Context(), own)
+
+        return bool(unequal(alone(embedding), alone(_HEAD), [_HEAD]))
+
+    def _tie_if_equal(self, recipes: Recipes, embedding: str) -> None:
+        if self._differs_from_head(embedding, recipes):
+            self._changes["tie_word_embeddings"] = False
+            notify(
+                f"{_HEAD} now differs from {embedding}, so tie_word_embeddings must be false; "
+                "a model folder that is written from this has it so"
+            )
+        elif _HEAD not in self._infos:
+            del self._origins[_HEAD]
+
+    def _replace(self, key: str, own: str) -> None:
+        shape = self._adapter.tensors.info(own).shape
+        if key in self._origins and (old := self._info(key).shape) != shape:
+            is_vocabulary = key == self._embedding or key.startswith("lm_head.")
+            if not (is_vocabulary and old[1:] == shape[1:]) and not self._adapter.is_copy(key):
+                raise BundleError(f"the adapter's {own!r} has shape {shape}, but the base's has {old}")
+            if key == self._embedding:
+                self._changes["vocab_size"] = shape[0]
+        elif key not in self._origins and not (self._adapter.is_copy(key) or key == _HEAD):
+            raise BundleError(f"the adapter's {own!r} matches nothing in {self._base.name}")
+        is_new = key not in self._origins or self._info(key).shape != shape
+        if is_new and key.endswith("weight") and key not in (_HEAD, self._embedding):
+            notify(
+                f"the adapter brings {key!r} of shape {shape}, which the base's config does not describe; "
+                f"load "
+                "the result with the adapted model's class and settings, such as num_labels"
+            )
+        self._origins[key] = self._adapter.tensors, own
+
+    def _orientations(self) -> dict[str, bool]:
+        """Whether each weight takes the transposed product. Its shape tells, unless it is square."""
+        found, square = dict[str, bool](), []
+        for key, factors in self._modules.items():
+            if key not in self._origins:
+                module = key.removesuffix("weight")
+                is_attention = any(
+                    name.endswith(f"{module}in_proj_weight".partition(".")[2]) for name in self._infos
+                )
+                what = (
+                    "is a MultiheadAttention, which is not folded"
+                    if is_attention
+                    else f"matches nothing in {self._base.name}"
+                )
+                raise (UnsupportedError if is_attention else BundleError)(
+                    f"the adapter's {factors.down!r} {what}"
+                )
+            shape = self._info(key).shape
+            down, up = (self._adapter.tensors.info(name).shape for name in factors[:2])
+            product = (*up[:1], *down[1:]) if len(up) > 1 and math.prod(up[1:]) == down[0] else None
+            fits = product == shape and not factors.is_embedding, len(shape) == 2 and product == shape[::-1]
+            if not any(fits):
+                grouped = "; grouped convolutions are not folded" if len(shape) > 2 else ""
+                raise BundleError(
+                    f"the adapter's factors {up} and {down} do not make {key!r}, which is {shape}{grouped}"
+                )
+            found[key] = fits[1]
+            if all(fits):
+                square.append(key)
+        flag = bool(self._adapter.config.get("fan_in_fan_out"))
+        told = {
+            found[key]
+            for key, own in self._modules.items()
+            if key not in square and not own.is_embedding and len(self._info(key).shape) == 2
+        }
+        model_type = self._config.get("model_type")
+        for key in square:
+            if model_type in _TRANSPOSED_MODELS:
+                found[key] = key.split(".")[-2] in _TRANSPOSED_LAYERS
+            elif model_type and (told == {False} or not (told or key.split(".")[-2] in _TRANSPOSED_LAYERS)):
+                found[key] = False  # peft goes by the layer, whatever the flag says.
+            elif told <= {flag}:
+                found[key] = flag
+            else:
+                raise UnsupportedError(
+                    f"{key!r} is square, and fan_in_fan_out disagrees with other weights, so its "
+                    f"orientation is unknown; put the base's {companions.CONFIG} beside it"
+                )
+        return found
+
+    def _folded(self, key: str, factors: Factors, transposed: bool) -> dict[str, Recipe]:
+        adapter, info = self._adapter.tensors, self._info(key)
+        consulted: list[Operand] = [(adapter, name) for name in (*factors[:2], factors.magnitude) if name]
+        if factors.magnitude:
+            consulted.append(self._origins[key])
+            if math.prod(adapter.info(factors.magnitude).shape) != info.shape[transposed]:
+                raise BundleError(
+                    f"the adapter's {factors.magnitude!r} does not have one value for each output of {key!r}"
+                )
+        update = Update(info, self._origins[key], adapter, factors, transposed)
+        recipes = {key: Recipe(info, [self._origins[key]], update, consulted)}
+        if factors.bias:
+            bias = key.removesuffix("weight") + "bias"
+            if bias not in self._origins or self._info(bias).shape != adapter.info(factors.bias).shape:
+                raise UnsupportedError(
+                    f"the adapter has lora_bias, but {self._base.name} has no such {bias!r} to add it to"
+                )
+            operands = [self._origins[bias], (adapter, factors.bias)]
+            recipes[bias] = Recipe(self._info(bias), operands, Shift(self._info(bias), factors.scale))
+        return recipes

@@ -1,0 +1,98 @@
+"""The arithmetic of folding a LoRA, in float64, rounded once."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from bundle._core import region
+from bundle._core.derived import Chunk, Operand
+from bundle._core.dtypes import Array
+from bundle._core.region import Box
+from bundle._core.tensors import TensorInfo, Tensors
+from bundle.ops._lora.adapters import Factors
+from bundle.ops._rounding import round_into
+
+_TILE = 1 << 15
+_NORM_CHUNK = 1 << 18
+
+
+@dataclass(frozen=True)
+class Shift:
+    """The first operand, plus `scale` times the second if there is one."""
+
+    info: TensorInfo
+    scale: float
+
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
+        for _, (values, *others), _ in chunks:
+            result = np.empty(values.shape, self.info.dtype)
+            round_into(
+                sum((self.scale * other.astype(np.float64) for other in others), values.astype(np.float64)),
+                result,
+            )
+            yield result
+
+
+@dataclass(eq=False)
+class Update:
+    info: TensorInfo
+    weight: Operand
+    adapter: Tensors
+    factors: Factors
+    transposed: bool
+    _gains: Array | None = None  # DoRA's, for each output. Kept for later regions.
+
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
+        down, up = (array.reshape(len(array), -1) for array in self.adapter.read_whole(self.factors[:2]))
+        left, right = (down.T, up.T) if self.transposed else (up, down)
+        if self.factors.magnitude and self._gains is None:
+            self._gains = self._gains_for(self.factors.magnitude, left, right)
+        for box, (values,), _ in chunks:
+            result = np.empty(values.shape, self.info.dtype)
+            for part, total in self._sums(box, values, left, right):
+                if self._gains is not None:
+                    total *= self._gains[self._outputs(part)]
+                round_into(total, result[region.index(part, box)])
+            yield result
+
+    def _outputs(self, box: Box) -> tuple[Any, ...]:
+        """The index of a box's outputs, in an array that has one value for each and broadcasts."""
+        return tuple(
+            slice(*span) if axis == self.transposed else slice(None) for axis, span in enumerate(box)
+        )
+
+    def _sums(self, box: Box, values: Array, left: Array, right: Array) -> Iterator[tuple[Box, Array]]:
+        """The weight plus its update, by tiles of a grid that no chunking moves, so that BLAS sums alike."""
+        if not values.size:
+            return
+        shape = self.info.shape
+        width = min(right.shape[1], _TILE) if len(shape) == 2 else right.shape[1]
+        height = max(1, _TILE // width)
+        rows = range(box[0][0] // height * height, box[0][1], height)
+        columns = range(box[1][0] // width * width, box[1][1], width) if len(shape) == 2 else [0]
+        for column, row in product(columns, rows):
+            if row == rows[0]:
+                scaled = right[:, column : column + width].astype(np.float64) * self.factors.scale
+            update = left[row : row + height].astype(np.float64) @ scaled
+            inner = ((column, column + update.shape[1]),) if len(shape) == 2 else region.whole(shape[1:])
+            tile = ((row, row + len(update)), *inner)
+            part = region.intersect(tile, box)
+            assert part is not None
+            total = update.reshape(region.shape_of(tile))[region.index(part, tile)]
+            total += values[region.index(part, box)].astype(np.float64)
+            yield part, total
+
+    def _gains_for(self, magnitude: str, left: Array, right: Array) -> Array:
+        shape, (tensors, key) = self.info.shape, self.weight
+        squares = np.zeros([size if axis == self.transposed else 1 for axis, size in enumerate(shape)])
+        others = tuple(axis for axis in range(len(shape)) if axis != self.transposed)
+        boxes = region.chunks(region.whole(shape), _NORM_CHUNK)
+        for box, values in zip(boxes, tensors.stream(key, _NORM_CHUNK), strict=True):
+            for part, total in self._sums(box, values, left, right):
+                squares[self._outputs(part)] += np.square(total).sum(others, keepdims=True)
+        wanted = self.adapter.read_whole([magnitude])[0].astype(np.float64).reshape(squares.shape)
+        gains: Array = np.divide(wanted, np.sqrt(squares), out=np.zeros_like(squares), where=squares != 0)
+        return gains

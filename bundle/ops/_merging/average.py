@@ -1,0 +1,124 @@
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+
+from bundle._checkpoint.load import Input
+from bundle._core import dtypes, region
+from bundle._core.derived import Chunk, Pointwise, Recipe
+from bundle._core.dtypes import Array, DType
+from bundle._core.source import Source
+from bundle._core.tensors import TensorInfo, Tensors
+from bundle._storage import Options
+from bundle.ops._merging.blending import blended, open_each
+from bundle.ops._rounding import round_into
+
+_WIDE = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}
+_AT_ONCE, _MAX_GROUPED = 4, 1 << 21  # Inputs whose arrays are held together, if they are no longer than this.
+_STEP = 1 << 16  # Elements added at a time, which keeps the wide temporaries in the processor's cache.
+
+
+def average(
+    sources: Iterable[Input],
+    *,
+    weights: Sequence[float] | None = None,
+    ema: float | None = None,
+    storage_options: Options = None,
+) -> Source:
+    """The mean of each floating-point tensor; everything else comes from the last input.
+
+    `weights` are relative. `ema` is a decay: starting from the first input, each later one `x`
+    makes the mean `ema * mean + (1 - ema) * x`.
+    """
+    return Source(averaged(open_each(sources, storage_options), weights, ema))
+
+
+def averaged(
+    inputs: Sequence[Tensors], weights: Sequence[float] | None, ema: float | None, widened: bool = False
+) -> Tensors:
+    return blended(inputs, _Means(inputs, _shares(len(inputs), weights, ema)), "averaged", widened)
+
+
+def _shares(count: int, weights: Sequence[float] | None, ema: float | None) -> list[float]:
+    if not count:
+        raise ValueError("there is nothing to average")
+    if ema is not None:
+        if weights is not None:
+            raise ValueError("give weights or ema, not both")
+        if not 0 <= ema <= 1:
+            raise ValueError(f"ema must be from 0 to 1, not {ema}")
+        return [ema ** (count - 1 - at) * (1 - ema if at else 1) for at in range(count)]
+    shares = [1.0] * count if weights is None else [float(weight) for weight in weights]
+    if len(shares) != count:
+        raise ValueError(f"there are {len(shares)} weights for {count} inputs")
+    if not all(0 <= share < math.inf for share in shares) or not any(shares):
+        raise ValueError(f"weights must be finite, not negative, and not all zero: {shares}")
+    # Scaled by a power of two, which is exact, so that a large weight cannot overflow the sums.
+    scale = 1 - math.frexp(max(shares))[1]
+    return [math.ldexp(share, scale) for share in shares]
+
+
+class _Means:
+    def __init__(self, inputs: Sequence[Tensors], shares: list[float]) -> None:
+        # An input of weight zero is left out, or an infinity in it would make a NaN.
+        self._inputs = [tensors for tensors, share in zip(inputs, shares, strict=True) if share]
+        self._functions = {
+            name: _Mean(list(filter(None, shares)), dtype) for name, dtype in dtypes.BY_NAME.items()
+        }
+
+    def __call__(self, key: str, info: TensorInfo) -> Recipe:
+        return Recipe(info, [(tensors, key) for tensors in self._inputs], self._functions[info.dtype_name])
+
+
+class _Mean(Pointwise):
+    def __init__(self, shares: list[float], dtype: DType) -> None:
+        self._shares, self._dtype = shares, dtype
+
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
+        """Takes a few inputs' arrays at a time, so memory does not grow with the number of inputs."""
+        sums: Array | None = None
+        for box, arrays, _ in chunks:
+            result = np.empty(region.shape_of(box), self._dtype.numpy)
+            flat, terms = result.reshape(-1), zip(arrays, self._shares, strict=True)
+            group = _AT_ONCE if len(flat) <= _MAX_GROUPED else 1
+            is_one_group = len(self._shares) <= group
+            for first in range(0, len(self._shares), group):
+                own = [(array.reshape(-1), share) for array, share in islice(terms, group)]
+                if sums is None:
+                    wide = _WIDE.get(own[0][0].dtype.name, np.float64)
+                    sums = np.empty(min(len(flat), _STEP) if is_one_group else len(flat), wide)
+                is_last = first + group >= len(self._shares)
+                for start in range(0, len(flat), _STEP):
+                    out = flat[start : start + _STEP]
+                    total = sums[: len(out)] if is_one_group else sums[start : start + len(out)]
+                    with np.errstate(all="ignore"):
+                        _add(
+                            [(values[start : start + _STEP], share) for values, share in own],
+                            total,
+                            not first,
+                        )
+                        if is_last:
+                            self._divide(total, out)
+            sums = sums if sums is not None and len(sums) >= _STEP and is_one_group else None
+            yield result
+
+    def _divide(self, total: Array, out: Array) -> None:
+        count = np.sum(self._shares, dtype=total.real.dtype)
+        if (
+            math.frexp(count)[0] == 0.5 and not self._dtype.from_ml_dtypes
+        ):  # Exact, and several times as fast.
+            np.multiply(total, 1 / count, out=out, casting="same_kind")
+        else:
+            total /= count
+            round_into(total, out)
+
+
+def _add(terms: list[tuple[Array, float]], total: Array, is_first: bool) -> None:
+    for number, (term, share) in enumerate(terms):
+        if share != 1:
+            term = term.astype(total.dtype) * share
+        if number or not is_first:
+            total += term
+        else:
+            total[...] = term

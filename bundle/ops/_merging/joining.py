@@ -1,0 +1,139 @@
+"""Checkpoints side by side: with keys of their own, or as the ranks of a tensor-parallel model."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+from bundle._checkpoint.identify import numbers_in
+from bundle._checkpoint.load import Input
+from bundle._core import region
+from bundle._core.derived import Derived, Operand, Recipe
+from bundle._core.errors import BundleError
+from bundle._core.reporting import bullets, notify, some
+from bundle._core.source import Source
+from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
+from bundle._formats.bundle.joined import joined
+from bundle._formats.bundle.reader import BundleTensors
+from bundle._state import record
+from bundle._state import tree as trees
+from bundle._storage import Options
+from bundle.ops._diff import unequal
+from bundle.ops._merging.blending import open_each
+from bundle.ops._select import matching
+
+
+def union(sources: Iterable[Input], *, storage_options: Options = None) -> Source:
+    """Every key of every source.
+
+    One that several hold must be equal in them, or be slices that fit together.
+    """
+    return Source(side_by_side(with_slices_joined(open_each(sources, storage_options)), {}))
+
+
+def concat(sources: Iterable[Input], axes: Mapping[str, int], *, storage_options: Options = None) -> Source:
+    """Join the tensors that match each pattern along its axis, in the order given.
+
+    The rest are as in `union`.
+    """
+    return Source(side_by_side(open_each(sources, storage_options), axes))
+
+
+def with_slices_joined(inputs: Sequence[Tensors]) -> list[Tensors]:
+    """With the bundles that hold slices of their tensors, as workers write them, made into one."""
+    sliced = [t for t in inputs if isinstance(t, BundleTensors) and t.has_gaps()]
+    if len(sliced) < 2:
+        return list(inputs)
+    whole = joined([tensors.location for tensors in sliced])
+    origins: dict[str, Operand] = {key: (whole, key) for key in whole.keys()}
+    one = Derived([*sliced, whole], origins, _context(sliced, list(origins)))
+    return [one, *(tensors for tensors in inputs if tensors not in sliced)]
+
+
+def side_by_side(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors:
+    if not inputs:
+        raise ValueError("there is nothing to join")
+    origins: dict[str, Operand] = {}
+    repeated: dict[tuple[Tensors, Tensors], list[str]] = defaultdict(list)
+    for tensors in inputs:
+        for key in tensors.keys():
+            if (first := origins.setdefault(key, (tensors, key))[0]) is not tensors:
+                repeated[first, tensors].append(key)
+    numbers = [numbers_in(tensors.name) for tensors in inputs]
+    if axes and numbers != sorted(numbers) and (names := [t.name for t in inputs]) == sorted(names):
+        notify(
+            f"the inputs are joined in the order given, which is not that of their numbers: {some(names, 20)}"
+        )
+    along: dict[str, int] = {}
+    for pattern, axis in axes.items():
+        for key in matching([pattern], origins, inputs[-1]):
+            if along.setdefault(key, operator.index(axis)) != axis:
+                raise ValueError(f"the patterns give {key!r} both axis {along[key]} and axis {axis}")
+    problems: list[str] = []
+    recipes = {
+        key: recipe for key in sorted(along) if (recipe := _concatenated(inputs, key, along[key], problems))
+    }
+    for (first, other), keys in repeated.items():
+        if differing := unequal(first, other, [key for key in keys if key not in along]):
+            problems.append(
+                f"differ between {first.name} and {other.name}, and have no axis to join: {some(differing)}"
+            )
+    if problems:
+        raise BundleError(bullets("the inputs cannot be joined:", problems))
+    return Derived(inputs, origins, _context(inputs, list(origins)), Recipes(recipes) if recipes else None)
+
+
+class Recipes(dict[str, Recipe]):
+    """An edit whose recipes were all made beforehand."""
+
+    def __call__(self, key: str, *_: object) -> Recipe | None:
+        return self.get(key)
+
+
+def _concatenated(inputs: Sequence[Tensors], key: str, axis: int, problems: list[str]) -> Recipe | None:
+    if lacking := [tensors.name for tensors in inputs if key not in tensors]:
+        problems.append(f"{key!r} is not in {some(lacking)}")
+        return None
+    infos = [tensors.info(key) for tensors in inputs]
+    first = infos[0]
+    if not -len(first.shape) <= axis < len(first.shape):
+        problems.append(f"{key!r} of shape {first.shape} has no axis {axis}")
+        return None
+    axis %= len(first.shape)
+    if (
+        len({(info.dtype_name, len(info.shape), info.shape[:axis], info.shape[axis + 1 :]) for info in infos})
+        > 1
+    ):
+        forms = [
+            f"{info.dtype_name} {info.shape} in {tensors.name}"
+            for info, tensors in zip(infos, inputs, strict=True)
+        ]
+        problems.append(f"{key!r} differs apart from axis {axis}: {some(forms, spell=str)}")
+        return None
+    edges, whole = [0, *accumulate(info.shape[axis] for info in infos)], region.whole(first.shape)
+    shape = (*first.shape[:axis], edges[-1], *first.shape[axis + 1 :])
+    places = [(*whole[:axis], span, *whole[axis + 1 :]) for span in pairwise(edges)]
+    info = TensorInfo(first.dtype_name, shape, sum(info.nbytes for info in infos))
+    return Recipe(info, [(tensors, key) for tensors in inputs], places=places)
+
+
+def _context(inputs: Sequence[Tensors], keys: list[str]) -> Context:
+    contexts = [tensors.context for tensors in inputs]
+    context = replace(
+        contexts[-1],
+        metadata={name: text for own in contexts for name, text in own.metadata.items()},
+        has_code=any(own.has_code for own in contexts),
+        carried={path: found for own in contexts for path, found in own.carried.items()},
+    )
+    nested = [tensors for tensors in inputs if tensors.context.tree]
+    if not nested:
+        return context
+    root = trees.root_of(nested[0])
+    for tensors in nested[1:]:
+
+        def conflict(path: trees.Path, name: str = tensors.name) -> None:
+            raise BundleError(f"{trees.where(path)} differs between {name} and an earlier input; exclude it")
+
+        root = trees.union(root, trees.root_of(tensors), conflict)
+    return replace(context, tree=Tree(record.reconcile(root, keys, "the joined checkpoint").root))
