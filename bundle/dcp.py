@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from bundle._checkpoint import load as opening
 from bundle._core.errors import OverwrittenError, UnsupportedError
 from bundle._core.region import Box
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Request, Tensors
 from bundle._formats.bundle import slicing
 from bundle._formats.bundle.transaction import Transaction
@@ -25,7 +25,7 @@ from bundle._frameworks import adapter, convert
 from bundle._frameworks.for_torch import torch_dtype
 from bundle._state import record
 from bundle._state import tree as trees
-from bundle._state.capture import Flattened
+from bundle._state.capture import Captured
 from bundle._state.memory import to_array
 from bundle._state.record import Record
 from bundle._state.restore.building import built
@@ -96,7 +96,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
             for item in plan.items:
                 name = item.index.fqn
                 if item.type == WriteItemType.BYTE_IO:
-                    flattened = Flattened({name: _plain_value(item, planner)})
+                    flattened = Captured({name: _plain_value(item, planner)})
                     values.update(flattened.root)
                     for key, tensor in flattened.tensors.items():
                         part.add(key, tensor)
@@ -296,7 +296,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         )
         if unloaded := sorted(empty & saved):
             notify(
-                f"{some([trees.where(path) for path in unloaded], spell=str)} is empty, so what was saved "
+                f"{listed([trees.where(path) for path in unloaded], spell=str)} is empty, so what was saved "
                 f"there is not "
                 "loaded; for an optimizer, use torch's get_state_dict, or `bundle.load(path, into=...)`"
             )

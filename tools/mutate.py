@@ -68,7 +68,7 @@ MUTATIONS = {
         ("kept.digest == self._digests[piece]", "True", INCREMENTAL),
         (".version() != file.version:", ".version() is None:", INCREMENTAL),
     ],
-    "_training/manager.py": [("earlier[0] if len(earlier) > 1 else Line()", "last", INCREMENTAL)],
+    "_training/manager.py": [("earlier[0] if len(earlier) > 1 else StepFingerprints()", "last", INCREMENTAL)],
 }
 
 

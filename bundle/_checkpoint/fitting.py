@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bundle._core.errors import UnsupportedError
-from bundle._core.reporting import bullets, notify, some
+from bundle._core.reporting import bullets, listed, notify
 from bundle._core.tensors import Tensors
 from bundle._formats.base import Writer
 from bundle._state import tree as trees
@@ -40,7 +40,7 @@ def fitted(tensors: Tensors, target: Location, writer: Writer, allow_loss: bool)
     if context.has_code:
         notify(f"the TorchScript code in {tensors.name} is not copied")
     if not writer.keeps_metadata and (fields := sorted(set(context.metadata) - {"format"})):
-        notify(f"the safetensors metadata {some(fields)} is not copied")
+        notify(f"the safetensors metadata {listed(fields)} is not copied")
     if not (losses or drops_graph):
         return tensors
     kept = {key: key for key in keys if key not in unheld}

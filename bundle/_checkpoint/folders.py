@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Collection
 
 from bundle._core.errors import BundleError, UnsupportedError
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._formats import FOREIGN_ENDINGS, format_of, formats
 from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD
 from bundle._storage import Location
-from bundle._storage.commit.folder_swap import unsettled
+from bundle._storage.commit.folder_swap import swaps_in_progress
 from bundle._storage.commit.leases import is_staged
 
 # A model's weights, under the names and in the order that transformers, peft and diffusers look for them.
@@ -30,7 +30,7 @@ _ORBAX_MARKS = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
 def checkpoints_in(folder: Location, names: list[str]) -> dict[str, Collection[str]]:
     """Every checkpoint that could be read, with its other files."""
     names = [name for name in names if not is_staged(name)]
-    if unsettled(names):
+    if swaps_in_progress(names):
         names = [name for name in names if (folder / name).exists()]
     return {name: files for form in formats() for name, files in form.among(folder, names).items()}
 
@@ -70,13 +70,13 @@ def find(path: Location) -> Location:
             n for n in found if n.endswith((".safetensors", ".metadata"))
         ]
         if len(candidates := models or found) > 1:
-            raise BundleError(f"{path} holds several checkpoints; name one of {some(candidates, 20)}")
+            raise BundleError(f"{path} holds several checkpoints; name one of {listed(candidates, 20)}")
         model = candidates[0]
     if model is None:
         raise _nothing_readable(path, names)
     others = [name for name in found if name.endswith((".safetensors", ".metadata")) and name != model]
     if others := [name for name in others if not SHARD.fullmatch(name)]:
-        notify(f"{path} opens as {model}, but also holds {some(others)}")
+        notify(f"{path} opens as {model}, but also holds {listed(others)}")
     return path / model
 
 
@@ -100,6 +100,6 @@ def _nothing_readable(folder: Location, names: list[str]) -> Exception:
     if inner := folders_of_checkpoints(folder, names):
         if not _ORBAX_MARKS.isdisjoint((folder / inner[0]).names()):
             return UnsupportedError(f"{folder} holds orbax checkpoints, which are not read")
-        problem = f"There are checkpoints in the folders {some(inner)}; name one of those. No checkpoint at"
+        problem = f"There are checkpoints in the folders {listed(inner)}; name one of those. No checkpoint at"
         return FileNotFoundError(errno.ENOENT, problem, str(folder))
     return FileNotFoundError(errno.ENOENT, "No checkpoint at", str(folder))

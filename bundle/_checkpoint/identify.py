@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from bundle._checkpoint import state_file
 from bundle._core.errors import BundleError, UnsupportedError
-from bundle._core.reporting import some
+from bundle._core.reporting import listed
 from bundle._formats.bundle.index import DATA_SUFFIX
 from bundle._storage import Location
 from bundle._storage.commit.leases import is_staged
@@ -98,7 +98,9 @@ def _first_v1_shard(prefix: Location, names: list[str]) -> Location | None:
         and (match.groups() == wanted.groups() if wanted else match["prefix"] == prefix.name)
     }
     if len(found) > 1:
-        raise BundleError(f"{prefix} has shards of several saves; name one of {some(sorted(found.values()))}")
+        raise BundleError(
+            f"{prefix} has shards of several saves; name one of {listed(sorted(found.values()))}"
+        )
     return prefix.folder / found.popitem()[1] if found else None
 
 
@@ -125,7 +127,7 @@ def _in_folder(folder: Location) -> Location | None:
     members = [name for name in checkpoints if series_and_step(name)[0] in series]
     if not members:
         raise BundleError(
-            f"{folder} holds several unrelated checkpoints; name one of {some(checkpoints, 20)}"
+            f"{folder} holds several unrelated checkpoints; name one of {listed(checkpoints, 20)}"
         )
     if len(members) > 1 and "checkpoint" in names:
         with suppress(BundleError, OSError):

@@ -6,14 +6,14 @@ from bundle._checkpoint import companions
 from bundle._checkpoint.companions import ADAPTER_CONFIG, CONFIG, FINGERPRINT, GRAPH, VARIABLES
 from bundle._checkpoint.folders import WEIGHT_STEMS
 from bundle._core.errors import BundleError, UnsupportedError
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Context
 from bundle._formats.base import SavePlan
 from bundle._formats.bundle.index import BundleFiles
 from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD, read_json, read_weight_map
 from bundle._storage import Location
 from bundle._storage.commit import replacing
-from bundle._storage.commit.folder_swap import switching
+from bundle._storage.commit.folder_swap import swapping_files
 
 _ADAPTER = "adapter_model"
 _OTHER_WEIGHTS = ("tf_model.h5", "flax_model.msgpack")
@@ -89,11 +89,11 @@ class ModelFolder:
         elif self._stem != _ADAPTER:
             notify(f"the input has no {CONFIG} beside it, so {self._folder} needs one before it loads")
         if names := companions.superseded(self._folder, self._brought):
-            notify(f"these go from {self._folder}, as they would alter the new model: {some(names)}")
+            notify(f"these go from {self._folder}, as they would alter the new model: {listed(names)}")
         return plan._replace(write=lambda _: self._write(plan, files, durable))
 
     def _write(self, plan: SavePlan, files: Mapping[str, Location | bytes], durable: bool) -> None:
-        with switching(self._folder, [*files, self._weights_name], self._outdated, durable) as place:
+        with swapping_files(self._folder, [*files, self._weights_name], self._outdated, durable) as place:
             files = {
                 name: own
                 for name, own in files.items()

@@ -13,7 +13,7 @@ from bundle._core.reporting import notify
 from bundle._core.source import Source, inside
 from bundle._core.tensors import Tensors
 from bundle._formats.base import Format, SaveOptions, SavePlan, Writer
-from bundle._state.capture import Flattened
+from bundle._state.capture import Captured
 from bundle._state.memory import MemoryTensors, local_parts
 from bundle._storage import Location, Options, PathLike, resolve
 
@@ -51,16 +51,16 @@ def save(
 
 
 def of_state(state: Any, object_graph: bool = False) -> Tensors:
-    flattened = None
+    captured = None
     tensors: Tensors | None = inside(state) if isinstance(state, Source) else MemoryTensors.flat(state)
     if tensors is None:
-        flattened = Flattened(state, numbers_as_tensors=object_graph)
-        tensors = MemoryTensors.nested(flattened, local_parts(flattened.tensors))
+        captured = Captured(state, numbers_as_tensors=object_graph)
+        tensors = MemoryTensors.nested(captured, local_parts(captured.tensors))
     if not object_graph:
         return tensors
     from bundle._state.graph.graphing import with_object_graph
 
-    return with_object_graph(tensors, flattened.links if flattened else {})
+    return with_object_graph(tensors, captured.links if captured else {})
 
 
 class Destination(NamedTuple):

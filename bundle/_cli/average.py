@@ -9,7 +9,7 @@ from bundle._checkpoint.identify import numbers_in, series_and_step
 from bundle._cli import editing, options
 from bundle._cli.writing import write
 from bundle._core.errors import BundleError
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors
 from bundle._storage import Location, resolve
 from bundle._training.folder import StepFolder
@@ -59,7 +59,7 @@ def _mention_order(inputs: Sequence[Tensors]) -> None:
         notify(f"the only input is {inputs[0].name}")
     series, steps = zip(*(series_and_step(tensors.name) for tensors in inputs), strict=True)
     if len(set(series)) == 1 and None not in steps and list(steps) != sorted(steps):
-        notify(f"the steps are in the order {some(steps)}, and the last counts as the newest")
+        notify(f"the steps are in the order {listed(steps)}, and the last counts as the newest")
 
 
 def _newest(run: Location, count: int) -> list[Location]:
@@ -75,11 +75,11 @@ def _newest(run: Location, count: int) -> list[Location]:
         ]
         if len({"".join(c for c in name if not c.isdigit()) for name in names}) > 1:
             raise BundleError(
-                f"{run} holds several series of checkpoints; name the inputs: {some(sorted(names))}"
+                f"{run} holds several series of checkpoints; name the inputs: {listed(sorted(names))}"
             )
         names.sort(key=numbers_in, reverse=True)
     if len(names) < count:
         raise BundleError(f"{run} has {len(names)} steps, which is fewer than {count}")
     chosen = names[:count][::-1]
-    notify(f"averaging {some(chosen, 20)}")
+    notify(f"averaging {listed(chosen, 20)}")
     return [run / name for name in chosen]

@@ -10,7 +10,7 @@ import click
 from bundle._checkpoint import load as opening
 from bundle._cli import options
 from bundle._core.dtypes import DType
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors
 from bundle._storage import Options
 from bundle.ops._cast import converted, float_named
@@ -84,5 +84,5 @@ def open_each(paths: Sequence[str], storage_options: Options) -> list[Tensors]:
         if spellings.setdefault(tensors.name, path) == path:
             inputs.append(tensors)
     if 1 < len(inputs) < len(paths):
-        notify(f"files of one checkpoint count once, so the inputs are {some([t.name for t in inputs])}")
+        notify(f"files of one checkpoint count once, so the inputs are {listed([t.name for t in inputs])}")
     return inputs

@@ -43,10 +43,10 @@ def ls(
             sum(i.nbytes for i in infos.values()),
         )
         if as_json:
-            listed = {key: described(info) for key, info in infos.items()}
+            rows = {key: described(info) for key, info in infos.items()}
             output.say_json(
                 {
-                    "tensors": listed,
+                    "tensors": rows,
                     "values": values,
                     "unreadable": omitted,
                     "elements": elements,

@@ -9,7 +9,7 @@ from bundle._cli.writing import refuse_existing, write
 from bundle._formats.bundle import merge as merging
 from bundle._formats.bundle import move_journal
 from bundle._storage import Location, resolve
-from bundle.ops._merging.joining import side_by_side, with_slices_joined
+from bundle.ops._merging.joining import joined_by_key, with_slices_joined
 from bundle.ops._merging.merge import can_link, expect_no_linking_options
 
 _COPYING = ("max_shard_size", "split_any_dtype", "scheduler")
@@ -60,7 +60,7 @@ def merge(
         return
     expect_no_linking_options(move, allow_missing)
     opened = with_slices_joined(editing.open_each(inputs, writing["storage_options"]))
-    write(edits.of_result(side_by_side(edits.of_inputs(opened), axes)), **writing)
+    write(edits.of_result(joined_by_key(edits.of_inputs(opened), axes)), **writing)
 
 
 def _link(

@@ -6,7 +6,7 @@ import click
 
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
-from bundle._core.reporting import some
+from bundle._core.reporting import listed
 from bundle._formats.bundle.index import data_files_among
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._storage import Location, Options, resolve
@@ -86,7 +86,8 @@ def _print(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         if "nan" in row:
             output.say(
-                f"step {row['step']}: " + (f"NaN in {some(row['nan'], 20, str)}" if row["nan"] else "no NaN")
+                f"step {row['step']}: "
+                + (f"NaN in {listed(row['nan'], 20, str)}" if row["nan"] else "no NaN")
             )
 
 

@@ -135,7 +135,7 @@ class Task:
             raise self._failures.pop()
 
 
-def aside(job: Callable[[], T]) -> T:
+def run_off_main_thread(job: Callable[[], T]) -> T:
     """Run a job where no signal handler can start in the middle of it, and wait for its end even so."""
     if threading.current_thread() is not threading.main_thread():
         return job()

@@ -79,7 +79,9 @@ def chunks(box: Box, limit: int) -> Iterator[Box]:
             yield (*outer, (start, min(start + step, last)), *inner)
 
 
-def stretches(box: Box, part: Box, gap: int, axis: int = 0, start: int = 0) -> Iterator[tuple[int, Box]]:
+def contiguous_runs(
+    box: Box, part: Box, gap: int, axis: int = 0, start: int = 0
+) -> Iterator[tuple[int, Box]]:
     """Boxes that hold `part` between them, each unbroken in the row-major order of `box`, with its start.
 
     Rows of at least `gap` elements, of which only some are wanted, get a box each.
@@ -93,7 +95,7 @@ def stretches(box: Box, part: Box, gap: int, axis: int = 0, start: int = 0) -> I
         return
     for at in range(first, stop):
         row = (*part[:axis], (at, at + 1), *part[axis + 1 :])
-        yield from stretches(box, row, gap, axis + 1, start + (at - box[axis][0]) * stride)
+        yield from contiguous_runs(box, row, gap, axis + 1, start + (at - box[axis][0]) * stride)
 
 
 def terms(region: Region, rank: int, key: str) -> list[Any]:

@@ -47,7 +47,7 @@ def printable(text: str, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
-def some(names: Sequence[object], most: int = 8, spell: Callable[[Any], str] = repr) -> str:
+def listed(names: Sequence[object], most: int = 8, spell: Callable[[Any], str] = repr) -> str:
     """A list for a message, cut short if it is long."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(spell, names[:most])) + rest

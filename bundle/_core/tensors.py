@@ -14,7 +14,7 @@ import numpy as np
 from bundle._core.dtypes import BY_NAME, Array
 from bundle._core.errors import BundleError, TensorNotFoundError, UnsupportedError
 from bundle._core.region import Box, Shape
-from bundle._core.reporting import some
+from bundle._core.reporting import listed
 
 CHUNK_BYTES = 1 << 20
 _MAX_KEYS_COMPARED = 2000
@@ -156,7 +156,7 @@ class Tensors(ABC):
             return UnsupportedError(f"{self.name}: {key!r} is {description}, which cannot be read")
         nearest = _nearest(str(key), sorted(self.keys()))
         return TensorNotFoundError(
-            f"{self.name} has no tensor {key!r}" + (f"; the nearest: {some(nearest)}" if nearest else "")
+            f"{self.name} has no tensor {key!r}" + (f"; the nearest: {listed(nearest)}" if nearest else "")
         )
 
     @final

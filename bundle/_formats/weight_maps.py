@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from bundle._core.errors import BundleError, CorruptError
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._storage import Location, ReadFile
 
 INDEX_SUFFIX = ".index.json"
@@ -83,9 +83,11 @@ def with_unlisted(
     for shard, keys in held.items():
         copies += [f"{key} in {shard}" for key in keys if joined.setdefault(key, shard) != shard]
     if unlisted := sorted(joined.keys() - weights.keys()):
-        notify(f"{index} omits tensors that its shards hold, which are read too: {some(unlisted)}")
+        notify(f"{index} omits tensors that its shards hold, which are read too: {listed(unlisted)}")
     if copies:
-        notify(f"{index} takes these tensors from other shards, so these copies are not read: {some(copies)}")
+        notify(
+            f"{index} takes these tensors from other shards, so these copies are not read: {listed(copies)}"
+        )
     return joined
 
 

@@ -8,12 +8,12 @@ from importlib.util import find_spec
 from typing import Any
 
 from bundle._core.dtypes import Array
-from bundle._frameworks.base import Adapter, Named, Shard
+from bundle._frameworks.base import Adapter, LocalShard, Named
 
 __all__ = [
     "FRAMEWORKS",
     "Adapter",
-    "Shard",
+    "LocalShard",
     "adapter",
     "adapter_for",
     "adapters_for",

@@ -14,7 +14,7 @@ ATTRIBUTES_KEY, UNTRACKED_KEY = ".ATTRIBUTES", ".UNTRACKED"
 SAMPLE_SIZE = 1 << 14  # Enough for the whole of any random state.
 
 
-class Shard(NamedTuple):
+class LocalShard(NamedTuple):
     box: Box
     tensor: Any
 
@@ -117,7 +117,7 @@ class Adapter(ABC):
     def changes_in_place(self, template: Any) -> bool:
         return False
 
-    def own_shards(self, tensor: Any) -> list[Shard] | None:
+    def own_shards(self, tensor: Any) -> list[LocalShard] | None:
         """The parts that this process should write, or None unless the tensor spans processes."""
         return None
 

@@ -9,7 +9,7 @@ from bundle._core import dtypes
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import UnsupportedTypeError
 from bundle._core.region import Box, Shape, resolve
-from bundle._frameworks.base import Adapter, Live, Shard
+from bundle._frameworks.base import Adapter, Live, LocalShard
 
 
 def _is_key(tensor: Any) -> bool:
@@ -145,12 +145,14 @@ class _Jax(Adapter):
         indices = data.sharding.addressable_devices_indices_map(data.shape).values()
         return sorted({_box(index, data.shape) for index in indices})
 
-    def own_shards(self, tensor: Any) -> list[Shard] | None:
+    def own_shards(self, tensor: Any) -> list[LocalShard] | None:
         data = _data(tensor)
         if data.is_fully_addressable:
             return None
         return [
-            Shard(_box(s.index, data.shape), s.data) for s in data.addressable_shards if s.replica_id == 0
+            LocalShard(_box(s.index, data.shape), s.data)
+            for s in data.addressable_shards
+            if s.replica_id == 0
         ]
 
 

@@ -6,7 +6,7 @@ import keras
 from bundle._core.dtypes import Array, DType
 from bundle._core.region import Shape
 from bundle._frameworks import adapter
-from bundle._frameworks.base import Adapter, Live, Shard
+from bundle._frameworks.base import Adapter, Live, LocalShard
 
 
 def _build_optimizer(model: Any) -> None:
@@ -75,7 +75,7 @@ class _Keras(Adapter):
             return _tracked(value)
         return _Variables(value)
 
-    def own_shards(self, tensor: Any) -> list[Shard] | None:
+    def own_shards(self, tensor: Any) -> list[LocalShard] | None:
         return self._backend.own_shards(tensor.value)
 
 

@@ -10,7 +10,7 @@ from bundle._core import dtypes
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import UnsupportedTypeError
 from bundle._core.region import Box, Shape, shape_of, volume
-from bundle._frameworks.base import SAMPLE_SIZE, Adapter, Footprint, Live, Named, Shard
+from bundle._frameworks.base import SAMPLE_SIZE, Adapter, Footprint, Live, LocalShard, Named
 from bundle._frameworks.torch_objects import live_object
 
 # torch's quantized and sub-byte integer types share these names, but not their meaning.
@@ -44,7 +44,7 @@ def _is_bare(tensor: Any) -> bool:
     return not (is_wrapper or tensor.is_conj() or tensor.is_neg())
 
 
-def _local_shards(tensor: Any) -> list[Shard]:
+def _local_shards(tensor: Any) -> list[LocalShard]:
     if tensor.device_mesh.get_coordinate() is None:
         return []
     from torch.distributed.checkpoint.metadata import MetadataIndex
@@ -55,7 +55,7 @@ def _local_shards(tensor: Any) -> list[Shard]:
             box = tuple((start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
             if volume(box):
                 shards.append(
-                    Shard(box, tensor.__get_tensor_shard__(MetadataIndex("", chunk.offsets, number)))
+                    LocalShard(box, tensor.__get_tensor_shard__(MetadataIndex("", chunk.offsets, number)))
                 )
     return shards
 
@@ -189,7 +189,7 @@ class _Torch(Adapter):
         )
         return "cpu" if tensor.is_cpu else tensor.device, tensor.data_ptr(), strides
 
-    def own_shards(self, tensor: Any) -> list[Shard] | None:
+    def own_shards(self, tensor: Any) -> list[LocalShard] | None:
         if type(tensor) in _ORDINARY or not _is_distributed(tensor):
             return None
         places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)

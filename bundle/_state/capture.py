@@ -36,7 +36,7 @@ def named_value(node: Any) -> Named | None:
     return next(filter(None, (found.named(node) for found in in_use())), None)
 
 
-class Flattened:
+class Captured:
     def __init__(self, state: Any, numbers_as_tensors: bool = False) -> None:
         self.tensors: dict[str, Any] = {}
         self.infos: dict[str, TensorInfo] = {}
@@ -125,14 +125,14 @@ class Flattened:
 
     def _key(self, key: Any, path: Path) -> Any:
         """One of a subclass must go on finding its value."""
-        plain = Flattened(key).root if isinstance(key, str | int) else None
+        plain = Captured(key).root if isinstance(key, str | int) else None
         if type(plain) not in (str, int) or plain != key:
             raise UnsupportedTypeError(f"cannot save {where(path)}: the key {key!r} is not a str or an int")
         return plain
 
     def _without_tensors(self, node: Any, path: Path, subject: str) -> Any:
         try:
-            inner = Flattened(node)
+            inner = Captured(node)
         except UnsupportedTypeError:
             raise UnsupportedTypeError(f"cannot save {where(path)}: {subject} is not a plain value") from None
         if inner.tensors:

@@ -13,7 +13,7 @@ from bundle._core.errors import BundleError, UnsupportedTypeError
 from bundle._core.tensors import Audit, Context, Request, TensorInfo, Tensors, Traits, Tree, delivered
 from bundle._frameworks import Adapter, adapter, adapter_for, adapters_for
 from bundle._state import record
-from bundle._state.capture import Flattened, info_of
+from bundle._state.capture import Captured, info_of
 from bundle._state.record import RECORD_KEY
 
 
@@ -124,7 +124,7 @@ class MemoryTensors(Tensors):
             raise ValueError(f"{error}; leave out the key {RECORD_KEY!r}, or edit with bundle.ops") from None
 
     @classmethod
-    def nested(cls, state: Flattened, tensors: Mapping[str, Any] | None = None) -> "MemoryTensors":
+    def nested(cls, state: Captured, tensors: Mapping[str, Any] | None = None) -> "MemoryTensors":
         """With `tensors`, those copies stand for the state's own."""
         tensors = state.tensors if tensors is None else tensors
         infos = {

@@ -16,13 +16,13 @@ T = TypeVar("T")
 KEEP: Any = object()  # In a template: what was saved there is not this process's.
 
 
-class Place(NamedTuple):
+class RankInJob(NamedTuple):
     rank: int = 0
     size: int = 1
 
 
 # Set by the manager. Anything else saves for one process.
-place: ContextVar[Place | None] = ContextVar("place", default=None)
+place: ContextVar[RankInJob | None] = ContextVar("place", default=None)
 
 
 def job() -> tuple[str | None, Any]:
@@ -36,11 +36,11 @@ def job() -> tuple[str | None, Any]:
     return None, None
 
 
-def place_in_job() -> Place:
+def place_in_job() -> RankInJob:
     framework, handle = job()
     if framework == "torch":
-        return Place(handle.get_rank(), handle.get_world_size())
-    return Place(handle.process_id, handle.num_processes) if framework else Place()
+        return RankInJob(handle.get_rank(), handle.get_world_size())
+    return RankInJob(handle.process_id, handle.num_processes) if framework else RankInJob()
 
 
 class PerRank(Generic[T]):
@@ -69,7 +69,7 @@ class ByRank(Live):
     _rank: int | None = None
 
     def take(self) -> Any:
-        return {(place.get() or Place()).rank: self._own(None)}
+        return {(place.get() or RankInJob()).rank: self._own(None)}
 
     def _own(self, saved: Any) -> Any:
         return self.value.value
@@ -78,7 +78,7 @@ class ByRank(Live):
         stored = saved()
         if not (isinstance(stored, Mapping) and stored and set(stored) == set(range(len(stored)))):
             raise Misfit("is kept for each rank, but what was saved is not")
-        here = place.get() or (place_in_job() if len(stored) > 1 else Place())
+        here = place.get() or (place_in_job() if len(stored) > 1 else RankInJob())
         if here.size != len(stored):
             what = type(self.value).__name__
             notify(

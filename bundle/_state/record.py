@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bundle._core.batching import collector_paused
 from bundle._core.errors import CorruptError, UnsupportedError
-from bundle._core.reporting import some
+from bundle._core.reporting import listed
 from bundle._core.tensors import Tree
 from bundle._state import tree as trees
 from bundle._state.kinds import BY_TAG, kind_of
@@ -82,10 +82,10 @@ def reconcile(root: Any, keys: Collection[str], where: str) -> Tree:
     """The tree of a file with these tensors. Ones that it does not mention join it at the top."""
     mentioned = {leaf.key for leaf in trees.leaves(root)}
     if missing := sorted(mentioned.difference(keys)):
-        raise CorruptError(f"{where}: its nested state names tensors that it lacks: {some(missing)}")
+        raise CorruptError(f"{where}: its nested state names tensors that it lacks: {listed(missing)}")
     if extra := [key for key in keys if key not in mentioned and key != OBJECT_GRAPH_KEY]:
         if not isinstance(root, Mapping) or any(key in root for key in extra):
-            raise CorruptError(f"{where}: its nested state has no place for the tensors {some(extra)}")
+            raise CorruptError(f"{where}: its nested state has no place for the tensors {listed(extra)}")
         root = trees.rebuild(root, [*root.items(), *((key, Leaf(key)) for key in extra)])
     return Tree(root)
 

@@ -24,7 +24,7 @@ class Listing(NamedTuple):
     versions: Mapping[str, Version] = {}  # Where listing a folder tells them at no further cost.
 
 
-def containing(names: Iterable[str], text: str) -> list[str]:
+def names_containing(names: Iterable[str], text: str) -> list[str]:
     """Searches a folder's names as one string, so that thousands of kept steps add little to a save."""
     joined, found, end = "\0".join(names), [], -1
     while (at := joined.find(text, end + 1)) >= 0:
@@ -164,7 +164,7 @@ class Storage(ABC):
 
     def create_if(self, path: str, expected: Version | None) -> WriteFile:
         """Its `finish` raises ConflictError unless that version is there; or nothing, for None."""
-        return _Looking(self.create(path, True), Location(self, path), expected)
+        return _CheckThenWrite(self.create(path, True), Location(self, path), expected)
 
     def clone_if_absent(self, source: str, target: str) -> Version | None:
         """The copy's version, or None if it cannot be made without reading the file."""
@@ -274,7 +274,7 @@ class Location:
         with finishing(self.storage.create(self.path, durable)) as file:
             file.write_at(0, memoryview(data))
 
-    def pour(self, file: WriteFile) -> None:
+    def copy_to(self, file: WriteFile) -> None:
         """Write all of this file's bytes to another, and finish that."""
         with finishing(file):
             source = self.open()
@@ -303,7 +303,7 @@ def conflict(location: Location) -> ConflictError:
     )
 
 
-class _Looking(WriteFile):
+class _CheckThenWrite(WriteFile):
     def __init__(self, file: WriteFile, location: Location, expected: Version | None) -> None:
         self._file, self._location, self._expected = file, location, expected
         self.positional = file.positional

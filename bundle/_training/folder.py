@@ -10,7 +10,7 @@ from bundle._checkpoint import folders, state_file
 from bundle._checkpoint.identify import bundles_among, numbers_in, series_and_step
 from bundle._checkpoint.state_file import State
 from bundle._core.errors import BundleError, CorruptError
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._formats import FOREIGN_ENDINGS
 from bundle._formats.bundle.index import BundleFiles, data_files_among
 from bundle._formats.bundle.reader import BundleTensors
@@ -18,7 +18,7 @@ from bundle._formats.bundle.transaction import Transaction
 from bundle._storage import Location
 from bundle._storage.base import Listing, Version
 from bundle._storage.commit import stage
-from bundle._storage.commit.staging import side_by_side
+from bundle._storage.commit.staging import run_requests
 from bundle._training.divergence import keys_with_nan
 from bundle._training.retention import Retention
 
@@ -73,7 +73,7 @@ class StepFolder:
         )
         if present and not wanted:
             raise BundleError(
-                f"{self.location} holds several series of checkpoints: {some(sorted(numbered))}"
+                f"{self.location} holds several series of checkpoints: {listed(sorted(numbered))}"
             )
         ordered = sorted(
             (step or 0, name == f"{_SERIES}{step}", name)
@@ -108,7 +108,7 @@ class StepFolder:
                 f"{self.location / named[0]} is not a numbered bundle; read it with `bundle.load`"
             )
         if bundles:
-            notify(f"{self.location} holds no step, only the unnumbered bundles {some(bundles)}")
+            notify(f"{self.location} holds no step, only the unnumbered bundles {listed(bundles)}")
         others = [name for name in folders.checkpoints_in(self.location, files) if name not in bundles]
         others += [name for name in files if name.endswith(FOREIGN_ENDINGS)]
         if others := sorted(
@@ -116,7 +116,7 @@ class StepFolder:
         ):
             notify(
                 f"{self.location} holds no step of this manager's, but has other checkpoints: "
-                f"{some(others)}. To go on from one, load it with `bundle.load(path, into=...)` or the tool "
+                f"{listed(others)}. To go on from one, load it with `bundle.load(path, into=...)` or the tool "
                 "that wrote it, and save it here"
             )
 
@@ -146,7 +146,7 @@ class StepFolder:
 
     def ours(self, steps: Sequence[int]) -> list[int]:
         unknown = [step for step in steps if step not in self._known]
-        side_by_side(self.location, [partial(self._look_into, step) for step in unknown])
+        run_requests(self.location, [partial(self._look_into, step) for step in unknown])
         return [step for step in steps if step in self._known and self._known[step].metrics is not None]
 
     def current_metrics(self, steps: Sequence[int]) -> dict[int, dict[str, float]]:
@@ -211,7 +211,7 @@ class StepFolder:
         ]:
             self._known_later.update(later)
             notify(
-                f"{self.location} holds the later steps {some(later[::-1])}, which `restore` prefers to "
+                f"{self.location} holds the later steps {listed(later[::-1])}, which `restore` prefers to "
                 f"{saved}"
             )
         named = reversed(survey.steps.items())

@@ -42,7 +42,7 @@ class _File(NamedTuple):
     writer: Location  # The index of the step that first held it.
 
 
-class Line(NamedTuple):
+class StepFingerprints(NamedTuple):
     """Where one committed step has this process's pieces."""
 
     pieces: Mapping[PieceId, _Kept] = {}
@@ -51,7 +51,7 @@ class Line(NamedTuple):
 
 class Share:
     def __init__(
-        self, pieces: Mapping[PieceId, object], prefix: Location, lines: Sequence[Line] | None
+        self, pieces: Mapping[PieceId, object], prefix: Location, lines: Sequence[StepFingerprints] | None
     ) -> None:
         """`lines` is the step to build on and then the last one; None for a step that is to stand alone."""
         self._pieces, self._prefix, self._lines = pieces, prefix, lines
@@ -120,9 +120,9 @@ class Share:
         """The pieces that the base's files hold, and those that are as they were in an earlier step."""
         assert self._lines is not None
         base = self._lines[0]
-        self._glances = {piece: _glance(self._array(piece)) for piece in pieces}
+        self._glances = {piece: sample_hash(self._array(piece)) for piece in pieces}
 
-        def matches(line: Line, piece: PieceId, is_exact: bool) -> bool:
+        def matches(line: StepFingerprints, piece: PieceId, is_exact: bool) -> bool:
             kept = line.pieces.get(piece)
             return bool(
                 kept
@@ -174,7 +174,7 @@ class Share:
             self._hash([piece for piece in pieces if piece not in self._digests])
         meanwhile()
 
-    def line(self, placed: Mapping[str, tuple[str, Version]]) -> Line:
+    def line(self, placed: Mapping[str, tuple[str, Version]]) -> StepFingerprints:
         """`placed` gives the name and version under which each file was committed."""
         assert self._lines is not None
         pieces, files, old = {}, {}, self._lines[0].files
@@ -184,7 +184,7 @@ class Share:
                 files[final] = _File(version, old[path].writer if path in old else self._prefix + ".index")
                 size = describe(piece[0], self._pieces[piece]).nbytes
                 pieces[piece] = _Kept(self._glances[piece], self._digests[piece], final, entry, size)
-        return Line(pieces, files)
+        return StepFingerprints(pieces, files)
 
 
 def _runs(array: Array) -> list[Array]:
@@ -198,7 +198,7 @@ def _bytes_of(array: Array) -> bytes | memoryview:
     return as_bytes(stored_form(array))
 
 
-def _glance(array: Array) -> bytes:
+def sample_hash(array: Array) -> bytes:
     """With the dtype, which equal bytes do not imply."""
     from xxhash import xxh3_64_digest
 

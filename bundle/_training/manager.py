@@ -19,7 +19,7 @@ from bundle._storage import Options, PathLike, resolve
 from bundle._training import ranks
 from bundle._training.background import Background
 from bundle._training.folder import StepFolder, Survey
-from bundle._training.incremental import Line
+from bundle._training.incremental import StepFingerprints
 from bundle._training.retention import Retention
 from bundle._training.schedule import Schedule
 from bundle._training.snapshot import Snapshot
@@ -67,7 +67,9 @@ class CheckpointManager:
         self._retention = Retention(max_to_keep, keep_every, keep_best, best_metric, best_mode, keep_finite)
         self._object_graph, self._distributed = object_graph, distributed
         self._snapshot = None if blocking else Snapshot()
-        self._lines: list[tuple[int, Line]] | None = [] if incremental else None  # The last two steps saved.
+        self._lines: list[tuple[int, StepFingerprints]] | None = (
+            [] if incremental else None
+        )  # The last two steps saved.
         self._background: Background | None = None
         self._groups: dict[str, ranks.Ranks] = {}
         self._closed = self._is_saving = self._has_warned_of_nan = False
@@ -147,25 +149,28 @@ class CheckpointManager:
         else:
             self._finish(number, write)
 
-    def _lines_for(self, number: int) -> list[Line] | None:
+    def _lines_for(self, number: int) -> list[StepFingerprints] | None:
         """The step to build on, and the last one. The new step must share no file with the one before it."""
         if self._lines is None:
             return None
         earlier = [line for step, line in self._lines if step != number]
         again = [line for step, line in self._lines if step == number]
-        last = earlier[-1] if earlier else Line()
+        last = earlier[-1] if earlier else StepFingerprints()
         if again or self._retention.max_to_keep == 1:  # Then that one is about to go.
             return [again[0] if again else last, last]
-        return [earlier[0] if len(earlier) > 1 else Line(), last]
+        return [earlier[0] if len(earlier) > 1 else StepFingerprints(), last]
 
-    def _finish(self, number: int, write: Callable[[], Line | None]) -> None:
+    def _finish(self, number: int, write: Callable[[], StepFingerprints | None]) -> None:
         try:
             line = write()
         except BaseException:
             self._forget_lines()
             raise
         if self._lines is not None:
-            self._lines = [*[own for own in self._lines if own[0] != number][-1:], (number, line or Line())]
+            self._lines = [
+                *[own for own in self._lines if own[0] != number][-1:],
+                (number, line or StepFingerprints()),
+            ]
 
     def _forget_lines(self) -> None:
         self._lines = None if self._lines is None else []
@@ -213,7 +218,7 @@ class CheckpointManager:
             self._expect(number, self._folder.survey())
             self._folder.delete(number)
 
-        self._ranks.consult(lambda: None, delete)
+        self._ranks.gather_and_broadcast(lambda: None, delete)
 
     def _expect(self, step: int, survey: Survey) -> str:
         if step not in survey.steps:
@@ -248,7 +253,7 @@ class CheckpointManager:
         )
 
     def _survey(self) -> Survey:
-        return self._ranks.consult(lambda: None, lambda _: self._folder.survey())
+        return self._ranks.gather_and_broadcast(lambda: None, lambda _: self._folder.survey())
 
     def _newest(
         self, survey: Survey, load: Callable[[int, str], Checkpoint]
@@ -293,7 +298,7 @@ class CheckpointManager:
                 return error
             return None
 
-        if damage := self._ranks.consult(read, lambda found: next(filter(None, found), None)):
+        if damage := self._ranks.gather_and_broadcast(read, lambda found: next(filter(None, found), None)):
             self._forget_lines()
             raise damage
         self._folder.damaged.discard(step)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from bundle._core.errors import BundleError
-from bundle._state.ranked import Place, job
+from bundle._state.ranked import RankInJob, job
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,10 +29,10 @@ class Ranks:
     size = 1
 
     @property
-    def place(self) -> Place:
-        return Place(self.rank, self.size)
+    def place(self) -> RankInJob:
+        return RankInJob(self.rank, self.size)
 
-    def consult(self, report: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
+    def gather_and_broadcast(self, report: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
         """Every rank reports, rank 0 decides, and all get the decision. Any failure raises everywhere."""
         return decide([report()])
 
@@ -53,7 +53,7 @@ class _Several(Ranks, ABC):
     def _broadcast(self, message: bytes) -> bytes:
         """Rank 0's message."""
 
-    def consult(self, report: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
+    def gather_and_broadcast(self, report: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
         own = _attempt(report)
         reports: list[_Outcome] = [pickle.loads(message) for message in self._gather(self._portable(own))]
         decision = _Outcome(None)

@@ -13,26 +13,26 @@ from bundle._checkpoint.save import of_state
 from bundle._core import dtypes, region
 from bundle._core.checksum import crc32c
 from bundle._core.errors import BundleError
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._core.source import Source
 from bundle._core.tensors import Tensors
 from bundle._formats.bundle import entries, sharding
 from bundle._formats.bundle.part import Written
 from bundle._formats.bundle.saving import WRITER, contents
 from bundle._formats.bundle.transaction import Ticket, Transaction
-from bundle._frameworks import Shard, adapter_for
+from bundle._frameworks import LocalShard, adapter_for
 from bundle._state import record
 from bundle._state import tree as trees
-from bundle._state.capture import Flattened, info_of
+from bundle._state.capture import Captured, info_of
 from bundle._state.graph.graphing import with_object_graph
 from bundle._state.graph.object_graph import restorable
 from bundle._state.memory import MemoryTensors, local_parts
 from bundle._state.record import RECORD_KEY, Record
 from bundle._storage import Location
 from bundle._storage.base import Version
-from bundle._storage.commit.staging import side_by_side
+from bundle._storage.commit.staging import run_requests
 from bundle._training.divergence import any_nan
-from bundle._training.incremental import Line, PieceId, Share
+from bundle._training.incremental import PieceId, Share, StepFingerprints
 from bundle._training.ranks import Ranks
 from bundle._training.snapshot import Snapshot
 from bundle._transfer.appender import small_bytes
@@ -43,7 +43,7 @@ Placed = dict[str, tuple[str, Version]]
 class Step(NamedTuple):
     prefix: Location
     snapshot: Snapshot | None  # None to write from the caller's own tensors.
-    lines: Sequence[Line] | None  # For an incremental step.
+    lines: Sequence[StepFingerprints] | None  # For an incremental step.
     finds_nan: bool
     # These two run on rank 0: before the commit, and once it is durable. The flag says if the step has
     # no NaN.
@@ -58,29 +58,29 @@ def is_stored(state: Any) -> bool:
     )
 
 
-def write_alone(step: Step, state: Any, object_graph: bool) -> Callable[[], Line | None]:
+def write_alone(step: Step, state: Any, object_graph: bool) -> Callable[[], StepFingerprints | None]:
     if is_stored(state):
         return partial(
             _finish_alone, step._replace(lines=None, finds_nan=False), of_state(state, object_graph)
         )
-    flattened = Flattened(state, numbers_as_tensors=object_graph)
-    _check_dtypes(flattened)
-    local = local_parts(flattened.tensors)
+    captured = Captured(state, numbers_as_tensors=object_graph)
+    _check_dtypes(captured)
+    local = local_parts(captured.tensors)
     tensors: Tensors = MemoryTensors.nested(
-        flattened, step.snapshot.take(local, flattened.infos) if step.snapshot else local
+        captured, step.snapshot.take(local, captured.infos) if step.snapshot else local
     )
     return partial(
-        _finish_alone, step, with_object_graph(tensors, flattened.links) if object_graph else tensors
+        _finish_alone, step, with_object_graph(tensors, captured.links) if object_graph else tensors
     )
 
 
-def _check_dtypes(state: Flattened) -> None:
+def _check_dtypes(state: Captured) -> None:
     for key, info in state.infos.items():
         if info.dtype_name not in entries.CODES:
             entries.code_of(key, dtypes.BY_NAME[info.dtype_name])
 
 
-def _finish_alone(step: Step, tensors: Tensors) -> Line | None:
+def _finish_alone(step: Step, tensors: Tensors) -> StepFingerprints | None:
     tensors = restorable(fitted(tensors, step.prefix, WRITER, allow_loss=False))
     keys, found = tensors.keys(), list[bool]()
     tensors.check(keys)
@@ -107,7 +107,7 @@ def _finish_alone(step: Step, tensors: Tensors) -> Line | None:
 
 def _placed(transaction: Transaction) -> Placed:
     files = transaction.placed if transaction.version else {}
-    versions = side_by_side(transaction.prefix, [file.version for file in files.values()])
+    versions = run_requests(transaction.prefix, [file.version for file in files.values()])
     return {
         path: (file.path, version)
         for (path, file), version in zip(files.items(), versions, strict=True)
@@ -126,42 +126,42 @@ class JointWrite:
 
     def __init__(self, step: Step, ranks: Ranks) -> None:
         self._step, self._ranks = step, ranks
-        self._state: Flattened | None = None
-        self._shards: dict[str, list[Shard]] = {}
+        self._state: Captured | None = None
+        self._shards: dict[str, list[LocalShard]] = {}
         self._cleanup = ExitStack()
         self._planned: tuple[Transaction, Any] | None = None  # On rank 0, with the tree.
 
-    def begin(self, state: Any) -> Callable[[], Line | None]:
+    def begin(self, state: Any) -> Callable[[], StepFingerprints | None]:
         with self._cleanup as cleanup:
-            ticket, owners = self._ranks.consult(partial(self._report, state), self._plan)
+            ticket, owners = self._ranks.gather_and_broadcast(partial(self._report, state), self._plan)
             pieces = self._own_pieces(owners)
             if snapshot := self._step.snapshot:
-                self._ranks.consult(
+                self._ranks.gather_and_broadcast(
                     lambda: pieces.update(snapshot.take(pieces, self._infos(pieces))), lambda _: None
                 )
             self._state, self._shards, self._cleanup = None, {}, cleanup.pop_all()
         return partial(self._finish, ticket, pieces)
 
     def _report(self, state: Any) -> _Report:
-        flattened = self._state = Flattened(state)
-        _check_dtypes(flattened)
+        captured = self._state = Captured(state)
+        _check_dtypes(captured)
         whole = {}
-        for key, tensor in flattened.tensors.items():
-            adapter, info = adapter_for(tensor), flattened.infos[key]
+        for key, tensor in captured.tensors.items():
+            adapter, info = adapter_for(tensor), captured.infos[key]
             assert adapter is not None
             if not math.prod(info.shape):  # Empty slices would store nothing.
-                flattened.tensors[key], whole[key] = np.empty(info.shape, info.dtype), 0
+                captured.tensors[key], whole[key] = np.empty(info.shape, info.dtype), 0
             elif (shards := adapter.own_shards(tensor)) is not None:
                 self._shards[key] = shards
             else:
                 sample = adapter.sample(tensor)
                 data = small_bytes(sample) if info.nbytes else b"".join(dtypes.byte_strings(sample))
                 whole[key] = crc32c(data, crc32c(repr(info).encode()))
-        return _Report(self._step.prefix.name, record.encode(Record(flattened.root)), whole)
+        return _Report(self._step.prefix.name, record.encode(Record(captured.root)), whole)
 
     def _plan(self, reports: list[_Report]) -> tuple[Ticket, dict[str, int]]:
         if len(names := sorted({report.name for report in reports})) > 1:
-            raise BundleError(f"the ranks are saving different steps: {some(names)}")
+            raise BundleError(f"the ranks are saving different steps: {listed(names)}")
         root, *others = (
             record.decode(tree, names[0]).root for tree in dict.fromkeys(r.tree for r in reports)
         )
@@ -175,7 +175,7 @@ class JointWrite:
                     differing.setdefault(key)
         if differing:
             notify(
-                f"{some(list(differing))} differ between ranks, and only the lowest rank's are saved; "
+                f"{listed(list(differing))} differ between ranks, and only the lowest rank's are saved; "
                 "wrap what each rank has for itself in bundle.PerRank"
             )
         transaction = self._cleanup.enter_context(Transaction(self._step.prefix, durable=True, blocks=True))
@@ -187,7 +187,7 @@ class JointWrite:
         pieces = {}
         for key, tensor in self._state.tensors.items():
             shape = self._state.infos[key].shape
-            own = [Shard(region.whole(shape), tensor)] if owners.get(key) == self._ranks.rank else []
+            own = [LocalShard(region.whole(shape), tensor)] if owners.get(key) == self._ranks.rank else []
             pieces.update({(key, shape, box): local for box, local in self._shards.get(key, own)})
         return pieces
 
@@ -199,7 +199,7 @@ class JointWrite:
             for piece in pieces
         }
 
-    def _finish(self, ticket: Ticket, pieces: dict[PieceId, Any]) -> Line | None:
+    def _finish(self, ticket: Ticket, pieces: dict[PieceId, Any]) -> StepFingerprints | None:
         step = self._step
         share = Share(pieces, step.prefix, step.lines)
 
@@ -221,5 +221,5 @@ class JointWrite:
             return placed
 
         with self._cleanup:
-            placed = self._ranks.consult(write, commit)
+            placed = self._ranks.gather_and_broadcast(write, commit)
         return None if step.lines is None else share.line(placed)

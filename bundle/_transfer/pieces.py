@@ -70,6 +70,6 @@ class Piece(NamedTuple):
 
     def _holding(self, part: Box, gap: int) -> Iterator["Piece"]:
         itemsize = self.dtype.itemsize
-        for start, box in region.stretches(self.box, part, gap // itemsize):
+        for start, box in region.contiguous_runs(self.box, part, gap // itemsize):
             offset, size = self.offset + start * itemsize, region.volume(box) * itemsize
             yield self._replace(offset=offset, size=size, box=box, shape=region.shape_of(box))

@@ -11,7 +11,7 @@ from bundle._core import dtypes
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import BundleError
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
@@ -44,7 +44,9 @@ def converted(tensors: Tensors, dtype: DType) -> Tensors:
     keys, context = tensors.keys(), tensors.context
     with suppress(BundleError, OSError):  # Damage is for whatever reads the result to report.
         if quantized := roles.quantized(dict(zip(keys, tensors.infos(keys), strict=True))):
-            notify(f"these weights are quantized, and a cast does not apply their scales: {some(quantized)}")
+            notify(
+                f"these weights are quantized, and a cast does not apply their scales: {listed(quantized)}"
+            )
     if dtype.itemsize > 1:
         context = replace(context, config={**context.config, "dtype": dtype.name})
     edit = _Cast(dtype, frozenset(trees.python_numbers(tensors)))

@@ -12,7 +12,7 @@ from bundle._core import dtypes
 from bundle._core.batching import batches, collector_paused, is_streamed
 from bundle._core.dtypes import Array
 from bundle._core.parallel import run_all, stop_if_cancelled, thread_count
-from bundle._core.reporting import advance, notify, some
+from bundle._core.reporting import advance, listed, notify
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
 from bundle._storage import Options
@@ -58,7 +58,7 @@ def diff(
     first, second = as_tensors(a, storage_options), as_tensors(b, storage_options)
     for tensors in (first, second):
         if tensors.omitted:
-            notify(f"{tensors.name}: not compared, as they cannot be read: {some(list(tensors.omitted))}")
+            notify(f"{tensors.name}: not compared, as they cannot be read: {listed(list(tensors.omitted))}")
     ours, theirs = set(first.keys()), set(second.keys())
     common = sorted(ours & theirs)
     results = _compare(first, second, common, _Tolerance(atol, rtol))

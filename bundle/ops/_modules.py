@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors, Tree
 from bundle._state import tree as trees
 from bundle._state.tree import Leaf, Path
@@ -49,7 +49,9 @@ def as_state_dicts(tensors: Tensors) -> Tensors | None:
     if not modules:
         return None
     if left := sorted(set(tensors.keys()) - set(origins.values())):
-        notify(f"these tensors of a pickled module are not in its state dict, and are left out: {some(left)}")
+        notify(
+            f"these tensors of a pickled module are not in its state dict, and are left out: {listed(left)}"
+        )
     labels = {context.carried[path].label for path in modules}
     carried = {path: found for path, found in context.carried.items() if path not in modules}
     omitted = {label: what for label, what in tensors.omitted.items() if label not in labels}

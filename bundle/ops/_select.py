@@ -2,7 +2,7 @@ from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from bundle._checkpoint.load import Input, as_tensors
-from bundle._core.reporting import some
+from bundle._core.reporting import listed
 from bundle._core.source import Source
 from bundle._core.tensors import Tensors
 from bundle._state import tree as trees
@@ -57,7 +57,7 @@ def matching(patterns: Iterable[str], names: Collection[str], tensors: Tensors) 
         if not matches:
             raise ValueError(
                 f"the pattern {pattern!r} matches nothing in {tensors.name}; "
-                f"a pattern must match a whole key, such as {some(sorted(names), 3)}"
+                f"a pattern must match a whole key, such as {listed(sorted(names), 3)}"
             )
         found.update(matches)
     return found

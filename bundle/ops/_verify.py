@@ -15,7 +15,7 @@ from bundle._core.errors import (
     ShortFileError,
     UnsupportedError,
 )
-from bundle._core.reporting import advance, listening, on_notice, some
+from bundle._core.reporting import advance, listed, listening, on_notice
 from bundle._core.tasks import run_tasks, task_size
 from bundle._core.tensors import Tensors
 from bundle._storage import Location, Options, resolve
@@ -85,11 +85,11 @@ def _of_folder(
         name for name in names if name not in read and name != "checkpoint" and not name.startswith(".")
     )
     if inner := folders.folders_of_checkpoints(folder, others):
-        unchecked.append(f"the checkpoints in the folders {some(inner)} were not checked")
+        unchecked.append(f"the checkpoints in the folders {listed(inner)} were not checked")
     if others := [name for name in others if name not in inner]:
-        unchecked.append(f"not checked, as they are not checkpoints that can be read: {some(others, 20)}")
+        unchecked.append(f"not checked, as they are not checkpoints that can be read: {listed(others, 20)}")
     if len(reports) > 1:
-        unchecked.append(f"checked {some(list(reports), 20)}")
+        unchecked.append(f"checked {listed(list(reports), 20)}")
     bad = {
         f"{name}: {key}" if len(found) > 1 else key: text
         for name, r in reports.items()

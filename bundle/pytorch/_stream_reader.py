@@ -8,7 +8,7 @@ import numpy as np
 
 from bundle._core.dtypes import as_bytes
 from bundle._core.errors import TensorNotFoundError
-from bundle._formats.torch.records import DATA_ALLOWANCE, Cursor, Record
+from bundle._formats.torch.records import DATA_ALLOWANCE, ArchiveRecord, Cursor
 from bundle._formats.torch.zip_reader import Archive
 from bundle._storage import Options, ReadFile, resolve
 from bundle._storage.stream import StreamReadFile
@@ -38,7 +38,7 @@ class PyTorchStreamReader:
     def _hides(self, name: str) -> bool:
         return not self._shows_debug_records and name.lower().endswith(".debug_pkl")
 
-    def _record(self, name: str) -> Record:
+    def _record(self, name: str) -> ArchiveRecord:
         record = self._archive.find(name)
         if record is None:
             raise TensorNotFoundError(f"{self._archive.file.name} has no record {name!r}")
@@ -115,7 +115,7 @@ class PyTorchStreamReader:
         self.close()
 
 
-def _writable(out: Any, record: Record) -> memoryview:
+def _writable(out: Any, record: ArchiveRecord) -> memoryview:
     view = as_bytes(out) if isinstance(out, np.ndarray) and out.flags.c_contiguous else memoryview(out)
     if view.nbytes != record.size or view.readonly or not view.c_contiguous:
         raise ValueError(

@@ -53,7 +53,7 @@ def test_a_file_has_its_bytes_under_its_literal_name(folder, name):
     with pytest.raises(bundle.CorruptError, match="only 10"):
         file.open().read(8, 4)
     if not folder.storage.clone(file.path, (folder / "copy").path, durable=True):
-        file.pour(folder.storage.create((folder / "copy").path, durable=True))
+        file.copy_to(folder.storage.create((folder / "copy").path, durable=True))
     file.remove()
     file.remove()
     assert folder.names() == ["copy"] and (folder / "copy").open().read(0, 10) == b"0123456789"

@@ -9,7 +9,7 @@ from bundle._formats.bundle import entries
 from bundle._formats.bundle.table import Table
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location
-from bundle._storage.base import containing
+from bundle._storage.base import names_containing
 from bundle._storage.commit.staging import FileSet
 
 DATA_SUFFIX = r"\.data-\d{5,}-of-\d{5,}"
@@ -69,7 +69,7 @@ class BundleFiles(FileSet):
         self._prefix, self.index = prefix, prefix + ".index"
 
     def among(self, names: Iterable[str]) -> set[str]:
-        return data_files_among(containing(names, self._prefix.name + ".data-"))[self._prefix.name]
+        return data_files_among(names_containing(names, self._prefix.name + ".data-"))[self._prefix.name]
 
     def live(self) -> set[str]:
         return set(self.data_names(Index(self._prefix).shards, 0))

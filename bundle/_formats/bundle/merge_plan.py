@@ -14,12 +14,12 @@ from bundle._formats.bundle.table import build_table
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location
 from bundle._storage.base import Version
-from bundle._storage.commit.staging import Data, side_by_side
+from bundle._storage.commit.staging import Data, run_requests
 
 _COMPARED_AT_ONCE = 4 << 20
 
 
-class Input(NamedTuple):
+class MergeInput(NamedTuple):
     name: str
     shards: Sequence[Data]
 
@@ -42,7 +42,7 @@ class _Sliced:
     entry: bytes  # The first input's.
     shard: int
     parent: Parent
-    slices: dict[bytes, Input]  # Each with the first input that holds it.
+    slices: dict[bytes, MergeInput]  # Each with the first input that holds it.
 
 
 class MergePlan:
@@ -55,7 +55,7 @@ class MergePlan:
         self.left_out: list[Location] = []  # The bundles that had a key which was to be left out.
         self.big_endian = False
         self._merged: dict[bytes, bytes] = {}
-        self._holders: dict[bytes, Input] = {}
+        self._holders: dict[bytes, MergeInput] = {}
         self._sliced: dict[bytes, _Sliced] = {}
 
     def add_bundle(self, prefix: Location, leave_out: bytes) -> None:
@@ -72,16 +72,16 @@ class MergePlan:
         self.big_endian = index.big_endian if records else self.big_endian
         self.bundles.append((prefix, index.file.version))
         self.watched.append((index.location, index.file.version))
-        self.add(Input(str(prefix), _Shards(index)), records)
+        self.add(MergeInput(str(prefix), _Shards(index)), records)
 
-    def add(self, source: Input, records: dict[bytes, bytes]) -> None:
+    def add(self, source: MergeInput, records: dict[bytes, bytes]) -> None:
         with collector_paused(len(records)):
             keys = sorted(records)
             self._take(source, keys, records, *_parsed(source, keys, records))
 
     def _take(
         self,
-        source: Input,
+        source: MergeInput,
         keys: list[bytes],
         records: dict[bytes, bytes],
         pieces: "_Pieces",
@@ -119,7 +119,7 @@ class MergePlan:
         for key in repeated:
             self._expect_equal(source, key, pb.Entry.FromString(records[key]), parents)
 
-    def _extend(self, source: Input, key: bytes, parent: Parent | None) -> None:
+    def _extend(self, source: MergeInput, key: bytes, parent: Parent | None) -> None:
         sliced = self._sliced.get(key)
         if sliced is None or parent is None:
             whole, parts = (self._holders[key], source) if sliced is None else (source, self._holders[key])
@@ -135,7 +135,7 @@ class MergePlan:
         for data in parent.slices:
             sliced.slices.setdefault(data, source)
 
-    def _expect_equal(self, source: Input, key: bytes, entry: pb.Entry, parents: "_Parents") -> None:
+    def _expect_equal(self, source: MergeInput, key: bytes, entry: pb.Entry, parents: "_Parents") -> None:
         kept = pb.Entry.FromString(self._merged[key])
         ours, theirs = (entries.parse_form(e.dtype, e.shape).info for e in (kept, entry))
         equal = (ours, kept.size, kept.crc32c) == (theirs, entry.size, entry.crc32c)
@@ -203,7 +203,7 @@ class MergePlan:
     def confirm(self) -> None:
         """The data files were taken by name, so they are the right ones only if no index has changed."""
         found = (
-            side_by_side(self.watched[0][0], [file.version for file, _ in self.watched])
+            run_requests(self.watched[0][0], [file.version for file, _ in self.watched])
             if self.watched
             else []
         )
@@ -237,7 +237,7 @@ def _usual(keys: list[bytes], values: list[bytes], shards: int) -> _Pieces:
     }
 
 
-def _parsed(source: Input, keys: list[bytes], records: dict[bytes, bytes]) -> tuple[_Pieces, _Parents]:
+def _parsed(source: MergeInput, keys: list[bytes], records: dict[bytes, bytes]) -> tuple[_Pieces, _Parents]:
     """Every entry, checked: those that have bytes of their own, and the parents of slices."""
     shards, key = len(source.shards), b""
     pieces = _usual(keys, list(map(records.__getitem__, keys)), shards)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from bundle._core import dtypes, region
 from bundle._core.batching import ElementStream
 from bundle._core.region import Box
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._core.tasks import run_tasks, task_size
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._formats.bundle import entries, slicing
@@ -57,7 +57,7 @@ def plan_shards(
     if kept_whole:
         notify(
             f"kept whole, above the shard size, because TensorFlow could not join their slices: "
-            f"{some(kept_whole)}; split_any_dtype (--split-any-dtype) splits them"
+            f"{listed(kept_whole)}; split_any_dtype (--split-any-dtype) splits them"
         )
     return shards
 

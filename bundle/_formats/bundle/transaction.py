@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from bundle._formats.bundle import entries
 from bundle._formats.bundle.index import BundleFiles
-from bundle._formats.bundle.merge_plan import Input, MergePlan
+from bundle._formats.bundle.merge_plan import MergeInput, MergePlan
 from bundle._formats.bundle.part import Part, Written
 from bundle._formats.bundle.table import build_table
 from bundle._state import record
@@ -111,7 +111,7 @@ class Transaction:
             *(Data(file, False) for file, _ in borrowed),
         ]
         plan.watched += borrowed
-        plan.add(Input(name, shards), written.entries)
+        plan.add(MergeInput(name, shards), written.entries)
 
     def _publish(
         self,

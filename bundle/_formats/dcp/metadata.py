@@ -16,7 +16,7 @@ from bundle._storage import ReadFile
 _MAX_SIZE = 1 << 30
 
 
-class Place(NamedTuple):
+class ItemLocation(NamedTuple):
     file: str
     offset: int
     size: int
@@ -25,11 +25,11 @@ class Place(NamedTuple):
 class TensorItem(NamedTuple):
     dtype: str
     shape: Shape
-    shards: list[tuple[Box, Place]]
+    shards: list[tuple[Box, ItemLocation]]
 
 
 class Metadata(NamedTuple):
-    items: dict[str, TensorItem | Place]  # A value that is no tensor has only a place.
+    items: dict[str, TensorItem | ItemLocation]  # A value that is no tensor has only a place.
     paths: dict[str, Path]
 
 
@@ -38,7 +38,7 @@ def read(file: ReadFile) -> Metadata:
         raise UnsupportedError(f"{file.name}: its {file.size} bytes are past the limit of {_MAX_SIZE}")
     parsed = unpickle.parse(io.BytesIO(file.read(0, file.size)))
     top, budget = _fields(parsed.value), _Budget(parsed.size)
-    places: dict[str, dict[Shape | None, Place]] = defaultdict(dict)
+    places: dict[str, dict[Shape | None, ItemLocation]] = defaultdict(dict)
     for index, info in _pairs(top.get("storage_data")):
         index, info = budget.fields(index), budget.fields(info)
         if info.get("transform_descriptors"):
@@ -48,10 +48,10 @@ def read(file: ReadFile) -> Metadata:
                 is_plain_name(path) and offset >= 0 and size >= 0
             ):
                 start = index.get("offset")
-                places[name][None if start is None else _shape(start)] = Place(path, offset, size)
+                places[name][None if start is None else _shape(start)] = ItemLocation(path, offset, size)
             case _:
                 raise ValueError("the place of an item is malformed, or is not a file beside it")
-    items: dict[str, TensorItem | Place] = {}
+    items: dict[str, TensorItem | ItemLocation] = {}
     for name, item in _pairs(top.get("state_dict_metadata")):
         if not (type(name) is str and isinstance(item, Call)):
             raise ValueError("an item is malformed")
@@ -100,7 +100,7 @@ def _shape(node: Any) -> Shape:
     return tuple(sizes)
 
 
-def _tensor(name: str, item: Call, places: dict[Shape | None, Place], budget: _Budget) -> TensorItem:
+def _tensor(name: str, item: Call, places: dict[Shape | None, ItemLocation], budget: _Budget) -> TensorItem:
     fields = budget.fields(item)
     state, shape, chunks = (
         getattr(fields.get("properties"), "state", None),

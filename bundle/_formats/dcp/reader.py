@@ -12,7 +12,7 @@ from bundle._core.region import Box
 from bundle._core.tensors import Audit, Context, TensorInfo, Tree
 from bundle._core.tiling import Layout
 from bundle._formats.dcp import metadata
-from bundle._formats.dcp.metadata import Place, TensorItem
+from bundle._formats.dcp.metadata import ItemLocation, TensorItem
 from bundle._formats.torch import views
 from bundle._formats.torch.dtypes import STORAGES
 from bundle._formats.torch.values import Unpacker
@@ -32,7 +32,7 @@ _EDGE = 4096  # An archive's small records lie at its two ends.
 class _Window(ReadFile):
     """One archive inside a shard file, whose ends are read once."""
 
-    def __init__(self, file: ReadFile, place: Place) -> None:
+    def __init__(self, file: ReadFile, place: ItemLocation) -> None:
         file.require(place.offset, place.size)
         self._file, self._start = file, place.offset
         self.name, self.size, self.version = file.name, place.size, file.version
@@ -62,10 +62,10 @@ class DistcpTensors(StoredTensors):
         self._items: dict[str, TensorItem] = {}
         self._omitted: dict[str, str] = {}
         self._values: dict[str, Any] = {}
-        self._views: dict[tuple[str, Box], tuple[Place, View | Array]] = {}
+        self._views: dict[tuple[str, Box], tuple[ItemLocation, View | Array]] = {}
         self._located: dict[str, Stored] = {}
         for name, item in self._metadata.items.items():
-            if isinstance(item, Place):
+            if isinstance(item, ItemLocation):
                 self._values[name] = self._value(name, item)
             elif item.dtype in STORAGES:
                 self._items[name], self._values[name] = item, Leaf(name, "torch")
@@ -83,12 +83,12 @@ class DistcpTensors(StoredTensors):
                 error.errno, "A rank's shard of the DCP is missing", error.filename
             ) from None
 
-    def _archive(self, place: Place) -> Archive:
+    def _archive(self, place: ItemLocation) -> Archive:
         if place.file.endswith(".safetensors"):
             raise UnsupportedError(f"{self.name}: a DCP whose shards are safetensors is not read")
         return Archive(_Window(self._file(place.file), place))
 
-    def _unpacked(self, name: str, place: Place) -> tuple[Archive, Unpacker, Any]:
+    def _unpacked(self, name: str, place: ItemLocation) -> tuple[Archive, Unpacker, Any]:
         unpacker = Unpacker(".")
         try:
             archive = self._archive(place)
@@ -100,7 +100,7 @@ class DistcpTensors(StoredTensors):
         unpacker.check_size(archive.file)
         return archive, unpacker, value
 
-    def _value(self, name: str, place: Place) -> Any:
+    def _value(self, name: str, place: ItemLocation) -> Any:
         """It may hold tensors of its own, such as those of a tuple."""
         _, unpacker, value = self._unpacked(name, place)
         self._omitted |= unpacker.omitted
@@ -130,7 +130,7 @@ class DistcpTensors(StoredTensors):
         layout = None if is_whole else Layout(item.shape, [piece.box for piece in pieces])
         return Stored(_info(item), pieces, layout, not (pieces and all(piece.size for piece in pieces)))
 
-    def _piece(self, key: str, item: TensorItem, box: Box, place: Place) -> Piece:
+    def _piece(self, key: str, item: TensorItem, box: Box, place: ItemLocation) -> Piece:
         """Of size 0 unless the storage is the shard's values, all of them and in order."""
         piece = Piece(place.file, 0, 0, None, key, dtypes.BY_NAME[item.dtype], box, region.shape_of(box))
         if (key, box) in self._views and self._metadata.items.get(key) is not item:

@@ -11,7 +11,7 @@ from bundle._core import dtypes
 from bundle._core.derived import Derived
 from bundle._core.errors import UnsupportedError
 from bundle._core.parallel import thread_count
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions, SavePlan, Writer
 from bundle._formats.safetensors.layout import CODES, METADATA_KEY, RECORD_FIELD, ShardFiles
@@ -35,7 +35,7 @@ def _plan(tensors: Tensors, target: Location, options: SaveOptions) -> SavePlan:
     # transformers refuses a file whose metadata lacks "format".
     metadata = {"format": "pt", **tensors.context.metadata}
     if isinstance(tensors, Derived) and (hashes := list(filter(_CONTENT_HASH.fullmatch, metadata))):
-        notify(f"the metadata {some(hashes)} is dropped, as it is a hash of the input")
+        notify(f"the metadata {listed(hashes)} is dropped, as it is a hash of the input")
         metadata = {name: text for name, text in metadata.items() if name not in hashes}
     return SavePlan(tensors, len(shards), partial(_write, tensors, options.durable, shards, metadata))
 
@@ -56,7 +56,7 @@ def _plan_shards(tensors: Tensors, limit: int | None) -> list[list[str]]:
         shards[-1].append(key)
         used += size
     if too_large:
-        notify(f"kept whole, above the shard size, because safetensors has no slices: {some(too_large)}")
+        notify(f"kept whole, above the shard size, because safetensors has no slices: {listed(too_large)}")
     return shards
 
 

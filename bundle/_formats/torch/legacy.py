@@ -8,7 +8,7 @@ There are no checksums.
 
 from bundle._core.errors import UnsupportedError
 from bundle._formats.torch import unpickle
-from bundle._formats.torch.records import Container, Record
+from bundle._formats.torch.records import ArchiveRecord, Container
 from bundle._formats.torch.views import UnknownDType, parse_storage
 from bundle._storage import ReadFile
 from bundle._storage.stream import Stream
@@ -30,21 +30,21 @@ class LegacyFile(Container):
             storages = {found.key: found for found in map(parse_storage, self.pickle.persistent_ids) if found}
         except UnknownDType as error:
             raise UnsupportedError(f"{file.name}: the size of a {error} is unknown to this version") from None
-        self._records: dict[str, tuple[Record, int]] = {}
+        self._records: dict[str, tuple[ArchiveRecord, int]] = {}
         position = stream.tell()
         for key in keys.value:
             if not isinstance(key, str) or key not in storages:
                 raise ValueError("it lists a storage that nothing uses")
             size = storages[key].elements * storages[key].dtype.itemsize
-            self._records[key] = Record(key, size, size), position + 8
+            self._records[key] = ArchiveRecord(key, size, size), position + 8
             position += 8 + size
         self.size = position  # Of a whole file.
         self._counts = {key: storage.elements for key, storage in storages.items()}
 
-    def find(self, name: str) -> Record | None:
+    def find(self, name: str) -> ArchiveRecord | None:
         return self._records[name][0] if name in self._records else None
 
-    def offset(self, record: Record) -> int:
+    def offset(self, record: ArchiveRecord) -> int:
         offset = self._records[record.name][1]
         self.file.require(offset, record.size, f"the storage {record.name!r} ")
         if int.from_bytes(self.file.read(offset - 8, 8), "little") != self._counts[record.name]:

@@ -13,7 +13,7 @@ DATA_ALLOWANCE = 1 << 30
 _STEP = 1 << 20
 
 
-class Record(NamedTuple):
+class ArchiveRecord(NamedTuple):
     name: str
     size: int
     stored_size: int
@@ -25,19 +25,19 @@ class Container(ABC):
     file: ReadFile
 
     @abstractmethod
-    def find(self, name: str) -> Record | None: ...
+    def find(self, name: str) -> ArchiveRecord | None: ...
 
     @abstractmethod
-    def offset(self, record: Record) -> int:
+    def offset(self, record: ArchiveRecord) -> int:
         """Where the record's bytes start. They are known to lie inside the file."""
 
-    def require(self, name: str, subject: str = "") -> Record:
+    def require(self, name: str, subject: str = "") -> ArchiveRecord:
         record = self.find(name)
         if record is None:
             raise self.file.damaged(f"{subject}the record {name!r} is missing")
         return record
 
-    def read(self, record: Record, allowance: int = TEXT_ALLOWANCE, subject: str = "") -> bytearray:
+    def read(self, record: ArchiveRecord, allowance: int = TEXT_ALLOWANCE, subject: str = "") -> bytearray:
         if record.size > max(allowance, _MAX_INFLATION * record.stored_size):
             raise UnsupportedError(
                 f"{self.file.name}: {subject}the record {record.name!r} would inflate from "
@@ -48,7 +48,7 @@ class Container(ABC):
         cursor.read_into(memoryview(data))
         return data
 
-    def verify(self, record: Record, subject: str = "") -> None:
+    def verify(self, record: ArchiveRecord, subject: str = "") -> None:
         cursor, buffer = Cursor(self, record, subject), memoryview(bytearray(min(record.size, _STEP)))
         while cursor.left:
             cursor.read_into(buffer[: cursor.left])
@@ -57,7 +57,7 @@ class Container(ABC):
 class Cursor:
     """Reads a record front to back. The read that reaches its end raises if it is damaged."""
 
-    def __init__(self, container: Container, record: Record, subject: str = "") -> None:
+    def __init__(self, container: Container, record: ArchiveRecord, subject: str = "") -> None:
         self._file, self._record, self._subject = container.file, record, subject
         self._position = container.offset(record)
         self._end = self._position + record.stored_size

@@ -9,7 +9,7 @@ from bundle._core import dtypes, region
 from bundle._core.dtypes import Array, DType
 from bundle._core.region import Shape
 from bundle._formats.torch.dtypes import ELEMENTS, STORAGES
-from bundle._formats.torch.records import DATA_ALLOWANCE, Container, Record
+from bundle._formats.torch.records import DATA_ALLOWANCE, ArchiveRecord, Container
 from bundle._formats.torch.unpickle import PERSISTENT, Call, Global
 
 REBUILDERS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
@@ -19,14 +19,14 @@ class UnknownDType(Exception):
     pass
 
 
-class Storage(NamedTuple):
+class TorchStorage(NamedTuple):
     key: str
     dtype: DType
     elements: int
     start: int  # Old files hold views of storages.
 
 
-def parse_storage(persistent_id: Any) -> Storage | None:
+def parse_storage(persistent_id: Any) -> TorchStorage | None:
     """None for the other persistent ids of legacy files, which hold a module's source."""
     match persistent_id:
         case ("storage", Global(cls), str(key), _, int(count), *rest) if 0 <= count < 1 << 63:
@@ -35,9 +35,9 @@ def parse_storage(persistent_id: Any) -> Storage | None:
                 raise UnknownDType(cls)
             match rest:
                 case [] | [None]:
-                    return Storage(key, dtypes.BY_NAME[name], count, 0)
+                    return TorchStorage(key, dtypes.BY_NAME[name], count, 0)
                 case [(_, int(start), int())] if 0 <= start <= count:
-                    return Storage(key, dtypes.BY_NAME[name], count, start)
+                    return TorchStorage(key, dtypes.BY_NAME[name], count, start)
         case ("module", *_):
             return None
     raise ValueError("a reference to a storage is malformed")
@@ -101,7 +101,7 @@ def parse_view(call: Call, folder: str) -> View:
     return View(folder + storage.key, dtype, *place, "conj" in flags, "neg" in flags)
 
 
-def locate(container: Container, view: View, key: str) -> Record:
+def locate(container: Container, view: View, key: str) -> ArchiveRecord:
     record = container.require(view.record, f"tensor {key!r}: ")
     if sum(view.span) > record.size:
         raise container.file.damaged(

@@ -6,7 +6,7 @@ import zipfile
 
 from bundle._core.errors import UnsupportedError
 from bundle._formats.torch import unpickle
-from bundle._formats.torch.records import Container, Record
+from bundle._formats.torch.records import ArchiveRecord, Container
 from bundle._storage import ReadFile
 from bundle._storage.stream import Stream
 
@@ -24,7 +24,7 @@ def _ends_archive(file: ReadFile, stop: int) -> bool:
 class Archive(Container):
     def __init__(self, file: ReadFile) -> None:
         self.file = file
-        self.records: dict[str, Record] = {}  # By lower-case name.
+        self.records: dict[str, ArchiveRecord] = {}  # By lower-case name.
         self._headers: dict[str, tuple[int, bytes]] = {}
         self._offsets: dict[str, int] = {}
         members = _members(file)
@@ -71,16 +71,18 @@ class Archive(Container):
             raise self.file.damaged(f"the record {name!r} is listed twice")
         # torch writes a CRC of 0 when it is told not to compute one.
         crc = member.CRC if member.CRC or not member.file_size else None
-        self.records[name.lower()] = Record(name, member.file_size, member.compress_size, crc, deflated)
+        self.records[name.lower()] = ArchiveRecord(
+            name, member.file_size, member.compress_size, crc, deflated
+        )
         self._headers[name] = (
             member.header_offset,
             path.encode("utf-8" if member.flag_bits & _UTF8_NAME else "cp437"),
         )
 
-    def find(self, name: str) -> Record | None:
+    def find(self, name: str) -> ArchiveRecord | None:
         return self.records.get(name.lower())
 
-    def offset(self, record: Record) -> int:
+    def offset(self, record: ArchiveRecord) -> int:
         if record.name not in self._offsets:
             start, path = self._headers[record.name]
             subject = f"the record {record.name!r} "

@@ -9,7 +9,7 @@ from bundle._core.batching import collector_paused
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
 from bundle._core.region import Box
-from bundle._core.reporting import bullets, notify, some
+from bundle._core.reporting import bullets, listed, notify
 from bundle._core.tensors import Request, Tensors
 from bundle._state.restore.matching import Match, Targets
 from bundle._state.restore.sharing import clashes
@@ -76,7 +76,7 @@ def _judge(tensors: Tensors, match: Match, strict: bool) -> None:
     for notice in match.notices:
         notify(notice)
     if match.missing:
-        left = some([where(path) for path in match.missing], 20, str)
+        left = listed([where(path) for path in match.missing], 20, str)
         notify(f"{tensors.name} has nothing for these, which stay as they were: {left}")
 
 

@@ -22,7 +22,7 @@ from bundle._state.restore.building import built
 from bundle._state.restore.saved import Folder, Saved
 from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, Leaf, Path, where
 
-Step = Callable[[], Any]  # Once the tensors are read, gives the restored value.
+Filler = Callable[[], Any]  # Once the tensors are read, gives the restored value.
 
 
 class Targets(NamedTuple):
@@ -44,7 +44,7 @@ class Match:
         self.targets = Targets([], [], [], [])
         self.filled: list[Any] = []  # What each target has become.
         self.fresh: dict[str, Any] = {}  # The tensors to read into new arrays.
-        self.last_steps: list[Step] = []
+        self.last_steps: list[Filler] = []
         self._passed_over: set[str] = set()
         self.result = self._plan(template, self._saved.root, ())
         self.keys = list(map(itemgetter(0), self.targets.leaves))
@@ -70,7 +70,7 @@ class Match:
             used = {*self.fresh, *self._passed_over, *self.keys}
             self.unexpected += [(label,) for label in self._saved.unused(used)]
 
-    def _mismatch(self, path: Path, problem: str) -> Step:
+    def _mismatch(self, path: Path, problem: str) -> Filler:
         self.mismatched.append(f"mismatched: {where(path)} {problem}")
         return lambda: None
 
@@ -81,7 +81,7 @@ class Match:
             column.extend(values)
         return slice(start, len(self.targets.leaves))
 
-    def _plan(self, template: Any, saved: Any, path: Path) -> Step:
+    def _plan(self, template: Any, saved: Any, path: Path) -> Filler:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"the template contains itself, or nests deeper than {MAX_DEPTH} levels")
         if type(saved) is Leaf and (adapter := adapter_for(template)):
@@ -124,12 +124,12 @@ class Match:
         stored_as = f"{info.dtype_name} {info.shape}"
         return self._mismatch(path, f"is a {type(template).__name__}, but a {stored_as} tensor was saved")
 
-    def _new(self, saved: Any) -> Step:
+    def _new(self, saved: Any) -> Filler:
         tree = self._saved.as_tree(saved)
         self.fresh.update(dict.fromkeys(leaf.key for leaf in trees.leaves(tree)))
         return partial(built, tree, self.fresh)
 
-    def _resized(self, template: Any, saved: Any) -> Step:
+    def _resized(self, template: Any, saved: Any) -> Filler:
         """A history, set or tally takes the saved members, as the class that all its own share, if any."""
         alike = next(iter(template)) if len(set(map(type, template))) == 1 else None
         is_classed = (
@@ -137,7 +137,7 @@ class Match:
         )
         if is_classed and live_for(alike):
             steps = [self._plan(copy.deepcopy(alike), member, ()) for member in saved]
-            new: Step = lambda: type(saved)(step() for step in steps)  # noqa: E731
+            new: Filler = lambda: type(saved)(step() for step in steps)  # noqa: E731
         else:
             new = self._new(saved)
 
@@ -151,7 +151,7 @@ class Match:
 
         return apply
 
-    def _live(self, live: Live, saved: Any, path: Path) -> Step:
+    def _live(self, live: Live, saved: Any, path: Path) -> Filler:
         @cache
         def described() -> Any:
             tree = self._saved.as_tree(saved)
@@ -175,7 +175,7 @@ class Match:
     def _number(self, leaf: Leaf) -> Any:
         return self._tensors.read_whole([leaf.key])[0].item()
 
-    def _container(self, template: Any, wanted: trees.Items, saved: Any, path: Path) -> Step:
+    def _container(self, template: Any, wanted: trees.Items, saved: Any, path: Path) -> Filler:
         keys, children = list(map(itemgetter(0), wanted)), list(map(itemgetter(1), wanted))
         pairs, unexpected = self._saved.pair(keys, saved, path)
         self.unexpected += [(*path, key) for key in unexpected]
@@ -189,7 +189,7 @@ class Match:
         ]
         paths = [path + (key,) for key in keys]  # noqa: RUF005
         span = self._aim(*(compress(column, are_targets) for column in (found, children, adapters, paths)))
-        steps: dict[int, Step] = {}
+        steps: dict[int, Filler] = {}
         for at in compress(count(), map(not_, are_targets)):
             key, child = wanted[at]
             if key in pairs:

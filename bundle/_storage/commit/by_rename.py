@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import TypeVar
 
 from bundle._core.errors import BundleError
-from bundle._core.parallel import aside
+from bundle._core.parallel import run_off_main_thread
 from bundle._core.reporting import notify
 from bundle._storage.base import Listing, Location, Version, WriteFile, finishing
 from bundle._storage.commit.leases import Claim, claiming
@@ -38,7 +38,9 @@ class RenamingStaging(Staging):
             with claiming(self._lease, self.target, wait=True) as self._claim:
                 return job()
 
-        return aside(claimed)  # A signal handler that saves would otherwise wait for its own thread.
+        return run_off_main_thread(
+            claimed
+        )  # A signal handler that saves would otherwise wait for its own thread.
 
     def tidy(self) -> None:
         """Remove the data files that the index does not name, unless a writer who will do so is at work."""
@@ -48,7 +50,7 @@ class RenamingStaging(Staging):
                 if self._claim:
                     self._remove_data(self._present() - self._live(self._present()))
 
-        aside(claimed)
+        run_off_main_thread(claimed)
 
     @property
     def claim(self) -> Claim:
@@ -119,7 +121,7 @@ class RenamingStaging(Staging):
                 return name
         origin = source.location
         if origin.storage != storage or not storage.clone(origin.path, name.path, self.durable):
-            origin.pour(self._lease.create(name))
+            origin.copy_to(self._lease.create(name))
         return name
 
     def remove(self, index: Version | None) -> bool:

@@ -14,7 +14,7 @@ from typing import TypeVar
 from bundle._core.errors import BundleError, ConflictError
 from bundle._core.reporting import notify
 from bundle._storage.base import Listing, Location, Version, WriteFile, finishing
-from bundle._storage.commit.staging import Data, FileSet, Staging, side_by_side
+from bundle._storage.commit.staging import Data, FileSet, Staging, run_requests
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class UploadingStaging(Staging):
             confirm()
             # An equal index, saved again, has an equal version: so a rival may have been here.
             if self._base:
-                side_by_side(folder, [partial((folder / n).expect, v) for n, v in self._placed.items() if v])
+                run_requests(folder, [partial((folder / n).expect, v) for n, v in self._placed.items() if v])
         except BaseException:
             self._withdraw(steps[-1])
             raise
@@ -89,7 +89,7 @@ class UploadingStaging(Staging):
             partial(self._put, s, name) for s, name in zip_longest(sources, names) if name not in self._placed
         ]
         for group in (jobs[:1], jobs[1:]):  # One goes ahead, so that of two rivals only one gives up.
-            side_by_side(self.target, group)
+            run_requests(self.target, group)
 
     def _put(self, source: Location | None, name: str) -> None:
         storage, path = self.target.storage, (self.target.folder / name).path
@@ -98,7 +98,7 @@ class UploadingStaging(Staging):
             return
         file = storage.create_if(path, None)
         if source:
-            source.pour(file)
+            source.copy_to(file)
         else:
             with finishing(file):
                 pass
@@ -126,7 +126,7 @@ class UploadingStaging(Staging):
             partial(storage.remove_if, (folder / name).path, version) if version else (folder / name).remove
             for name, version in sorted(versions.items())
         ]
-        side_by_side(folder, jobs)
+        run_requests(folder, jobs)
 
     def remove(self, index: Version | None) -> bool:
         if self._base not in (None, index):

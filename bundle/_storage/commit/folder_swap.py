@@ -25,13 +25,13 @@ from bundle._storage.commit.leases import has_ended, is_staged
 _NAME, _SUFFIX = "model-folder", "-files"
 
 
-def unsettled(names: Iterable[str]) -> list[str]:
+def swaps_in_progress(names: Iterable[str]) -> list[str]:
     """Among a folder's names, those of switches in progress or cut short. A link of theirs may dangle."""
     return [name for name in names if name.startswith(f".{_NAME}.") and is_staged(name.removesuffix(_SUFFIX))]
 
 
 @contextmanager
-def switching(
+def swapping_files(
     folder: Location, names: Sequence[str], outdated: Callable[[], list[str]], durable: bool
 ) -> Iterator[Location]:
     """Gives a folder in which to write `names`. They then replace this one's, as the `outdated` ones go.
@@ -115,7 +115,7 @@ class _Switch:
             spelling.symlink_to(file.readlink())
         elif file.exists() and not self._storage.clone(str(file), str(second), durable):
             # Linux may refuse a hard link to another user's file.
-            Location(self._storage, str(file)).pour(self._storage.create(str(second), durable))
+            Location(self._storage, str(file)).copy_to(self._storage.create(str(second), durable))
             self._like(second, name)
 
     def _point(self, link: Path, target: str) -> None:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from bundle._core.errors import ConflictError
 from bundle._core.parallel import stop_if_cancelled
-from bundle._storage.base import Access, Location, WriteFile, containing
+from bundle._storage.base import Access, Location, WriteFile, names_containing
 
 _STAGED = re.compile(
     r"(?P<lease>\.(?P<name>.+)\.(?P<time>[0-9a-f]{8})[0-9a-f]{8}(?P<domain>[0-9a-f]{8})?\.tmp)"
@@ -77,7 +77,7 @@ def sweep(own: Lease, names: list[str], only: str | None, tidy: Callable[[Locati
     """Remove what dead writers left among `names`, calling `tidy` on what each was writing."""
     folder = own.location.folder
     leases: dict[str, list[re.Match[str]]] = defaultdict(list)
-    for match in filter(None, map(_STAGED.fullmatch, containing(names, ".tmp"))):
+    for match in filter(None, map(_STAGED.fullmatch, names_containing(names, ".tmp"))):
         if only in (None, match["name"]) and match["lease"] != own.location.name:
             leases[match["lease"]].append(match)
     for lease, files in leases.items():
@@ -139,7 +139,7 @@ def claiming(own: Lease, target: Location, wait: bool) -> Iterator[Claim | None]
         try:
             claim.write(b"", durable=False)
             names = target.folder.names()
-            others = [name for name in containing(names, ".claim") if name != claim.name]
+            others = [name for name in names_containing(names, ".claim") if name != claim.name]
             matches = [m for m in map(_STAGED.fullmatch, others) if m and m["name"] == target.name]
             rivals = [match[0] for match in matches if match["claimed"] and _stands(match, own, seen)]
             if not rivals:

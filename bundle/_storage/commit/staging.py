@@ -70,14 +70,14 @@ class _Litter:
             with suppress(OSError):
                 names = folder.names() if self.names is None else self.names
                 own = sorted(name for name in names if name.startswith(self.lease.name + "."))
-                side_by_side(folder, [(folder / name).remove for name in own])
+                run_requests(folder, [(folder / name).remove for name in own])
         finally:
             if self.release:
                 with suppress(OSError):
                     self.release()
 
 
-def side_by_side(place: Location, jobs: Sequence[Callable[[], T]]) -> list[T]:
+def run_requests(place: Location, jobs: Sequence[Callable[[], T]]) -> list[T]:
     return run_all(jobs, place.storage.min_threads)
 
 

@@ -43,7 +43,7 @@ def open_adapter(given: Input, storage_options: Options) -> Tensors:
     return as_tensors(next((file for file in files if file.exists()), path))
 
 
-class Adapter:
+class LoraAdapter:
     def __init__(self, tensors: Tensors) -> None:
         self.tensors, home = tensors, tensors.context.home
         if home is None or not (home.folder / ADAPTER_CONFIG).exists():

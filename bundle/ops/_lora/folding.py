@@ -10,7 +10,7 @@ from bundle._checkpoint.load import Input, as_tensors
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError, UnsupportedError
-from bundle._core.reporting import notify, some
+from bundle._core.reporting import listed, notify
 from bundle._core.source import Source
 from bundle._core.tensors import Context, TensorInfo, Tensors
 from bundle._formats.weight_maps import read_json
@@ -19,7 +19,7 @@ from bundle._state.capture import info_of
 from bundle._storage import Options
 from bundle.ops import _roles as roles
 from bundle.ops._diff import unequal
-from bundle.ops._lora.adapters import Adapter, Factors, open_adapter
+from bundle.ops._lora.adapters import Factors, LoraAdapter, open_adapter
 from bundle.ops._lora.updates import Shift, Update
 from bundle.ops._merging.joining import Recipes
 
@@ -48,11 +48,11 @@ def fold_lora(base: Input, adapter: Input, *, storage_options: Options = None) -
 
 
 def folded(base: Tensors, adapter: Tensors) -> Tensors:
-    return _Folding(base, Adapter(adapter)).result()
+    return _Folding(base, LoraAdapter(adapter)).result()
 
 
 class _Folding:
-    def __init__(self, base: Tensors, adapter: Adapter) -> None:
+    def __init__(self, base: Tensors, adapter: LoraAdapter) -> None:
         self._base, self._adapter = base, adapter
         self._infos = dict(zip(base.keys(), base.infos(base.keys()), strict=True))
         folder = companions.origin(base.context)
@@ -144,7 +144,7 @@ class _Folding:
             or (has_head and str(self._config.get("model_type")) in _OTHERWISE_TIED)
         ):
             raise UnsupportedError(
-                f"the adapter changes {some(sorted(touched))}, whose tying in a model like this is not undone"
+                f"the adapter changes {listed(sorted(touched))}, whose tying in a model like this is not undone"
             )
         if not (touched and has_head):
             return False

@@ -10,7 +10,7 @@ from bundle._core import dtypes
 from bundle._core.batching import collector_paused
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError, UnsupportedError
-from bundle._core.reporting import bullets, notify, some
+from bundle._core.reporting import bullets, listed, notify
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
 from bundle._state.capture import info_of
@@ -40,7 +40,9 @@ def blended(
         if packed := [
             key for key, info in infos.items() if dtypes.BY_NAME[info.dtype_name].family == "packed"
         ]:
-            raise UnsupportedError(f"{last.name}: tensors of a packed dtype cannot be {verb}: {some(packed)}")
+            raise UnsupportedError(
+                f"{last.name}: tensors of a packed dtype cannot be {verb}: {listed(packed)}"
+            )
         tables = roles.table_halves(infos)
         unshared = _expect_alike(inputs, infos, tables, verb, widened)
         counters = {key for key, info in infos.items() if not info.shape and roles.is_counter(key, info)}
@@ -82,7 +84,7 @@ def _expect_alike(
             only = ours.keys() - theirs.keys()
             unshared |= {key for key in only if not ours[key].shape}
             if only := only - unshared:
-                problems.append(f"in {one.name} but not in {other.name}: {some(sorted(only))}")
+                problems.append(f"in {one.name} but not in {other.name}: {listed(sorted(only))}")
         for key, info in own.items() if own != infos else ():
             if (other_info := infos.get(key, info)) is info or key in tables:
                 continue
@@ -99,11 +101,11 @@ def _expect_alike(
                 problems.append(f"{key!r} is {first} in {tensors.name}, but {second} in {last.name}{advice}")
         partial_values |= values ^ trees.plain_values(tensors).keys()
     if not problems and infos and unshared >= infos.keys():
-        problems.append(f"no tensor of {last.name} is in all the others: {some(sorted(unshared))}")
+        problems.append(f"no tensor of {last.name} is in all the others: {listed(sorted(unshared))}")
     if problems:
         raise BundleError(bullets(f"the inputs cannot be {verb}:", problems))
     if names := sorted(unshared | partial_values):
-        notify(f"only some inputs hold these, so the result has them as {last.name} does: {some(names)}")
+        notify(f"only some inputs hold these, so the result has them as {last.name} does: {listed(names)}")
     return unshared
 
 
@@ -114,13 +116,13 @@ def _warn(
     if quantized := roles.quantized(infos):
         notify(
             f"these weights are quantized, and are {verb} apart from their scales, which spoils them: "
-            f"{some(quantized)}"
+            f"{listed(quantized)}"
         )
     if factors := roles.lora_factors(infos):
         notify(
             f"LoRA factors are {verb} one by one, which is not the same as for their products; fold each "
             f"adapter "
-            f"into its base first: {some(factors, 4)}"
+            f"into its base first: {listed(factors, 4)}"
         )
     # An integer scalar is a counter, which is meant to differ.
     copied = [
@@ -133,5 +135,5 @@ def _warn(
         if differing := sorted({key for tensors in inputs[:-1] for key in unequal(tensors, last, copied)}):
             notify(
                 f"these differ between the inputs but cannot be {verb}, and come from {last.name}: "
-                f"{some(differing)}"
+                f"{listed(differing)}"
             )

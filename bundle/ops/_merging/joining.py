@@ -11,7 +11,7 @@ from bundle._checkpoint.load import Input
 from bundle._core import region
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError
-from bundle._core.reporting import bullets, notify, some
+from bundle._core.reporting import bullets, listed, notify
 from bundle._core.source import Source
 from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
 from bundle._formats.bundle.joined import joined
@@ -29,7 +29,7 @@ def union(sources: Iterable[Input], *, storage_options: Options = None) -> Sourc
 
     One that several hold must be equal in them, or be slices that fit together.
     """
-    return Source(side_by_side(with_slices_joined(open_each(sources, storage_options)), {}))
+    return Source(joined_by_key(with_slices_joined(open_each(sources, storage_options)), {}))
 
 
 def concat(sources: Iterable[Input], axes: Mapping[str, int], *, storage_options: Options = None) -> Source:
@@ -37,7 +37,7 @@ def concat(sources: Iterable[Input], axes: Mapping[str, int], *, storage_options
 
     The rest are as in `union`.
     """
-    return Source(side_by_side(open_each(sources, storage_options), axes))
+    return Source(joined_by_key(open_each(sources, storage_options), axes))
 
 
 def with_slices_joined(inputs: Sequence[Tensors]) -> list[Tensors]:
@@ -51,7 +51,7 @@ def with_slices_joined(inputs: Sequence[Tensors]) -> list[Tensors]:
     return [one, *(tensors for tensors in inputs if tensors not in sliced)]
 
 
-def side_by_side(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors:
+def joined_by_key(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors:
     if not inputs:
         raise ValueError("there is nothing to join")
     origins: dict[str, Operand] = {}
@@ -63,7 +63,7 @@ def side_by_side(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors:
     numbers = [numbers_in(tensors.name) for tensors in inputs]
     if axes and numbers != sorted(numbers) and (names := [t.name for t in inputs]) == sorted(names):
         notify(
-            f"the inputs are joined in the order given, which is not that of their numbers: {some(names, 20)}"
+            f"the inputs are joined in the order given, which is not that of their numbers: {listed(names, 20)}"
         )
     along: dict[str, int] = {}
     for pattern, axis in axes.items():
@@ -77,7 +77,7 @@ def side_by_side(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors:
     for (first, other), keys in repeated.items():
         if differing := unequal(first, other, [key for key in keys if key not in along]):
             problems.append(
-                f"differ between {first.name} and {other.name}, and have no axis to join: {some(differing)}"
+                f"differ between {first.name} and {other.name}, and have no axis to join: {listed(differing)}"
             )
     if problems:
         raise BundleError(bullets("the inputs cannot be joined:", problems))
@@ -93,7 +93,7 @@ class Recipes(dict[str, Recipe]):
 
 def _concatenated(inputs: Sequence[Tensors], key: str, axis: int, problems: list[str]) -> Recipe | None:
     if lacking := [tensors.name for tensors in inputs if key not in tensors]:
-        problems.append(f"{key!r} is not in {some(lacking)}")
+        problems.append(f"{key!r} is not in {listed(lacking)}")
         return None
     infos = [tensors.info(key) for tensors in inputs]
     first = infos[0]
@@ -109,7 +109,7 @@ def _concatenated(inputs: Sequence[Tensors], key: str, axis: int, problems: list
             f"{info.dtype_name} {info.shape} in {tensors.name}"
             for info, tensors in zip(infos, inputs, strict=True)
         ]
-        problems.append(f"{key!r} differs apart from axis {axis}: {some(forms, spell=str)}")
+        problems.append(f"{key!r} differs apart from axis {axis}: {listed(forms, spell=str)}")
         return None
     edges, whole = [0, *accumulate(info.shape[axis] for info in infos)], region.whole(first.shape)
     shape = (*first.shape[:axis], edges[-1], *first.shape[axis + 1 :])

@@ -11,7 +11,7 @@ from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
-from bundle._core.reporting import bullets, notify, some
+from bundle._core.reporting import bullets, listed, notify
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
@@ -47,7 +47,7 @@ def map(
     keys = [key for key in keys if key in wanted]
     found = [tensors.find(keys) for tensors in inputs]
     problems = [
-        f"{tensors.name} lacks {some(absent)}"
+        f"{tensors.name} lacks {listed(absent)}"
         for tensors, infos in zip(inputs, found, strict=True)
         if (absent := [key for key, own in zip(keys, infos, strict=True) if own is None])
     ]
@@ -61,7 +61,7 @@ def map(
     everything = dict(zip(last.keys(), last.infos(last.keys()), strict=True))
     if len(inputs) > 1 and (quantized := [key for key in roles.quantized(everything) if key in wanted]):
         notify(
-            f"these weights are quantized, and the function gets them without their scales: {some(quantized)}"
+            f"these weights are quantized, and the function gets them without their scales: {listed(quantized)}"
         )
     return Source(Derived.of(last, _Mapping(fn, inputs, results, elementwise), inputs[:-1]))
 

@@ -10,7 +10,7 @@ from bundle._checkpoint.save import Destination, destination, plan_save
 from bundle._formats.base import SaveOptions
 from bundle._formats.bundle.merge import merge_bundles
 from bundle._storage import Location, Options, PathLike, resolve
-from bundle.ops._merging.joining import side_by_side, with_slices_joined
+from bundle.ops._merging.joining import joined_by_key, with_slices_joined
 
 
 def merge(
@@ -36,7 +36,7 @@ def merge(
         merge_bundles(sources, target.location, move, allow_missing, durable)
         return
     expect_no_linking_options(move, allow_missing)
-    with side_by_side(with_slices_joined([as_tensors(source) for source in sources]), {}) as tensors:
+    with joined_by_key(with_slices_joined([as_tensors(source) for source in sources]), {}) as tensors:
         target = target if path.name else destination(path, tensors, None)
         plan_save(target, tensors, SaveOptions(durable)).write(target.location)
 
