@@ -1,3 +1,4 @@
+from bundle._state.names import plain_values
 import math
 from typing import Any
 
@@ -68,9 +69,7 @@ def ls(
 def _plain_values(tensors: Tensors) -> dict[str, Any]:
     """They are kept among the data, and a listing must work without that."""
     try:
-        return {
-            name: value for name, value in trees.plain_values(tensors).items() if name not in tensors.omitted
-        }
+        return plain_values(tensors)
     except (BundleError, FileNotFoundError) as error:
         notify(f"its plain values cannot be listed: {output.describe(error)}")
         return {}

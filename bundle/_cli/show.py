@@ -1,3 +1,4 @@
+from bundle._state.names import plain_values
 import math
 import string
 from typing import Any
@@ -57,8 +58,8 @@ def show(path: str, key: str, as_json: bool, storage_options: Options) -> None:
 
 def _plain_values(tensors: Tensors, path: str) -> dict[str, Any]:
     """The one at that path, or those under it."""
-    values = trees.plain_values(tensors)
-    return {name: value for name, value in values.items() if name == path or name.startswith(f"{path}/")}
+    values = plain_values(tensors)
+    return {name: value for name, value in values.items() if name == path or name.startswith((f"{path}/", f"{path}."))}
 
 
 def _corner(tensors: Tensors, key: str, info: TensorInfo) -> Array:

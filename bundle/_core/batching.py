@@ -8,6 +8,7 @@ from bundle._core.dtypes import Array
 from bundle._core.tensors import TensorInfo, Tensors
 
 SMALL = 256 << 10
+HOST_COPIES = 128 << 20  # Bounds the host copies of an accelerator's tensors that are alive at once.
 _BATCH_CHUNKS = 4
 _OVERHEAD = 400  # What a tensor takes in memory besides its values.
 _MANY = 500
@@ -34,6 +35,17 @@ def batches(infos: Sequence[TensorInfo], chunk_bytes: int) -> Iterator[slice]:
             start, size = at + 1, 0
     if start < len(infos):
         yield slice(start, len(infos))
+
+
+def host_groups(sizes: Sequence[int]) -> Iterator[slice]:
+    """Runs of neighbours whose host copies may be alive together."""
+    start, total = 0, 0
+    for at, size in enumerate(sizes):
+        total += size
+        if total >= HOST_COPIES:
+            yield slice(start, at + 1)
+            start, total = at + 1, 0
+    yield slice(start, len(sizes))
 
 
 class ElementStream:

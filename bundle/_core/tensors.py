@@ -17,6 +17,8 @@ from bundle._core.region import Box, Shape
 from bundle._core.reporting import listed
 
 CHUNK_BYTES = 1 << 20
+# Tied tensors share their bytes, so a small file could describe any amount of data.
+SHARING_ALLOWANCE, MAX_SHARING = 1 << 30, 100
 _MAX_KEYS_COMPARED = 2000
 
 # A key; a box of that tensor, or None for all of it; and an array of that shape to fill, or None.
@@ -49,13 +51,13 @@ class Context:
 
     tree: Tree | None = None  # None for a flat mapping.
     kind: str = "numpy"  # What a flat mapping's tensors load as.
+    separator: str = "/"  # Joins the steps of a path into a name, unless the tensors' keys show another.
+    metrics: Mapping[str, float] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)  # A safetensors file's own strings.
     has_code: bool = False  # TorchScript methods, which no writer copies.
     home: Any = None  # The location that it was read from, beside which a model's other files lie.
     config: Mapping[str, Any] = field(default_factory=dict)  # What edits have changed in that model's config.
-    carried: Mapping[tuple[Any, ...], Any] = field(
-        default_factory=dict
-    )  # Unopened objects of a pickle, by path.
+    carried: Mapping[tuple[Any, ...], Any] = field(default_factory=dict)  # A pickle's unopened objects.
     transient: frozenset[str] = frozenset()  # A pickled module's buffers that its state dict leaves out.
 
 
@@ -64,6 +66,7 @@ class Traits(NamedTuple):
     is_portable: bool = False  # A pickle of it is small, and opens in another process.
     is_resident: bool = False  # A read hands over the caller's own arrays, so streaming would gain nothing.
     versions: frozenset[Hashable] = frozenset()  # Of the checkpoints that it reads from.
+    risks: tuple[str, ...] = ()  # Why the edits that made it may have given a wrong result.
 
 
 class Audit(NamedTuple):

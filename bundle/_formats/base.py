@@ -1,10 +1,12 @@
-"""What a format's package says of it. `_api` has the list of formats, and nothing else knows them apart."""
+"""The interface of a format. Its package exports a `FORMAT`, and nothing else tells formats apart."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bundle._core.tensors import Tensors
-from bundle._storage import Location, ReadFile
+from bundle._storage import Location
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -27,19 +29,49 @@ class SavePlan(NamedTuple):
 
 class Writer(NamedTuple):
     dtypes: Collection[str]
-    plan: Callable[[Tensors, Location, SaveOptions], SavePlan]
-    files: Callable[[Location], list[Location]]  # Any of which shows that there is a checkpoint to replace.
+    plan: Callable[[Tensors, Location, SaveOptions], SavePlan]  # Raises for whatever its reader would refuse.
     refuses: Callable[[Any], str | None] | None = None  # Describes a plain value that it cannot hold.
     carries: Callable[[Tensors], Collection[str]] = lambda _: ()  # The omitted values that it copies unread.
     keeps_graph: bool = False
     keeps_metadata: bool = False
 
 
+class Probe:
+    """A file that is being identified."""
+
+    def __init__(self, location: Location) -> None:
+        self.name, self.file = location.name, location.open()
+        self.start = self.file.read(0, min(self.file.size, 512))
+
+    @cached_property
+    def first_member(self) -> str | None:
+        """The name of a zip's first member, which can be read even if the file is cut short."""
+        if not self.start.startswith(b"PK\x03\x04"):
+            return None
+        return self.start[30:][: int.from_bytes(self.start[26:28], "little")].decode(errors="replace")
+
+    @cached_property
+    def members(self) -> list[str]:
+        """The names of all of a zip's members."""
+        from bundle._formats.zips import members_of
+
+        return [] if self.first_member is None else [m.orig_filename for m in members_of(self.file)]
+
+
+# The checkpoints among a folder's files: the name that opens each, and its other files.
+Among = Callable[[Location, list[str]], Mapping[str, Collection[str]]]
+
+
 class Format(NamedTuple):
+    """Its reader and writer are given as "module:name", so that identifying a file imports neither."""
+
     name: str
-    open: Callable[[Location], Tensors]
-    recognises: Callable[[ReadFile, bytes], bool] = lambda *_: False  # Given a file and its first bytes.
-    # The checkpoints among a folder's files, each with the files that it is made of.
-    among: Callable[[Location, list[str]], Mapping[str, Collection[str]]] = lambda *_: {}
-    suffixes: tuple[str, ...] = ()  # That pick it for writing.
-    writer: Callable[[], Writer] | None = None  # A function, so that reading imports no writer.
+    reader: str
+    claims: Callable[[Probe], bool] = lambda _: False  # No two formats may claim one file.
+    among: Among = lambda *_: {}
+    suffixes: tuple[str, ...] = ()  # A destination with one of these names this format.
+    writer: str | None = None
+
+    def open(self, location: Location) -> Tensors:
+        tensors: Tensors = resolve_name(self.reader)(location)
+        return tensors

@@ -1,5 +1,9 @@
 """Hugging Face's sharded form of a file: NAME.index.json, whose "weight_map" gives each key's shard."""
 
+from pathlib import PurePath
+from typing import TypeVar
+from collections.abc import Callable
+from bundle._formats.base import Probe
 import json
 import re
 from collections import Counter
@@ -16,12 +20,16 @@ SHARD = re.compile(
     r"(?P<stem>.+)-(?P<number>\d{5,9})-of-(?P<count>\d{5,9})(?P<spare>\.spare\d+)?(?P<suffix>\.\w+)",
     re.DOTALL,
 )
+# With a variant, transformers writes model.safetensors.index.fp16.json.
+INDEX = re.compile(r"(?P<stem>.+)(?P<suffix>\.\w+)\.index(?P<variant>\.[\w-]+)?\.json", re.DOTALL)
+
+T = TypeVar("T")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        raise ValueError("a key is repeated")
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
     return found
 
 
@@ -59,46 +67,66 @@ def read_weight_map(file: ReadFile) -> dict[str, str]:
     return weights
 
 
-def shards_of(index: Location, weights: Mapping[str, str]) -> list[str]:
-    """Those that the map names, and any of their set that it omits altogether."""
-    named = set(weights.values())
-    sets = Counter(filter(None, map(_set_of, named)))
-    if named and all(int(own[1]) == present for own, present in sets.items()):
-        return sorted(named)
-    others = {name: own for name in index.folder.names() if (own := _set_of(name)) and name not in named}
-    if not named and any(own[0] + own[-1] + INDEX_SUFFIX == index.name for own in others.values()):
-        raise CorruptError(f"{index} names no tensor, but there are shards beside it")
-    return sorted([*named, *(name for name, own in others.items() if own in sets)])
+def indexed_suffix(probe: Probe) -> str | None:
+    """For an index file, the suffix of its shards."""
+    if match := INDEX.fullmatch(probe.name):
+        return match["suffix"]
+    if not (is_json(probe.start) and b"weight_map" in probe.start):
+        return None
+    return next((PurePath(name).suffix for name in read_weight_map(probe.file).values()), None)
+
+
+def whole_name(name: str) -> str:
+    """The name of the single file that an index file or a shard stands in for."""
+    if match := INDEX.fullmatch(name):
+        return match["stem"] + (match["variant"] or "") + match["suffix"]
+    return match["stem"] + match["suffix"] if (match := SHARD.fullmatch(name)) else name
+
+
+class ShardIndex:
+    def __init__(self, location: Location, file: ReadFile) -> None:
+        self._location, self._map = location, read_weight_map(file)
+        self.shards = sorted(set(self._map.values()))
+        sets = Counter(filter(None, map(_set_of, self.shards)))
+        if self.shards and all(int(own[1]) == present for own, present in sets.items()):
+            return
+        # The map may omit a whole shard of its set.
+        others = [name for name in location.folder.names() if _set_of(name) and name not in self.shards]
+        if not self.shards and whole_name(location.name) in map(whole_name, others):
+            raise CorruptError(f"{location} names no tensor, but there are shards beside it")
+        self.shards = sorted([*self.shards, *(name for name in others if _set_of(name) in sets)])
+
+    def opened(self, open_shard: Callable[[], T]) -> T:
+        try:
+            return open_shard()
+        except FileNotFoundError as error:
+            problem = f"A shard of the {len(self.shards)} that {self._location.name} names is missing"
+            raise FileNotFoundError(error.errno, problem, error.filename) from None
+
+    def homes(self, held: Mapping[str, Iterable[str]]) -> dict[str, str]:
+        """Each tensor's shard. Tensors that the map omits count too, since transformers loads them."""
+        homes, copies = dict(self._map), []
+        for shard, keys in held.items():
+            copies += [f"{key} in {shard}" for key in keys if homes.setdefault(key, shard) != shard]
+        if unlisted := sorted(homes.keys() - self._map.keys()):
+            notify(f"{self._location} omits tensors that its shards hold, so they are added: {listed(unlisted)}")
+        if copies:
+            notify(f"{self._location} takes these tensors from other shards: {listed(copies)}")
+        return homes
 
 
 def _set_of(shard: str) -> tuple[str, ...] | None:
     return match.group("stem", "count", "spare", "suffix") if (match := SHARD.fullmatch(shard)) else None
 
 
-def with_unlisted(
-    index: Location, weights: dict[str, str], held: Mapping[str, Iterable[str]]
-) -> dict[str, str]:
-    """The map, and the tensors that shards hold but it omits. transformers loads those too."""
-    joined, copies = dict(weights), []
-    for shard, keys in held.items():
-        copies += [f"{key} in {shard}" for key in keys if joined.setdefault(key, shard) != shard]
-    if unlisted := sorted(joined.keys() - weights.keys()):
-        notify(f"{index} omits tensors that its shards hold, which are read too: {listed(unlisted)}")
-    if copies:
-        notify(
-            f"{index} takes these tensors from other shards, so these copies are not read: {listed(copies)}"
-        )
-    return joined
-
-
 def models_among(folder: Location, names: Collection[str], suffixes: tuple[str, ...]) -> dict[str, list[str]]:
-    """The files with such a suffix, where a sharded one is its index file, with the shards that it has."""
+    """The files with such a suffix. A sharded one appears as its index file, with its shards."""
     found: dict[str, list[str]] = {}
-    for name in sorted(names):
-        if name.removesuffix(INDEX_SUFFIX).endswith(suffixes) and name.endswith(INDEX_SUFFIX):
+    for name in sorted(name for name in names if name.endswith(".json")):
+        if (match := INDEX.fullmatch(name)) and match["suffix"] in suffixes:
             try:
-                found[name] = shards_of(folder / name, read_weight_map((folder / name).open()))
+                found[name] = ShardIndex(folder / name, (folder / name).open()).shards
             except (BundleError, OSError):
                 found[name] = []  # Opening it will say what is wrong.
     shards = {shard for own in found.values() for shard in own}
-    return found | {name: [] for name in sorted(names) if name.endswith(suffixes) and name not in shards}
+    return found | {name: [] for name in sorted(n for n in names if n.endswith(suffixes)) if name not in shards}

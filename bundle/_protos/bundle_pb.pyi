@@ -14,7 +14,8 @@ class Header(Message):
     num_shards: int
     endianness: int
     version: Version
-    def __init__(self, *, num_shards: int | None = ..., endianness: int | None = ..., version: Version | None = ...) -> None: ...
+    step_note: bytes
+    def __init__(self, *, num_shards: int | None = ..., endianness: int | None = ..., version: Version | None = ..., step_note: bytes | None = ...) -> None: ...
 
 class Dimension(Message):
     size: int

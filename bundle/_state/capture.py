@@ -10,7 +10,7 @@ import numpy as np
 from bundle._core.batching import collector_paused
 from bundle._core.dtypes import DType
 from bundle._core.errors import UnsupportedTypeError
-from bundle._core.region import Shape
+from bundle._core.region import MAX_RANK, Shape
 from bundle._core.tensors import TensorInfo
 from bundle._frameworks import Adapter, adapter, adapter_for, in_use
 from bundle._frameworks.base import Links, Live, Named
@@ -37,7 +37,7 @@ def named_value(node: Any) -> Named | None:
 
 
 class Captured:
-    def __init__(self, state: Any, numbers_as_tensors: bool = False) -> None:
+    def __init__(self, state: Any, numbers_as_tensors: bool = False, at: Path = ()) -> None:
         self.tensors: dict[str, Any] = {}
         self.infos: dict[str, TensorInfo] = {}
         self.links: dict[Path, Links] = {}
@@ -45,13 +45,15 @@ class Captured:
         self._make_key = KeyMaker(reserved=[RECORD_KEY])
         self._ancestors: set[int] = set()
         with collector_paused(len(state) if isinstance(state, dict) else 0):
-            self.root = self._visit(state, ())
+            self.root = self._visit(state, at)
 
     def _leaf(self, path: Path, tensor: Any, found: Adapter, kind: str | None = None) -> Leaf:
         try:
             info, kind = info_of(*found.describe(tensor)), kind or found.kind(tensor)
         except UnsupportedTypeError as error:
             raise UnsupportedTypeError(f"cannot save {where(path)}: {error}") from None
+        if len(info.shape) > MAX_RANK:
+            raise ValueError(f"cannot save {where(path)}: it has more than {MAX_RANK} axes")
         key = self._make_key(path)
         self.tensors[key], self.infos[key] = tensor, info
         return tuple.__new__(Leaf, (key, kind))  # Several times as fast as its own constructor.
@@ -72,6 +74,7 @@ class Captured:
                 return self._leaf(path, np.frombuffer(node, np.uint8), adapter("numpy"), BYTES)
             return node
         if named := named_value(node):
+            self._visit(named.value, (*path, None))  # In a record, it is one level deeper.
             return named
         if id(node) in self._ancestors:
             raise ValueError(f"cannot save {where(path)}: it contains itself")
@@ -132,7 +135,7 @@ class Captured:
 
     def _without_tensors(self, node: Any, path: Path, subject: str) -> Any:
         try:
-            inner = Captured(node)
+            inner = Captured(node, at=(*path, None))
         except UnsupportedTypeError:
             raise UnsupportedTypeError(f"cannot save {where(path)}: {subject} is not a plain value") from None
         if inner.tensors:

@@ -30,6 +30,13 @@ class Leaf(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Unread:
+    """In a reader's tree, a value that cannot be read."""
+
+    what: str
+
+
+@dataclass(frozen=True)
 class Kind:
     tag: str
     owns: Callable[[Any], bool]  # Must depend only on the node's type.

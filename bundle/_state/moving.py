@@ -1,5 +1,6 @@
 """Reshapes a tree to follow its renamed keys, so that the state loads under the new names."""
 
+from bundle._state.names import GRAPH_ENDING, Names
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,25 +19,25 @@ class _Branch:
 
 
 def moved(
-    root: Any, renames: Mapping[str, str], rename_path: Callable[[str], str]
+    root: Any, names: Names, keys: Mapping[str, str], others: Mapping[Path, str | None]
 ) -> tuple[Any, dict[Path, Path]]:
-    """The new tree, and where each terminal has gone.
+    """Returns the new tree, and where each terminal has gone.
 
-    `renames` gives each tensor's new key, and `rename_path` the new label of any other value.
+    `keys` gives each tensor's new key, and `others` the new name of any other value.
     """
     if not trees.children(root):
-        return Leaf(renames[root.key], root.kind) if isinstance(root, Leaf) else root, {(): ()}
+        return Leaf(keys[root.key], root.kind) if isinstance(root, Leaf) else root, {(): ()}
     terminals = list(_terminals(root, (), ()))
     is_flat = all(len(path) == 1 for path, _, _ in terminals)
     top, moves = _Branch(None), {}
     for path, containers, value in terminals:
-        old = value.key if isinstance(value, Leaf) else trees.label(path)
-        new = renames[old] if isinstance(value, Leaf) else rename_path(old)
-        separator = next((s for s in "/." if s.join(map(str, path)) == old), None)
-        if new == old or separator is None:  # Such a key says nothing of its place.
+        old = value.key if isinstance(value, Leaf) else names.of(path)
+        new = keys[old] if isinstance(value, Leaf) else others.get(path) or old
+        was, now = (name.removesuffix(GRAPH_ENDING) for name in (old, new))
+        if now == was or was != names.of(path):  # Such a key says nothing of its place.
             new_path, head, tail = path, len(path), 0
         else:
-            new_path, head, tail = ((new,), 0, 0) if is_flat else _follow(path, new, separator)
+            new_path, head, tail = ((names.step(now),), 0, 0) if is_flat else _follow(path, now, names)
         # The containers on the way take after the old ones: at the path's end, or else at its start.
         likes: list[Any] = [
             containers[at] if at <= head and at < len(path) else {} for at in range(len(new_path))
@@ -88,22 +89,23 @@ def _moved_versions(arrivals: list[tuple[Any, str, str]]) -> dict[str, Any]:
     return versions
 
 
-def _follow(path: Path, label: str, separator: str) -> tuple[Path, int, int]:
+def _follow(path: Path, label: str, names: Names) -> tuple[Path, int, int]:
     """The path that `label` spells, and how many of the old steps it keeps at its start and end.
 
     Kept steps keep their type, and any separator inside them. At an unchanged depth, all count as kept.
     """
+    separator, spelt = names.separator, [names.spelt(step) for step in path]
     steps, head, tail = label.split(separator), 0, 0
-    while head < len(path) and steps[: len(old := str(path[head]).split(separator))] == old:
+    while head < len(path) and steps[: len(old := spelt[head].split(separator))] == old:
         steps, head = steps[len(old) :], head + 1
-    while head + tail < len(path) and steps[-len(old := str(path[-1 - tail]).split(separator)) :] == old:
+    while head + tail < len(path) and steps[-len(old := spelt[-1 - tail].split(separator)) :] == old:
         steps, tail = steps[: -len(old)], tail + 1
     replaced = path[head : len(path) - tail]
-    widths = [str(step).count(separator) + 1 for step in replaced]
+    widths = [names.spelt(step).count(separator) + 1 for step in replaced]
     if sum(widths) == len(steps):
         steps = [separator.join(steps[a:b]) for a, b in pairwise([0, *accumulate(widths)])]
     was_numbered = any(type(step) is int for step in replaced)
-    middle = [int(step) if was_numbered and step.isdecimal() else step for step in steps]
+    middle = [int(step) if was_numbered and step.isdecimal() else names.step(step) for step in steps]
     new_path = (*path[:head], *middle, *path[len(path) - tail :])
     return new_path, len(path) if len(new_path) == len(path) else head, tail
 

@@ -1,5 +1,7 @@
 """The stored form of a tree: versioned JSON. docs/format.md describes it."""
 
+from collections import Counter
+from collections.abc import Iterable
 import json
 import struct
 from collections.abc import Collection, Mapping
@@ -8,7 +10,7 @@ from typing import Any, NamedTuple
 from bundle._core.batching import collector_paused
 from bundle._core.errors import CorruptError, UnsupportedError
 from bundle._core.reporting import listed
-from bundle._core.tensors import Tree
+from bundle._core.tensors import Context, Tree
 from bundle._state import tree as trees
 from bundle._state.kinds import BY_TAG, kind_of
 from bundle._state.tree import BYTES, MAX_DEPTH, Leaf
@@ -33,13 +35,18 @@ _MALFORMED = (
 
 class Record(NamedTuple):
     root: Any
-    metrics: Mapping[str, float] | None = None  # Present, if only empty, when a manager wrote the step.
-    has_ties: bool = False  # A reader of version 1 takes entries that share their bytes for damage.
+    metrics: Mapping[str, float] = {}
+    is_step: bool = False  # Whether a manager wrote it, and so may delete it.
 
 
-def encode(record: Record) -> bytes:
-    """In the lowest version that can hold it, so that older releases read whatever they can."""
-    version = 2 if record.has_ties else 1
+def of_context(context: Context, has_ties: bool = False, is_step: bool = False) -> bytes:
+    assert context.tree is not None
+    return encode(Record(context.tree.root, context.metrics, is_step), has_ties)
+
+
+def encode(record: Record, has_ties: bool = False) -> bytes:
+    """Uses the lowest version that can hold it, so that older releases read whatever they can."""
+    version = 2 if has_ties else 1  # A reader of version 1 takes entries that share their bytes for damage.
 
     def encoded(node: Any) -> Any:
         nonlocal version
@@ -55,8 +62,8 @@ def encode(record: Record) -> bytes:
         return body if kind.is_bare(node) else {kind.tag: body}
 
     document = {"tree": encoded(record.root)}
-    if record.metrics is not None:
-        document["metrics"] = encoded(dict(record.metrics))
+    if record.is_step or record.metrics:
+        document["metrics" if record.is_step else "copied_metrics"] = encoded(dict(record.metrics))
     text = json.dumps({"version": version, **document}, ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="surrogatepass")
 
@@ -70,10 +77,9 @@ def decode(data: bytes, where: str) -> Record:
                     f"{where}: its nested state has format version {document['version']!r}; upgrade "
                     f"tensorbundle"
                 )
-            metrics = None
-            if "metrics" in document:
-                metrics = {name: float(value) for name, value in _DECODERS[0](document["metrics"]).items()}
-            return Record(_DECODERS[0](document["tree"]), metrics)
+            stored = _DECODERS[0](document.get("metrics") or document.get("copied_metrics", {"dict": []}))
+            metrics = {name: float(value) for name, value in stored.items()}
+            return Record(_DECODERS[0](document["tree"]), metrics, "metrics" in document)
     except _MALFORMED as error:
         raise CorruptError(f"{where}: the nested-state record {RECORD_KEY!r} is malformed: {error}") from None
 
@@ -88,6 +94,13 @@ def reconcile(root: Any, keys: Collection[str], where: str) -> Tree:
             raise CorruptError(f"{where}: its nested state has no place for the tensors {listed(extra)}")
         root = trees.rebuild(root, [*root.items(), *((key, Leaf(key)) for key in extra)])
     return Tree(root)
+
+
+def common_metrics(contexts: Iterable[Context]) -> dict[str, float]:
+    """A result of several inputs keeps each metric on which all the inputs that have it agree."""
+    pairs = {(name, repr(value)): value for own in contexts for name, value in own.metrics.items()}
+    counts = Counter(name for name, _ in pairs)
+    return {name: value for (name, _), value in pairs.items() if counts[name] == 1}
 
 
 def _decoder(depth: int) -> Any:

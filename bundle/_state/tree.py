@@ -49,6 +49,11 @@ def terminals(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, node
 
 
+def depth(node: Any) -> int:
+    inner = list(node) if isinstance(node, set | frozenset) else [child for _, child in children(node) or ()]
+    return max((1 if type(child) is Leaf else 1 + depth(child) for child in inner), default=0)
+
+
 def leaves(node: Any) -> list[Leaf]:
     found: list[Leaf] = []
 
@@ -156,13 +161,6 @@ def root_of(tensors: Tensors) -> Any:
     if context.tree:
         return context.tree.root
     return dict(zip(keys := tensors.keys(), leaves_of(keys, context.kind), strict=True))
-
-
-def plain_values(tensors: Tensors) -> dict[str, Any]:
-    """The values that are not tensors, by path. Empty containers do not count."""
-    tree = tensors.context.tree
-    found = terminals(tree.root) if tree else ()
-    return {label(path): v for path, v in found if not isinstance(v, Leaf) and children(v) is None}
 
 
 def python_numbers(tensors: Tensors) -> set[str]:

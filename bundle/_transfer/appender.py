@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from bundle._core import region
-from bundle._core.batching import SMALL, batches, is_streamed
+from bundle._core.batching import HOST_COPIES, SMALL, batches, is_streamed
 from bundle._core.checksum import Crc
 from bundle._core.dtypes import Array, as_bytes, is_little_endian, stored_form
 from bundle._core.parallel import run_all, stop_if_cancelled
@@ -17,7 +17,6 @@ from bundle._transfer.pieces import block_size_for
 _BATCH_SIZE = 1 << 20
 _CHUNK_SIZE = 512 << 10  # Written while its checksum has left it in the processor's cache.
 _JOB_SIZE = 2 << 20
-_MAX_HELD = 128 << 20  # Bounds the host copies of an accelerator's tensors that are alive at once.
 
 _Runs = list[tuple[int, int]]  # The CRC and the size of each run of bytes, in order.
 Values = Array | Iterator[Array]  # A tensor whole, or in row-major chunks.
@@ -66,7 +65,7 @@ class Appender:
             jobs, held = [partial(write, at, [run], run.nbytes) for at, run in _runs_of(values)], size
         self._deferred.append(_Deferred(jobs, done, size, offset + size))
         self._held += held
-        if self._threads == 1 or self._held > _MAX_HELD:
+        if self._threads == 1 or self._held > HOST_COPIES:
             self.settle()
 
     def settle(self) -> None:

@@ -1,5 +1,6 @@
 """The reading that all formats share. A format only says where each tensor's pieces are."""
 
+from bundle._core.tensors import MAX_SHARING, SHARING_ALLOWANCE
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -22,9 +23,6 @@ from bundle._transfer.pieces import Piece
 
 T = TypeVar("T")
 Parts = list[tuple[Piece, Box]]
-
-# Tied tensors share their bytes, so a small file could describe any amount of data.
-SHARING_ALLOWANCE, MAX_SHARING = 1 << 30, 100
 
 
 class Stored(NamedTuple):

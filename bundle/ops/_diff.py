@@ -1,3 +1,4 @@
+from bundle._state.names import plain_values
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -62,7 +63,7 @@ def diff(
     ours, theirs = set(first.keys()), set(second.keys())
     common = sorted(ours & theirs)
     results = _compare(first, second, common, _Tolerance(atol, rtol))
-    left, right = trees.plain_values(first), trees.plain_values(second)
+    left, right = plain_values(first), plain_values(second)
     return Diff(
         sorted((ours - theirs) | (left.keys() - right.keys())),
         sorted((theirs - ours) | (right.keys() - left.keys())),

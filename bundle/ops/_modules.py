@@ -9,7 +9,7 @@ from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors, Tree
 from bundle._state import tree as trees
 from bundle._state.tree import Leaf, Path
-from bundle._state.view import rekeyed
+from bundle._state.remap import rekeyed
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 

@@ -10,7 +10,8 @@ from bundle._core.tensors import Tensors, Tree
 from bundle._state.graph import object_graph
 from bundle._state.moving import moved
 from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, RECORD_KEY, VARIABLE
-from bundle._state.view import rekeyed
+from bundle._state.remap import remap
+from bundle._state.names import GRAPH_ENDING
 from bundle._storage import Options
 from bundle.ops._modules import as_state_dicts
 
@@ -39,43 +40,33 @@ def rename_each(
     pairs = list(rules.items() if isinstance(rules, Mapping) else rules)
     unused = dict.fromkeys(old for old, _ in pairs)
 
-    def apply(name: str) -> str:
-        for old, new in pairs:
+    def apply(given: str) -> str:
+        name = given
+        for old, new in pairs if name != OBJECT_GRAPH_KEY else ():
             try:
                 name, count = re.subn(old, new, name)
+                if not count and name.endswith(GRAPH_ENDING):  # So that "$" also means the end of its path.
+                    name, count = re.subn(old, new, name.removesuffix(GRAPH_ENDING))
+                    name += GRAPH_ENDING
             except (re.error, IndexError) as error:
-                raise ValueError(
-                    f"the rule {old!r} -> {new!r} is not a valid substitution: {error}"
-                ) from None
+                raise ValueError(f"the rule {old!r} -> {new!r} is not a valid substitution: {error}") from None
             if count:
                 unused.pop(old, None)
+        if name != given and name in ("", OBJECT_GRAPH_KEY, RECORD_KEY):
+            raise ValueError(f"{given!r} would be renamed to {name!r}, which is reserved")
         return name
 
-    renamed = [_renamed(tensors, apply, readable) for tensors in inputs]
+    renamed = [remap(_readable(t) if readable else t, apply) for t in inputs]
     if unused:
         raise ValueError(f"the pattern {next(iter(unused))!r} matches nothing in {inputs[-1].name}")
-    return renamed
+    return list(renamed)
 
 
-def _renamed(tensors: Tensors, apply: Callable[[str], str], readable: bool) -> Tensors:
-    if readable and (unpacked := as_state_dicts(tensors)):
-        tensors, readable = unpacked, False
-    names = _readable_names(tensors) if readable else {}
-    renames = {key: apply(names.get(key, key)) for key in tensors.keys() if key != OBJECT_GRAPH_KEY}
-    for old, new in renames.items():
-        if new in ("", OBJECT_GRAPH_KEY, RECORD_KEY):
-            raise ValueError(f"{old!r} would be renamed to {new!r}, which is reserved")
-    graph = {OBJECT_GRAPH_KEY: OBJECT_GRAPH_KEY} if OBJECT_GRAPH_KEY in tensors else {}
-    view, context = object_graph.edited(tensors, renames | graph), tensors.context
-    if context.tree is None:
-        return view
-    root, moves = moved(context.tree.root, renames, apply)
-    # An unopened object goes where its place does. One that holds tensors can go on only if they stay put.
-    stirred = {old[:depth] for old, new in moves.items() if old != new for depth in range(len(old))}
-    carried = {moves.get(path, path): found for path, found in context.carried.items() if path not in stirred}
-    return rekeyed(
-        view, {key: key for key in view.keys()}, replace(context, tree=Tree(root), carried=carried)
-    )
+def _readable(tensors: Tensors) -> Tensors:
+    if unpacked := as_state_dicts(tensors):
+        return unpacked
+    names = _readable_names(tensors)
+    return remap(tensors, lambda name: names.get(name, name), moves=False)
 
 
 def _readable_names(tensors: Tensors) -> dict[str, str]:
@@ -98,5 +89,5 @@ def _readable_names(tensors: Tensors) -> dict[str, str]:
 
 
 def _plain_path(key: str) -> str:
-    path = key.removesuffix(ATTRIBUTES + VARIABLE).replace(ATTRIBUTES, "/").replace("/.OPTIMIZER_SLOT/", "/")
+    path = key.removesuffix(GRAPH_ENDING).replace(ATTRIBUTES, "/").replace("/.OPTIMIZER_SLOT/", "/")
     return object_graph.unescape(path).lstrip("/") or "value"

@@ -1,3 +1,7 @@
+import re
+from fnmatch import translate
+from bundle._state.names import GRAPH_ENDING, all_names
+from bundle._state.remap import remap
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
@@ -32,7 +36,7 @@ def select_each(
 ) -> list[Tensors]:
     """A pattern need match in only one of them."""
     included, excluded = ([given] if isinstance(given, str) else list(given) for given in (include, exclude))
-    names = {name for tensors in inputs for name in _names(tensors)}
+    names = {name for tensors in inputs for name in all_names(tensors)}
     wanted, unwanted = (matching(patterns, names, inputs[-1]) for patterns in (included, excluded))
 
     def keeps(name: str) -> bool:
@@ -40,20 +44,17 @@ def select_each(
             return name not in excluded
         return name not in unwanted and (not included or name in wanted)
 
-    return [object_graph.edited(t, {key: key for key in t.keys() if keeps(key)}, keeps) for t in inputs]
-
-
-def _names(tensors: Tensors) -> list[str]:
-    terminals = trees.terminals(tensors.context.tree.root) if tensors.context.tree else ()
-    paths = [trees.label(path) for path, value in terminals if not isinstance(value, Leaf)]
-    return [*tensors.keys(), *paths, *tensors.omitted]
+    return [remap(tensors, lambda name: name if keeps(name) else None) for tensors in inputs]
 
 
 def matching(patterns: Iterable[str], names: Collection[str], tensors: Tensors) -> set[str]:
     found: set[str] = set()
     for pattern in patterns:
+        fits = re.compile(translate(pattern)).match
         # A key such as `x[0]` stands for itself, and not for `x0`.
-        matches = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+        matches = [name for name in (pattern, pattern + GRAPH_ENDING) if name in names] or [
+            name for name in names if fits(name) or fits(name.removesuffix(GRAPH_ENDING))
+        ]
         if not matches:
             raise ValueError(
                 f"the pattern {pattern!r} matches nothing in {tensors.name}; "

@@ -1,5 +1,7 @@
 """Finds optimizer state by its structure. Whatever is in doubt stays."""
 
+from bundle._state.names import Names, all_names
+from bundle._state.remap import remap
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -50,16 +52,18 @@ def strip_optimizer(source: Input, *, storage_options: Options = None) -> Source
 def stripped(tensors: Tensors) -> Tensors:
     keys, tree, graph = tensors.keys(), tensors.context.tree, object_graph.read(tensors)
     renames, dropped_nodes = _strip_graph(graph, keys) if graph else ({key: key for key in keys}, set())
-    dropped_values = set()
+    names, dropped_values = Names(tensors), set()
     for path, value in _optimizer_values(tree.root, ()) if tree else ():
         if isinstance(value, Leaf):
             renames.pop(value.key, None)
-        dropped_values.add(trees.label(path))
+        else:
+            dropped_values.add(names.of(path))
     if not graph:
         renames = {key: key for key in renames if not _is_tf1_state(tensors, key)}
     if len(renames) == len(keys) and not dropped_values:
         notify(f"found no optimizer state in {tensors.name}")
-    return object_graph.edited(tensors, renames, lambda path: path not in dropped_values, dropped_nodes)
+    others = {name: name for name in {*all_names(tensors)} - {*keys, *dropped_values}}
+    return remap(tensors, (others | renames).get, moves=False, dropped_nodes=dropped_nodes)
 
 
 def _is_tf1_state(tensors: Tensors, key: str) -> bool:

@@ -57,8 +57,9 @@ def code_of(key: str, dtype: DType) -> int:
     return CODES[dtype.name]
 
 
-def encode_header(shards: int, big_endian: bool = False) -> bytes:
-    header = pb.Header(num_shards=shards, endianness=int(big_endian), version=pb.Version(producer=1))
+def encode_header(shards: int, big_endian: bool = False, step_note: bytes = b"") -> bytes:
+    version = pb.Version(producer=1)
+    header = pb.Header(num_shards=shards, endianness=int(big_endian), version=version, step_note=step_note)
     return header.SerializeToString()
 
 

@@ -1,5 +1,6 @@
 """An open `PREFIX.index`, and the names of the files around it."""
 
+from bundle._storage.commit.leases import is_staged
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from bundle._storage.commit.staging import FileSet
 DATA_SUFFIX = r"\.data-\d{5,}-of-\d{5,}"
 _READ_AT_ONCE = 1 << 20
 _DATA_FILE = re.compile(f"(.+){DATA_SUFFIX}", re.DOTALL)
+_OWN_FILE = re.compile(rf"(?:\.index|\.meta|{DATA_SUFFIX})\Z")
 
 
 def _data_suffix(shard: int, shards: int) -> str:
@@ -23,6 +25,16 @@ def _data_suffix(shard: int, shards: int) -> str:
 
 def data_file(prefix: Location, shard: int, shards: int) -> Location:
     return prefix + _data_suffix(shard, shards)
+
+
+def prefix_of(path: Location) -> Location:
+    """The prefix of which this would be the index, a data file or the graph; otherwise the path itself."""
+    return Location(path.storage, _OWN_FILE.sub("", path.path))
+
+
+def bundles_among(names: list[str]) -> list[str]:
+    indexes = (name for name in names if name.endswith(".index") and name != ".index" and not is_staged(name))
+    return sorted(name.removesuffix(".index") for name in indexes)
 
 
 def data_files_among(names: list[str]) -> defaultdict[str, set[str]]:
@@ -51,6 +63,7 @@ class Index:
                 f"the header claims {header.num_shards} shards, endianness {header.endianness}"
             )
         self.shards, self.big_endian = header.num_shards, header.endianness == 1
+        self.step_note: bytes = header.step_note
 
     def data_file(self, shard: int) -> Location:
         return data_file(self.prefix, shard, self.shards)

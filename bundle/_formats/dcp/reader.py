@@ -1,5 +1,7 @@
 """Reads the tensors and nested state of a DCP folder."""
 
+from bundle._formats.dcp import METADATA, SHARD_SUFFIX
+from bundle._state.kinds import Unread
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -51,6 +53,11 @@ class _Window(ReadFile):
 
 class DistcpTensors(StoredTensors):
     def __init__(self, location: Location) -> None:
+        if location.name.endswith(SHARD_SUFFIX):
+            raise UnsupportedError(
+                f"{location} is one rank's share of a torch.distributed.checkpoint (DCP); open its folder, "
+                f"which must hold {METADATA}"
+            )
         file = location.open()
         super().__init__(location, file.version, CRC32)
         self.name = str(location.folder)
@@ -70,7 +77,8 @@ class DistcpTensors(StoredTensors):
             elif item.dtype in STORAGES:
                 self._items[name], self._values[name] = item, Leaf(name, "torch")
             else:
-                self._omitted[name], self._values[name] = f"a tensor of dtype {item.dtype}", None
+                self._omitted[name] = what = f"a tensor of dtype {item.dtype}"
+                self._values[name] = Unread(what)
 
     def close(self) -> None:
         self._files = None
@@ -131,21 +139,21 @@ class DistcpTensors(StoredTensors):
         return Stored(_info(item), pieces, layout, not (pieces and all(piece.size for piece in pieces)))
 
     def _piece(self, key: str, item: TensorItem, box: Box, place: ItemLocation) -> Piece:
-        """Of size 0 unless the storage is the shard's values, all of them and in order."""
+        """Its size is 0 if it needs decoding."""
         piece = Piece(place.file, 0, 0, None, key, dtypes.BY_NAME[item.dtype], box, region.shape_of(box))
         if (key, box) in self._views and self._metadata.items.get(key) is not item:
             return piece
         archive, unpacker, value = self._unpacked(key, place)
         view = unpacker.tensors[value.key] if isinstance(value, Leaf) else None
-        if not isinstance(view, View) or (view.dtype, view.shape) != (piece.dtype, piece.shape):
+        if not isinstance(view, View) or view.shape != piece.shape:
             raise archive.file.damaged(
                 f"the shard {region.describe(box)} of tensor {key!r} is not what its metadata says"
             )
-        self._views[key, box], record = (place, view), views.locate(archive, view, key)
-        if view.is_plain and view.nbytes == record.size and not (record.deflated or archive.is_big_endian()):
-            return piece._replace(
-                offset=place.offset + archive.offset(record), size=record.size, crc=record.crc
-            )
+        self._views[key, box] = place, view
+        # Nothing else would check a storage of which the view is only a part.
+        is_whole = view.nbytes == views.locate(archive, view, key).size
+        if is_whole and view.dtype == piece.dtype and not archive.is_big_endian():
+            return views.in_place(archive, view, piece, place.offset) or piece
         return piece
 
     def _decode(self, piece: Piece, fetcher: Fetcher) -> Array:
@@ -153,7 +161,8 @@ class DistcpTensors(StoredTensors):
         if not isinstance(tensor, View):
             return tensor.copy()
         archive = self._archive(place)
-        return views.read_view(archive, tensor, piece.key, archive.is_big_endian())
+        values = views.read_view(archive, tensor, piece.key, archive.is_big_endian())
+        return values.astype(piece.dtype.numpy, copy=False)  # A planner may have cast what it stored.
 
     @property
     def omitted(self) -> Mapping[str, str]:
@@ -162,7 +171,7 @@ class DistcpTensors(StoredTensors):
     @cached_property
     def context(self) -> Context:
         root = trees.nested({self._metadata.paths[name]: self._values[name] for name in self._metadata.paths})
-        return Context(Tree(self._values if root is None else root), home=self.location)
+        return Context(Tree(self._values if root is None else root), separator=".", home=self.location)
 
     def audit(self) -> Audit:
         return Audit(self.keys())

@@ -5,3 +5,26 @@
 A sharded checkpoint adds NAME.safetensors.index.json, whose "weight_map" gives each key's file.
 There are no checksums.
 """
+
+from bundle._formats.base import Format, Probe
+from bundle._formats.weight_maps import INDEX_SUFFIX, indexed_suffix, models_among
+
+SUFFIX = ".safetensors"
+
+
+def has_header(start: bytes) -> bool:
+    return start[8:9] == b"{" and start[7] == 0 and start[9:10] != b"\0"
+
+
+def _claims(probe: Probe) -> bool:
+    return has_header(probe.start) or indexed_suffix(probe) == SUFFIX
+
+
+FORMAT = Format(
+    "safetensors",
+    f"{__name__}.reader:SafetensorsTensors",
+    _claims,
+    lambda folder, names: models_among(folder, names, (SUFFIX,)),
+    (SUFFIX, SUFFIX + INDEX_SUFFIX),
+    f"{__name__}.writer:WRITER",
+)

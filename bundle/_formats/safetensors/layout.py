@@ -1,5 +1,6 @@
 """Parsing of headers, and the names of shards."""
 
+from bundle._formats.safetensors import SUFFIX
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,7 +11,6 @@ from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD, read_json, read_wei
 from bundle._storage import Location, ReadFile
 from bundle._storage.commit.staging import FileSet
 
-SUFFIX = ".safetensors"
 METADATA_KEY = "__metadata__"
 RECORD_FIELD = "tensorbundle"
 
@@ -44,6 +44,8 @@ def read_header(file: ReadFile) -> Header:
                 region.is_valid_shape(shape) and start <= stop
             ):
                 spans.append((start, stop))
+            case {"shape": list(shape)} if len(shape) > region.MAX_RANK:
+                raise file.damaged(f"tensor {key!r} has {len(shape)} axes, past the limit of {region.MAX_RANK}")
             case _:
                 raise file.damaged(f"the header of tensor {key!r} is malformed")
         if code not in _NAMES or (code == "F4" and (not shape or shape[-1] % 2)):

@@ -1,5 +1,7 @@
 """Reads one safetensors file, or a sharded checkpoint through its index file."""
 
+from bundle._formats.safetensors import has_header
+from bundle._formats.weight_maps import ShardIndex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -19,28 +21,23 @@ from bundle._transfer.pieces import Piece
 from bundle._transfer.stored import Stored, StoredTensors
 
 
-def has_header(start: bytes) -> bool:
-    return start[8:9] == b"{" and start[7] == 0 and start[9:10] != b"\0"
-
-
 class SafetensorsTensors(StoredTensors):
     def __init__(self, location: Location) -> None:
         file = location.open()
         super().__init__(location, file.version, None)
         self._files: OpenFiles | None = OpenFiles(location, file, location.folder.__truediv__)
         self._headers: dict[str, Header] = {}
-        if has_header(file.read(0, min(10, file.size))):
-            self._files.hold(location.name, file)
-            self._shard_names = [location.name]
-            shards = dict.fromkeys(self._header(location.name).tensors, location.name)
-        else:
-            shards = read_weight_map(file)
-            self._shard_names = shards_of(location, shards)
+        self._index = None if has_header(file.read(0, min(10, file.size))) else ShardIndex(location, file)
+        self._shard_names = self._index.shards if self._index else [location.name]
+        if self._index:
             self._files.prepare(self._shard_names)
             for name in self._shard_names:
                 with suppress(CorruptError, FileNotFoundError):  # Reported by whatever needs that shard.
                     self._header(name)
-            shards = with_unlisted(location, shards, {name: h.tensors for name, h in self._headers.items()})
+            shards = self._index.homes({name: header.tensors for name, header in self._headers.items()})
+        else:
+            self._files.hold(location.name, file)
+            shards = dict.fromkeys(self._header(location.name).tensors, location.name)
         self._omitted = {
             key: what for header in self._headers.values() for key, what in header.omitted.items()
         }
@@ -57,13 +54,7 @@ class SafetensorsTensors(StoredTensors):
 
     def _header(self, name: str) -> Header:
         if name not in self._headers:
-            try:
-                file = self._file(name)
-            except FileNotFoundError as error:
-                problem = (
-                    f"A shard of the {len(self._shard_names)} that {self.location.name} names is missing"
-                )
-                raise FileNotFoundError(error.errno, problem, error.filename) from None
+            file = self._index.opened(lambda: self._file(name)) if self._index else self._file(name)
             self._headers[name] = layout.read_header(file)
         return self._headers[name]
 
@@ -95,13 +86,13 @@ class SafetensorsTensors(StoredTensors):
     @cached_property
     def context(self) -> Context:
         metadata = dict(self._header(self._shard_names[0]).metadata) if self._shard_names else {}
-        tree = None
+        tree, metrics = None, dict[str, float]()
         if RECORD_FIELD in metadata:
-            root = record.decode(metadata.pop(RECORD_FIELD).encode(errors="surrogatepass"), self.name).root
+            found = record.decode(metadata.pop(RECORD_FIELD).encode(errors="surrogatepass"), self.name)
             # One shard alone, or a file that another tool edited, is not what the record describes.
-            if {leaf.key for leaf in trees.leaves(root)} == set(self._shards):
-                tree = record.reconcile(root, self._shards, self.name)
-        return Context(tree, metadata=metadata, home=self.location)
+            if {leaf.key for leaf in trees.leaves(found.root)} == set(self._shards):
+                tree, metrics = record.reconcile(found.root, self._shards, self.name), dict(found.metrics)
+        return Context(tree, metrics=metrics, metadata=metadata, home=self.location)
 
     def audit(self) -> Audit:
         return Audit(

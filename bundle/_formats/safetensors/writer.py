@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from bundle._core import dtypes
 from bundle._core.derived import Derived
@@ -26,6 +26,11 @@ from bundle._transfer.appender import Appender, one_by_one
 _CONTENT_HASH = re.compile(r"modelspec\.hash_\w+|sshs_\w*hash|(content_|model_)?(hash|checksum|sha256|md5)")
 
 
+class _File(NamedTuple):
+    header: bytes
+    keys: Sequence[str]
+
+
 def _single(target: Location) -> Location:
     return Location(target.storage, target.path.removesuffix(INDEX_SUFFIX))
 
@@ -37,40 +42,39 @@ def _plan(tensors: Tensors, target: Location, options: SaveOptions) -> SavePlan:
     if isinstance(tensors, Derived) and (hashes := list(filter(_CONTENT_HASH.fullmatch, metadata))):
         notify(f"the metadata {listed(hashes)} is dropped, as it is a hash of the input")
         metadata = {name: text for name, text in metadata.items() if name not in hashes}
-    return SavePlan(tensors, len(shards), partial(_write, tensors, options.durable, shards, metadata))
+    state = record.of_context(tensors.context) if tensors.context.tree else None
+    first = metadata | ({RECORD_FIELD: state.decode(errors="surrogatepass")} if state else {})
+    files = [_laid_out(tensors, keys, metadata if at else first) for at, keys in enumerate(shards)]
+    # A generous bound on each line of the index file, which names the key and its shard.
+    line = len(json.dumps(target.name)) + 48
+    if len(shards) > 1 and sum(len(json.dumps(key)) + line for key in tensors.keys()) > MAX_JSON_SIZE:
+        raise UnsupportedError(f"the index file of {target} would pass {MAX_JSON_SIZE} bytes; write a bundle")
+    return SavePlan(tensors, len(shards), partial(_write, tensors, options.durable, files))
 
 
 def _plan_shards(tensors: Tensors, limit: int | None) -> list[list[str]]:
     shards: list[list[str]] = [[]]
-    used, too_large = 0, []
+    used = 0
     keys = tensors.keys()
     for key, info in zip(keys, tensors.infos(keys), strict=True):
         if key == METADATA_KEY or key.encode(errors="replace").decode() != key:
             raise ValueError(f"safetensors cannot hold the key {key!r}; rename it")
         size = info.nbytes
-        if limit and size > limit:
-            too_large.append(key)
         if limit and shards[-1] and used + size > limit:
             shards.append([])
             used = 0
         shards[-1].append(key)
         used += size
-    if too_large:
-        notify(f"kept whole, above the shard size, because safetensors has no slices: {listed(too_large)}")
     return shards
 
 
-def _write(
-    tensors: Tensors, durable: bool, shards: list[list[str]], metadata: dict[str, str], named: Location
-) -> None:
+def _write(tensors: Tensors, durable: bool, shards: list[_File], named: Location) -> None:
     """One shard is written as a single file, unless the index file is the one named."""
-    target, state = _single(named), {}
-    if tree := tensors.context.tree:
-        state[RECORD_FIELD] = record.encode(record.Record(tree.root)).decode(errors="surrogatepass")
+    target = _single(named)
     # Readers prefer the single file, so its appearing or going is the commit between the two forms.
     if len(shards) == 1 and target == named:
         with replacing(target, durable) as file:
-            _write_file(file, tensors, shards[0], metadata | state)
+            _write_file(file, tensors, shards[0])
         with suppress(OSError):
             if (target + INDEX_SUFFIX).exists():
                 with stage(target, durable, ShardFiles) as staging:
@@ -79,13 +83,13 @@ def _write(
     with stage(target, durable, ShardFiles) as staging:
         lease = staging.share()
         data = [Data(lease.fresh_name(), disposable=True) for _ in shards]
-        for number, keys in enumerate(shards):
+        for number, shard in enumerate(shards):
             with finishing(lease.create(data[number].location)) as file:
-                _write_file(file, tensors, keys, metadata if number else metadata | state)
+                _write_file(file, tensors, shard)
         total = sum(info.nbytes for info in tensors.infos(tensors.keys()))
 
         def make_index(names: list[str]) -> bytes:
-            weights = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
+            weights = {key: name for name, shard in zip(names, shards, strict=True) for key in shard.keys}
             index = {"metadata": {"total_size": total}, "weight_map": weights}
             return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()
 
@@ -110,7 +114,7 @@ def _drop_hidden_shards(staging: Staging) -> None:
         files.index.remove()  # Last, as it is the only sign that those shards were this checkpoint's.
 
 
-def _write_file(file: WriteFile, tensors: Tensors, keys: Sequence[str], metadata: dict[str, str]) -> None:
+def _laid_out(tensors: Tensors, keys: Sequence[str], metadata: dict[str, str]) -> _File:
     infos = dict(zip(keys, tensors.infos(keys), strict=True))
     # Widest first, so that every tensor is aligned although the format allows no padding.
     keys = sorted(keys, key=lambda key: -dtypes.BY_NAME[infos[key].dtype_name].itemsize)
@@ -128,9 +132,13 @@ def _write_file(file: WriteFile, tensors: Tensors, keys: Sequence[str], metadata
         raise UnsupportedError(
             f"a safetensors header of {len(text)} bytes is past the limit; set a shard size"
         )
+    return _File(len(text).to_bytes(8, "little") + text, keys)
+
+
+def _write_file(file: WriteFile, tensors: Tensors, shard: _File) -> None:
     appender = Appender(file, None, thread_count())
-    appender.write(len(text).to_bytes(8, "little") + text)
-    for info, values, held in one_by_one(tensors, keys):
+    appender.write(shard.header)
+    for info, values, held in one_by_one(tensors, shard.keys):
         appender.write_tensor(info.nbytes, values, lambda *_: None, held=held)
     appender.flush()
 
@@ -138,7 +146,6 @@ def _write_file(file: WriteFile, tensors: Tensors, keys: Sequence[str], metadata
 WRITER = Writer(
     CODES,
     _plan,
-    lambda target: [_single(target), _single(target) + INDEX_SUFFIX],
     lambda value: f"a value of type {type(value).__name__}",
     keeps_metadata=True,
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bundle._checkpoint.identify import V1_SHARD
+from bundle._formats.tf_v1 import V1_SHARD
 from bundle._core import region
 from bundle._core.checksum import CRC32C
 from bundle._core.dtypes import Array

@@ -27,8 +27,8 @@ STATE_RECORD = "tensorbundle.json"
 
 
 class TorchTensors(StoredTensors):
-    def __init__(self, location: Location) -> None:
-        file = location.open()
+    def __init__(self, location: Location, file: ReadFile | None = None) -> None:
+        file = file or location.open()
         super().__init__(location, file.version, CRC32)
         self._opened: Container | None
         self._verified: set[str] = set()
@@ -76,12 +76,13 @@ class TorchTensors(StoredTensors):
         found = self._container.find(STATE_RECORD)
         if found is None:
             return None
-        root = record.decode(bytes(self._container.read(found)), self.name).root
+        root, metrics, _ = record.decode(bytes(self._container.read(found)), self.name)
         ours, theirs = trees.leaves(root), trees.leaves(pickled)
         if len(ours) != len(theirs):
             raise CorruptError(f"{self.name}: the record {STATE_RECORD!r} does not describe its pickle")
         self._tensors = {leaf.key: self._tensors[other.key] for leaf, other in zip(ours, theirs, strict=True)}
-        return Context() if type(root) is dict and _is_flat(root, "numpy") else Context(Tree(root))
+        is_flat = type(root) is dict and _is_flat(root, "numpy") and not metrics
+        return Context(None if is_flat else Tree(root), metrics=metrics)
 
     @property
     def _container(self) -> Container:
@@ -116,17 +117,8 @@ class TorchTensors(StoredTensors):
         piece = Piece(
             0, 0, 0, None, key, dtypes.BY_NAME[info.dtype_name], region.whole(info.shape), info.shape
         )
-        if isinstance(tensor, View):
-            storage = views.locate(self._container, tensor, key)
-            try:
-                offset = self._container.offset(storage)
-            except CorruptError as error:
-                raise CorruptError(f"{error} (tensor {key!r})") from None
-            if tensor.is_plain and not storage.deflated:
-                start, size = tensor.span
-                crc = storage.crc if size == storage.size else None
-                return Stored(info, [piece._replace(offset=offset + start, size=size, crc=crc)])
-        return Stored(info, [piece], encoded=True)
+        placed = views.in_place(self._container, tensor, piece) if isinstance(tensor, View) else None
+        return Stored(info, [placed or piece], encoded=placed is None)
 
     def _before_reading(self, pieces: Sequence[Piece]) -> None:
         """A CRC covers a whole storage, so one that a tensor only views is checked apart, once."""
@@ -185,4 +177,5 @@ def _foreign_context(root: Any, unpacker: Unpacker) -> Context:
     needs_versions = not isinstance(versions, Mapping) or any(v != {"version": 1} for v in versions.values())
     if isinstance(root, Mapping) and _is_flat(root, "torch") and not (needs_versions or unpacker.carried):
         return Context(kind="torch")
-    return Context(Tree(root), carried=unpacker.carried, transient=frozenset(unpacker.transient))
+    transient = frozenset(unpacker.transient)
+    return Context(Tree(root), separator=unpacker.separator, carried=unpacker.carried, transient=transient)

@@ -1,5 +1,6 @@
 """From a parsed pickle to a tree, its tensors, and a list of what could not be read."""
 
+from bundle._core.tensors import MAX_SHARING, SHARING_ALLOWANCE
 from collections import Counter, OrderedDict
 from pathlib import Path as NativePath
 from pathlib import PurePosixPath, PureWindowsPath
@@ -14,7 +15,7 @@ from bundle._formats.torch.unpickle import PERSISTENT, Call, Global, Parsed
 from bundle._formats.torch.views import REBUILDERS, UnknownDType, View, parse_view
 from bundle._frameworks.base import Named
 from bundle._state import tree as trees
-from bundle._state.kinds import BY_TAG
+from bundle._state.kinds import BY_TAG, Unread
 from bundle._state.record import RECORD_KEY
 from bundle._state.tree import DROP, MAX_DEPTH, PLAIN, KeyMaker, Leaf, Path
 from bundle._storage import ReadFile
@@ -23,7 +24,6 @@ from bundle._storage import ReadFile
 _BASE_BUDGET = 64 << 20
 _BUDGET_PER_BYTE = 128
 _NODE_COST = 64
-_MAX_SHARING = 100  # Likewise, views and zero strides let a small file describe any amount of data.
 
 _MAPPINGS: dict[str, Any] = {
     "builtins.dict": dict,
@@ -74,7 +74,7 @@ class Unpacker:
         self.carried: dict[Path, Carried] = {}
         self.transient: set[str] = set()
         self._calls: dict[str, Call] = {}
-        self._separator, self._make_key = separator, KeyMaker(separator, reserved=[RECORD_KEY])
+        self.separator, self._make_key = separator, KeyMaker(separator, reserved=[RECORD_KEY])
         self._ancestors: set[int] = set()
         self._inside_unknown = self._budget = 0
         self._folder = ""
@@ -86,7 +86,7 @@ class Unpacker:
 
     def check_size(self, file: ReadFile) -> None:
         total = sum(tensor.nbytes for tensor in self.tensors.values())
-        if total > DATA_ALLOWANCE + _MAX_SHARING * file.size:
+        if total > SHARING_ALLOWANCE + MAX_SHARING * file.size:
             raise UnsupportedError(
                 f"{file.name}: its {file.size} bytes describe {total}, which is past the limit"
             )
@@ -97,7 +97,7 @@ class Unpacker:
             raise ValueError(f"it expands more than {_BUDGET_PER_BYTE} times")
 
     def _label(self, path: Path) -> str:
-        label = self._separator.join(map(str, path)) or "value"
+        label = self.separator.join(map(str, path)) or "value"
         self._spend(len(label))
         return label
 
@@ -106,9 +106,10 @@ class Unpacker:
         self.tensors[key], self._calls[key] = tensor, call
         return Leaf(key, kind)
 
-    def _omit(self, path: Path, description: str, is_tensor: bool = False) -> None:
+    def _omit(self, path: Path, description: str, is_tensor: bool = False) -> Unread:
         if is_tensor or not self._inside_unknown:
             self.omitted[self._label(path)] = description
+        return Unread(description)
 
     def _carry(self, node: Call | Global, path: Path, value: Any) -> None:
         if not self._inside_unknown:
@@ -236,7 +237,7 @@ class Unpacker:
 
     def _unknown(self, call: Call, path: Path) -> Any:
         """Of an object whose class is never run, the tensors are all that has a meaning."""
-        self._omit(path, f"an object of class {call.name}")
+        unread = self._omit(path, f"an object of class {call.name}")
         parts: list[Any] = [part for part in (call.state, call.arguments, call.items) if part]
         if call.items and all(isinstance(key, str) for key in call.items[::2]) and not len(call.items) % 2:
             parts[-1] = Call("builtins.dict", items=call.items)
@@ -244,7 +245,7 @@ class Unpacker:
         found = [self._visit(part, path) for part in parts]
         self._inside_unknown -= 1
         pruned = [trees.transform(part, _only_leaves) for part in found if trees.leaves(part)]
-        value = pruned[0] if len(pruned) == 1 else pruned or None
+        value = pruned[0] if len(pruned) == 1 else pruned or unread
         if (
             found
             and isinstance(found[0], dict)

@@ -1,5 +1,7 @@
 """A stored tensor is a view of a storage: an offset, a shape and strides, counted in elements."""
 
+from bundle._core.errors import CorruptError
+from bundle._transfer.pieces import Piece
 import math
 from typing import Any, NamedTuple
 
@@ -108,6 +110,19 @@ def locate(container: Container, view: View, key: str) -> ArchiveRecord:
             f"tensor {key!r} reaches byte {sum(view.span)} of a storage of {record.size}"
         )
     return record
+
+
+def in_place(container: Container, view: View, piece: Piece, origin: int = 0) -> Piece | None:
+    """The piece with its place in the file, or None unless the view's values lie there as they are."""
+    record = locate(container, view, piece.key)
+    try:
+        offset = origin + container.offset(record)
+    except CorruptError as error:
+        raise CorruptError(f"{error} (tensor {piece.key!r})") from None
+    if record.deflated or not view.is_plain:
+        return None
+    start, size = view.span
+    return piece._replace(offset=offset + start, size=size, crc=record.crc if size == record.size else None)
 
 
 def read_view(container: Container, view: View, key: str, big_endian: bool, verified: bool = False) -> Array:

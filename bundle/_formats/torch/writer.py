@@ -17,7 +17,12 @@ from bundle._formats.torch.zip_writer import ALIGNMENT, ZipWriter
 from bundle._state import record
 from bundle._state import tree as trees
 from bundle._state.tree import BYTES, Leaf, Path
-from bundle._state.view import rekeyed, twins_among
+from bundle._state.remap import rekeyed
+from bundle._state.ties import ties_among
+from bundle._state.tree import MAX_DEPTH
+from bundle._formats.torch import unpickle
+from bundle._formats.torch.values import Unpacker
+from bundle._storage import WriteFile
 from bundle._storage import Location
 from bundle._storage.commit import replacing
 
@@ -25,7 +30,32 @@ from bundle._storage.commit import replacing
 def _plan(tensors: Tensors, target: Location, options: SaveOptions) -> SavePlan:
     if options.max_shard_size:
         raise ValueError(f"{target} is a single file, so it cannot take a shard size")
-    return SavePlan(tensors, 1, partial(_write, tensors, options.durable))
+    inlined = _with_bytes_inlined(tensors)
+    context, keys, ties = inlined.context, inlined.keys(), ties_among(inlined, min_size=1)
+    infos = dict(zip(keys, inlined.infos(keys), strict=True))
+    numbers: dict[str, int] = {}
+    carried: list[str] = []
+
+    def tensor(leaf: Leaf) -> Pickled:
+        number = numbers.setdefault(ties.get(leaf.key, leaf.key), len(numbers))
+        return pickles.tensor(infos[leaf.key], number, for_script=False)
+
+    pickled = pickles.document(_pickled(inlined, tensor, carried))
+    if context.tree and trees.depth(context.tree.root) > MAX_DEPTH // 2:
+        # A pickle spends more levels on some values than a tree does, so the reader is asked.
+        try:
+            Unpacker("/").unpack(unpickle.parse(io.BytesIO(pickled)), "data/")
+        except ValueError as error:
+            raise ValueError(f"{target} could not be read back: {error}") from None
+    # The record could not describe an object that is carried.
+    has_record = (context.tree or context.kind != "torch") and not carried
+    state = record.of_context(replace(context, tree=Tree(trees.root_of(inlined)))) if has_record else None
+
+    def write(location: Location) -> None:
+        with replacing(location, options.durable) as file:
+            write_archive(file, pickled, inlined, list(numbers), state)
+
+    return SavePlan(tensors, 1, write)
 
 
 def _refuses(value: Any) -> str | None:
@@ -74,6 +104,7 @@ def _carries(tensors: Tensors) -> list[str]:
 
 
 def _with_bytes_inlined(tensors: Tensors) -> Tensors:
+    """Large `bytes` are tensors only in our other formats."""
     tree = tensors.context.tree
     keys = [leaf.key for leaf in trees.leaves(tree.root) if leaf.kind == BYTES] if tree else []
     if not (tree and keys):
@@ -84,29 +115,20 @@ def _with_bytes_inlined(tensors: Tensors) -> Tensors:
     return rekeyed(tensors, kept, replace(tensors.context, tree=Tree(root)))
 
 
-def _write(tensors: Tensors, durable: bool, target: Location) -> None:
-    tensors = _with_bytes_inlined(tensors)
-    context, twins, keys = tensors.context, twins_among(tensors, tensors.keys(), 1), tensors.keys()
-    infos = dict(zip(keys, tensors.infos(keys), strict=True))
-    numbers: dict[str, int] = {}
-    carried: list[str] = []
-
-    def tensor(leaf: Leaf) -> Pickled:
-        number = numbers.setdefault(twins.get(leaf.key, leaf.key), len(numbers))
-        return pickles.tensor(infos[leaf.key], number, for_script=False)
-
-    pickled = pickles.document(_pickled(tensors, tensor, carried))
-    with replacing(target, durable) as file:
-        archive = ZipWriter(file)
-        archive.add("data.pkl", pickled)
-        archive.add(".format_version", b"1")
-        archive.add(".storage_alignment", b"%d" % ALIGNMENT)
-        archive.add("byteorder", b"little")
-        archive.add_tensors(tensors, list(numbers))
-        if (context.tree or context.kind != "torch") and not carried:  # The record could not describe those.
-            archive.add(STATE_RECORD, record.encode(record.Record(trees.root_of(tensors))))
-        archive.add("version", b"3\n")
-        archive.finish()
+def write_archive(
+    file: WriteFile, pickled: bytes, tensors: Tensors, storages: list[str], state: bytes | None = None
+) -> None:
+    """Lays the file out as torch.save does. `storages` are the keys of the records data/0, data/1 and so on."""
+    archive = ZipWriter(file)
+    archive.add("data.pkl", pickled)
+    archive.add(".format_version", b"1")
+    archive.add(".storage_alignment", b"%d" % ALIGNMENT)
+    archive.add("byteorder", b"little")
+    archive.add_tensors(tensors, storages)
+    if state:
+        archive.add(STATE_RECORD, state)
+    archive.add("version", b"3\n")
+    archive.finish()
 
 
-WRITER = Writer(STORAGES, _plan, lambda target: [target], _refuses, _carries)
+WRITER = Writer(STORAGES, _plan, _refuses, _carries)

@@ -1,5 +1,7 @@
 """The zip container. All records share one top folder, and their names ignore case."""
 
+from bundle._formats.zips import members_of
+from bundle._formats.torch import is_torch_archive
 import io
 import struct
 import zipfile
@@ -27,11 +29,11 @@ class Archive(Container):
         self.records: dict[str, ArchiveRecord] = {}  # By lower-case name.
         self._headers: dict[str, tuple[int, bytes]] = {}
         self._offsets: dict[str, int] = {}
-        members = _members(file)
-        if members and not any(
-            "data.pkl" in m.orig_filename or m.orig_filename.endswith("/version") for m in members
-        ):
-            raise UnsupportedError(f"{file.name} is {_kind_of_zip(members)}, which is not read")
+        if file.size >= 8 and file.read(4, 4) == b"PTMF":
+            raise UnsupportedError(f"{file.name} is a flatbuffer for the lite interpreter, which is not read")
+        members = members_of(file)
+        if members and not is_torch_archive([member.orig_filename for member in members]):
+            raise UnsupportedError(f"{file.name} is a zip file, but not a PyTorch archive")
         start = min((member.header_offset for member in members), default=0)
         if 0 < start < file.size and _ends_archive(file, start):
             raise UnsupportedError(
@@ -105,25 +107,3 @@ class Archive(Container):
 
 def parse_record(archive: Archive, name: str) -> unpickle.Parsed:
     return unpickle.parse(io.BytesIO(archive.read(archive.require(name))))
-
-
-def _kind_of_zip(members: list[zipfile.ZipInfo]) -> str:
-    names = [member.orig_filename for member in members]
-    if all(name.endswith(".npy") for name in names):
-        return "a NumPy .npz file"
-    return "a Keras .keras file" if "config.json" in names else "a zip file, but not a PyTorch archive"
-
-
-def _members(file: ReadFile) -> list[zipfile.ZipInfo]:
-    if file.size >= 8 and file.read(4, 4) == b"PTMF":
-        raise UnsupportedError(
-            f"{file.name} is a flatbuffer for the lite interpreter; only the zip form is read"
-        )
-    try:
-        return zipfile.ZipFile(Stream(file)).infolist()
-    except (zipfile.BadZipFile, ValueError, NotImplementedError, struct.error) as error:
-        if isinstance(error.__context__, OSError):  # zipfile takes a failed read for a bad file.
-            raise error.__context__ from None
-        raise file.damaged(
-            f"its zip directory is missing or damaged; the file may be cut short ({error})"
-        ) from None

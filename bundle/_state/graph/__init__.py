@@ -1,1 +1,1 @@
-"""What TensorFlow keeps in and beside a bundle: the object graph and the state file."""
+"""TensorFlow's object graph: reading it, keeping it true under edits, and making one."""

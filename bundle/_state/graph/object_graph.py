@@ -13,7 +13,6 @@ from bundle._core.tensors import Tensors
 from bundle._frameworks.base import ATTRIBUTES_KEY
 from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
-from bundle._state import view
 from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, VARIABLE
 from bundle._state.tree import Leaf
 
@@ -80,43 +79,24 @@ def shortest_paths(
     return found
 
 
-def edited(
-    tensors: Tensors,
-    renames: Mapping[str, str],
-    keeps_value: Callable[[str], bool] = lambda _: True,
-    drop: Collection[int] = (),
-) -> Tensors:
-    """`view.edited`, with the graph kept true unless `renames` leaves it out."""
-    graph = read(tensors) if OBJECT_GRAPH_KEY in renames else None
-    keys = [key for key in tensors.keys() if key != OBJECT_GRAPH_KEY]
-    strings = {OBJECT_GRAPH_KEY: _rewritten(graph, keys, renames, drop)} if graph else {}
-    return view.edited(tensors, renames, keeps_value, strings)
-
-
-def restorable(tensors: Tensors) -> Tensors:
-    """The source, with "/.ATTRIBUTES/..." back on any key that a renaming took it from."""
+def missing_endings(tensors: Tensors) -> dict[str, str]:
+    """The key that TensorFlow needs, for each variable whose key lacks "/.ATTRIBUTES/..."."""
     try:
         graph = read(tensors)
     except _NotAGraphError:
-        return tensors  # Not ours to judge in a plain copy.
+        return {}  # Not ours to judge in a plain copy.
     if graph is None:
-        return tensors
+        return {}
     owned = keys_by_attribute(graph, tensors.keys())
     renames: dict[str, str] = {}
     for attribute in (attribute for node in graph.nodes for attribute in node.attributes):
         prefix, ending = attribute.checkpoint_key, ATTRIBUTES + escape(attribute.name)
         if not prefix.endswith(ending) if attribute.name == VARIABLE else ATTRIBUTES not in prefix:
             renames |= {key: prefix + ending + key.removeprefix(prefix) for key in owned[prefix]}
-    if not renames:
-        return tensors
-    notify(
-        f"{len(renames)} keys keep an ending such as {ATTRIBUTES + VARIABLE}, which TensorFlow needs to "
-        f"restore them; exclude {OBJECT_GRAPH_KEY} to drop the graph and the endings"
-    )
-    return edited(tensors, {key: renames.get(key, key) for key in tensors.keys()})
+    return renames
 
 
-def _rewritten(
+def rewritten(
     graph: pb.ObjectGraph, keys: Iterable[str], renames: Mapping[str, str], drop: Collection[int]
 ) -> bytes:
     """The graph after tensors are renamed, those not in `renames` are removed, and `drop` is cut out."""

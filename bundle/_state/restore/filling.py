@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise, repeat
 from operator import attrgetter
 from typing import Any
 
-from bundle._core.batching import collector_paused
+from bundle._core.batching import collector_paused, host_groups
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
 from bundle._core.region import Box
@@ -15,7 +15,6 @@ from bundle._state.restore.matching import Match, Targets
 from bundle._state.restore.sharing import clashes
 from bundle._state.tree import where
 
-_GROUP_SIZE = 256 << 20  # Bounds the host copies of an accelerator's tensors that are alive at once.
 _HELD_SIZE = 32 << 20  # Up to this much is kept from its verification, and so is read only once.
 
 
@@ -44,7 +43,7 @@ def _fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool) -> 
         tensors.verify(_requests(match.keys, boxes, repeat(None)))
     for key, array in zip(list(match.fresh), tensors.read_whole(list(match.fresh)), strict=True):
         match.fresh[key] = array.copy() if tensors.traits.is_resident else array
-    for group in _groups(sizes) if held is None else [slice(None)]:
+    for group in host_groups(sizes) if held is None else [slice(None)]:
         leaves, templates, adapters, _ = Targets._make(column[group] for column in match.targets)
         if (arrays := held) is None:
             outs = (
@@ -85,13 +84,3 @@ def _requests(
 ) -> list[Request]:
     """One for each box of a tensor that this process holds."""
     return [(key, box, next(outs)) for key, own in zip(keys, boxes, strict=True) for box in own]
-
-
-def _groups(sizes: Sequence[int]) -> Iterator[slice]:
-    start, total = 0, 0
-    for at, size in enumerate(sizes):
-        total += size
-        if total >= _GROUP_SIZE:
-            yield slice(start, at + 1)
-            start, total = at + 1, 0
-    yield slice(start, len(sizes))

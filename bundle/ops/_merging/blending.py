@@ -1,5 +1,6 @@
 """What arithmetic over several checkpoints has in common: which tensors take part, and that they agree."""
 
+from bundle._state.names import plain_values
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -72,7 +73,7 @@ def _expect_alike(
 ) -> set[str]:
     """Returns the scalars that not every input has."""
     last, problems, unshared = inputs[-1], [], set()
-    values = trees.plain_values(last).keys()
+    values = plain_values(last).keys()
     partial_values: set[str] = set()
     for tensors in inputs[:-1]:
         keys = [key for key in tensors.keys() if key != OBJECT_GRAPH_KEY]
@@ -99,7 +100,7 @@ def _expect_alike(
                     else ""
                 )
                 problems.append(f"{key!r} is {first} in {tensors.name}, but {second} in {last.name}{advice}")
-        partial_values |= values ^ trees.plain_values(tensors).keys()
+        partial_values |= values ^ plain_values(tensors).keys()
     if not problems and infos and unshared >= infos.keys():
         problems.append(f"no tensor of {last.name} is in all the others: {listed(sorted(unshared))}")
     if problems:

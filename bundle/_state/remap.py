@@ -1,0 +1,102 @@
+"""The one edit that drops and renames. It keeps the tree, the graph and the unread values true."""
+
+from collections.abc import Collection
+from bundle._core.reporting import notify
+from bundle._state.graph import object_graph
+from bundle._state.moving import moved
+from bundle._state.names import GRAPH_ENDING, Names
+from bundle._state.record import OBJECT_GRAPH_KEY
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bundle._core.derived import Derived, Operand
+from bundle._core.tensors import Context, Tensors, Traits, Tree
+from bundle._state import tree as trees
+from bundle._state.memory import MemoryTensors
+from bundle._state.tree import DROP, Leaf, Path
+
+
+class _Strings(MemoryTensors):
+    traits = Traits(is_portable=True, is_resident=True)
+
+
+def rekeyed(
+    tensors: Tensors,
+    origins: Mapping[str, str],
+    context: Context,
+    strings: Mapping[str, bytes] = {},
+    omitted: Mapping[str, str] | None = None,
+) -> Derived:
+    """Some of the tensors under new keys, and new scalar strings."""
+    added = _Strings({key: np.array(value, object) for key, value in strings.items()})
+    operands: dict[str, Operand] = {key: (tensors, origin) for key, origin in origins.items()}
+    return Derived(
+        [added, tensors], operands | {key: (added, key) for key in strings}, context, None, omitted
+    )
+
+
+def remap(
+    tensors: Tensors,
+    rename: Callable[[str], str | None],
+    moves: bool = True,
+    dropped_nodes: Collection[int] = (),
+) -> Derived:
+    """Gives every value the name that `rename` returns for it, and drops it for None.
+
+    If `moves`, a renamed value also goes to the place in the tree that its new name spells.
+    """
+    renames = {key: new for key in tensors.keys() if (new := rename(key)) is not None}
+    origins: dict[str, str] = {}
+    for old, new in renames.items():
+        if origins.setdefault(new, old) != old:
+            raise ValueError(f"{origins[new]!r} and {old!r} would both be renamed to {new!r}")
+    graph = object_graph.read(tensors) if OBJECT_GRAPH_KEY in renames else None
+    keys = [key for key in tensors.keys() if key != OBJECT_GRAPH_KEY]
+    strings = {OBJECT_GRAPH_KEY: object_graph.rewritten(graph, keys, renames, dropped_nodes)} if graph else {}
+    labels = {old: new for old in tensors.omitted if (new := rename(old)) is not None}
+    omitted = {new: tensors.omitted[old] for old, new in labels.items()}
+    context = tensors.context
+    if context.tree is None:
+        return rekeyed(tensors, origins, context, strings, omitted)
+
+    names = Names(tensors)
+    others = {path: rename(name) for path, (name, _) in names.others.items()}
+
+    def kept(path: Path, value: Any) -> Any:
+        return DROP if (renames.get(value.key) if type(value) is Leaf else others[path]) is None else value
+
+    root, places = trees.transform(context.tree.root, kept), dict[Path, Path]()
+    root = {} if root is DROP else root
+    is_renamed = any(old != new for old, new in renames.items()) or any(
+        new not in (None, names.others[path][0]) for path, new in others.items()
+    )
+    if moves and is_renamed:
+        root, places = moved(root, names, renames, others)
+    else:
+        root = trees.map_leaves(root, lambda leaf: Leaf(renames[leaf.key], leaf.kind))
+    # An unopened object goes where its place does. One that holds tensors stays for as long as they all
+    # stay put, which its writer checks.
+    stirred = {old[:depth] for old, new in places.items() if old != new for depth in range(len(old))}
+    carried = {
+        places.get(path, path): found._replace(label=labels.get(found.label, found.label))
+        for path, found in context.carried.items()
+        if (found.label in labels or found.tensors) and path not in stirred
+    }
+    transient = frozenset(renames[key] for key in context.transient if key in renames)
+    context = replace(context, tree=Tree(root), separator=names.separator, carried=carried, transient=transient)
+    return rekeyed(tensors, origins, context, strings, omitted)
+
+
+def restorable(tensors: Tensors) -> Tensors:
+    """Puts "/.ATTRIBUTES/..." back on any key that a renaming took it from, since TensorFlow needs it."""
+    renames = object_graph.missing_endings(tensors)
+    if not renames:
+        return tensors
+    notify(
+        f"{len(renames)} keys keep an ending such as {GRAPH_ENDING}, which TensorFlow needs to restore "
+        f"them; exclude {OBJECT_GRAPH_KEY} to drop the graph and the endings"
+    )
+    return remap(tensors, lambda name: renames.get(name, name), moves=False)
