@@ -6,12 +6,18 @@ import typing as _typing
 # First: NumPy can take a fifth longer to import from the bottom of a deep chain of imports.
 import numpy as _numpy  # noqa: F401
 
-from bundle._checkpoint.load import load, open
-from bundle._core.errors import BundleError, CorruptError, SliceError, TensorNotFoundError, UnsupportedError
+from bundle._checkpoint.load import BundleReader, load, open
+from bundle._core.errors import (
+    BundleError,
+    CorruptError,
+    MismatchError,
+    SliceError,
+    TensorNotFoundError,
+    UnsupportedError,
+)
 from bundle._core.reporting import Notice
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo
-from bundle._formats.bundle.reader import BundleReader
 
 __all__ = [
     "BundleError",
@@ -19,6 +25,7 @@ __all__ = [
     "BundleWriter",
     "CheckpointManager",
     "CorruptError",
+    "MismatchError",
     "Notice",
     "PerRank",
     "RandomStates",

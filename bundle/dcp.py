@@ -4,6 +4,7 @@ import inspect
 import io
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,26 +16,29 @@ from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from bundle._checkpoint import load as opening
-from bundle._core.errors import OverwrittenError, UnsupportedError
+from bundle._checkpoint.destination import sole_destination
+from bundle._core.batching import host_groups
+from bundle._core.errors import MismatchError, OverwrittenError, UnsupportedError
 from bundle._core.region import Box
-from bundle._core.reporting import listed, notify
-from bundle._core.tensors import Request, Tensors
+from bundle._core.reporting import listed
+from bundle._core.tensors import Context, Request, Tensors, Tree
 from bundle._formats.bundle import slicing
 from bundle._formats.bundle.transaction import Transaction
 from bundle._frameworks import adapter, convert
 from bundle._frameworks.for_torch import torch_dtype
-from bundle._state import record
+from bundle._state import ranked, record
 from bundle._state import tree as trees
-from bundle._state.capture import Captured
+from bundle._state.capture import BUFFER_NAME, Captured
+from bundle._state.hashing import digests
+from bundle._state.live import live_for
 from bundle._state.memory import to_array
 from bundle._state.record import Record
-from bundle._state.restore.building import built
+from bundle._state.remap import rekeyed
+from bundle._state.restore import restore
 from bundle._state.tree import Leaf, Path
 from bundle._storage import Options, PathLike, resolve
 
 __all__ = ["StorageReader", "StorageWriter"]
-
-_GROUP_SIZE = 256 << 20  # Bounds the host copies of an accelerator's tensors that are alive at once.
 
 
 def _done(value: Any) -> Any:
@@ -67,15 +71,25 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
             )
 
     def prepare_local_plan(self, plan: Any) -> Any:
-        return replace(plan, storage_data=_integer_keys(_state_being_saved()))
+        state = _state_being_saved()
+        is_shared = isinstance(state, Mapping) and ranked.place_in_job().size > 1
+        return replace(plan, storage_data=(_integer_keys(state), _contents(state) if is_shared else {}))
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         if not all(plan.usable for plan in plans):
             raise UnsupportedError(
                 "each save sends the ranks new file names, so enable_plan_caching must be off"
             )
-        self._integer_keys = {path for plan in plans for path in plan.storage_data or ()}
-        self._transaction = Transaction(self._prefix, self._durable, blocks=True)
+        reports: list[Any] = [plan.storage_data or ((), {}) for plan in plans]
+        self._integer_keys, firsts = {path for paths, _ in reports for path in paths}, dict[str, Any]()
+        if differing := {
+            n for _, own in reports for n, value in own.items() if firsts.setdefault(n, value) != value
+        }:
+            raise UnsupportedError(
+                f"{listed(sorted(differing))} differ between ranks, and torch would save only one rank's; "
+                "give each rank a key of its own, or use CheckpointManager"
+            )
+        self._transaction = Transaction(sole_destination(self._prefix, "bundle"), self._durable, blocks=True)
         return [replace(plan, storage_data=self._transaction.ticket()) for plan in plans]
 
     def write_data(self, plan: Any, planner: Any) -> Any:
@@ -97,6 +111,10 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
                 name = item.index.fqn
                 if item.type == WriteItemType.BYTE_IO:
                     flattened = Captured({name: _plain_value(item, planner)})
+                    if flattened.ranked:
+                        raise UnsupportedError(
+                            f"{name!r} is kept for each rank, which torch would not do; use CheckpointManager"
+                        )
                     values.update(flattened.root)
                     for key, tensor in flattened.tensors.items():
                         part.add(key, tensor)
@@ -125,22 +143,37 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
             for _, encoded in outcomes:
                 values.update(record.decode(encoded, str(self._prefix)).root)
             root = _nested(values, metadata.planner_data, self._integer_keys)
-            transaction.commit_parts([written for written, _ in outcomes], Record(root))
+            transaction.commit_parts([written for written, _ in outcomes], Context(Tree(root)))
+
+
+def _inherits(planner: Any, default: type, *methods: str) -> bool:
+    return all(getattr(type(planner), name, None) is getattr(default, name) for name in methods)
 
 
 def _plain_value(item: Any, planner: Any) -> Any:
     """What the planner offers is a pickle. One that the default planner makes need not be opened again."""
-    is_default = all(
-        getattr(type(planner), name, None) is getattr(dcp.DefaultSavePlanner, name)
-        for name in ("resolve_data", "transform_object")
-    )
-    if is_default:
+    if _inherits(planner, dcp.DefaultSavePlanner, "resolve_data", "transform_object"):
         value = planner.lookup_object(item.index)
     else:
         stream = planner.resolve_data(item)
         stream.seek(0)
         value = torch.load(stream, weights_only=False)  # This process has just made it.
     return value
+
+
+def _contents(state: Any) -> dict[str, Any]:
+    """A hash of each value that this rank holds whole. A model's buffers may differ, as they do under DDP."""
+    contents = {}
+    for name, value in flatten_state_dict(state)[0].items():
+        if not (
+            hasattr(value, "__create_write_items__")
+            or hasattr(value, "local_shards")
+            or BUFFER_NAME.search(name)
+        ):
+            with suppress(UnsupportedError):  # Writing it will say so, unless the planner changes it.
+                own = Captured(value)
+                contents[name] = record.encode(Record(own.root)), digests(own.tensors, own.infos)
+    return contents
 
 
 def _state_being_saved() -> Any:
@@ -240,40 +273,50 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         return plans
 
     def read_data(self, plan: Any, planner: Any) -> Any:
+        self._expect_no_empty(getattr(planner, "original_state_dict", None))
+        items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+        sizes = [
+            self._values[item.storage_index.fqn].element_size() * math.prod(item.lengths) for item in items
+        ]
+        # Another planner may stage every tensor in one buffer.
+        is_default = _inherits(
+            planner, dcp.DefaultLoadPlanner, "resolve_tensor", "transform_tensor", "commit_tensor"
+        )
         with self._tensors:
-            group, size = [], 0
+            self._tensors.verify([self._request(item, None) for item in items])  # Before anything changes.
             for item in plan.items:
                 if item.type == LoadItemType.BYTE_IO:
-                    planner.load_bytes(item, self._pickled(self._values[item.storage_index.fqn]))
-                    continue
-                group.append(item)
-                size += self._values[item.storage_index.fqn].element_size() * math.prod(item.lengths)
-                if size >= _GROUP_SIZE:
-                    self._fill(group, planner)
-                    group, size = [], 0
-            self._fill(group, planner)
-        self._mention_unloaded(getattr(planner, "original_state_dict", None))
+                    now = getattr(planner, "state_dict", {}).get(item.dest_index.fqn)
+                    planner.load_bytes(item, self._pickled(self._values[item.storage_index.fqn], now))
+            for group in (
+                host_groups(sizes) if is_default else (slice(at, at + 1) for at in range(len(items)))
+            ):
+                self._fill(items[group], planner)
         return _done(None)
 
-    def _pickled(self, value: Any) -> io.BytesIO:
-        """The planner takes a pickle. This one is made here, of plain data."""
+    def _pickled(self, value: Any, now: Any) -> io.BytesIO:
+        """The planner takes a pickle. This one is made here: of plain data, or of the object that is there."""
         root = trees.map_terminals(value, lambda node: getattr(node, "leaf", node))
-        keys = [leaf.key for leaf in trees.leaves(root)]
-        state = built(root, dict(zip(keys, self._tensors.read_whole(keys), strict=True)))
+        view = rekeyed(
+            self._tensors,
+            {leaf.key: leaf.key for leaf in trees.leaves(root)},
+            Context(Tree(root)),
+            omitted={},
+        )
+        is_live = any(live_for(own) for _, own in trees.terminals(now) if not torch.is_tensor(own))
         stream = io.BytesIO()
-        torch.save(state, stream)
+        torch.save(restore(view, None, now if is_live else None, True, True), stream)
         stream.seek(0)
         return stream
+
+    def _request(self, item: Any, out: Any) -> Request:
+        return self._values[item.storage_index.fqn].leaf.key, _box(item.storage_offsets, item.lengths), out
 
     def _fill(self, items: list[Any], planner: Any) -> None:
         torchs, targets = adapter("torch"), [planner.resolve_tensor(item).detach() for item in items]
         stored = [self._values[item.storage_index.fqn] for item in items]
-        requests: list[Request] = [
-            (
-                own.leaf.key,
-                _box(item.storage_offsets, item.lengths),
-                torchs.destinations(target)[0] if target.dtype == own.dtype else None,
-            )
+        requests = [
+            self._request(item, torchs.destinations(target)[0] if target.dtype == own.dtype else None)
             for item, target, own in zip(items, targets, stored, strict=True)
         ]
         for item, target, own, array in zip(
@@ -285,7 +328,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
                 target.copy_(convert(array, "torch"))
             planner.commit_tensor(item, target)
 
-    def _mention_unloaded(self, state: Any) -> None:
+    def _expect_no_empty(self, state: Any) -> None:
         """torch loads only what the state already has, so a new optimizer would get nothing."""
         terminals = trees.terminals(state) if isinstance(state, Mapping) else ()
         empty = {tuple(map(str, path)) for path, value in terminals if isinstance(value, Mapping) and path}
@@ -295,10 +338,11 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
             else set()
         )
         if unloaded := sorted(empty & saved):
-            notify(
-                f"{listed([trees.where(path) for path in unloaded], spell=str)} is empty, so what was saved "
-                f"there is not "
-                "loaded; for an optimizer, use torch's get_state_dict, or `bundle.load(path, into=...)`"
+            raise MismatchError(
+                f"{listed(list(map(trees.where, unloaded)), spell=str)} is empty, so torch would load nothing "
+                "of what was saved there; for an optimizer, use torch's get_state_dict, or "
+                "`bundle.load(path, into=...)`",
+                unexpected=unloaded,
             )
 
 

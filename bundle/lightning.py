@@ -1,18 +1,28 @@
-"""Bundles as the checkpoints of Lightning's Trainer. Importing this module imports Lightning."""
+"""A plug-in that writes Lightning's own checkpoint files atomically, and checks them on loading.
+
+Importing this module imports Lightning.
+"""
 
 import importlib
+import io
 import os
+import pickle
 import sys
 from importlib.util import find_spec
 from typing import Any
 
-from bundle._checkpoint.identify import has_index
+import torch
+
+from bundle._checkpoint.identify import is_marker
 from bundle._checkpoint.load import load
-from bundle._checkpoint.save import save
-from bundle._formats import MARKER
+from bundle._core.errors import CorruptError
 from bundle._formats.bundle.index import BundleFiles
+from bundle._formats.torch import FORMAT as TORCH
+from bundle._formats.torch.writer import write_archive
+from bundle._state.memory import MemoryTensors
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.commit import replacing, stage
+from bundle._storage.stream import Stream
 
 __all__ = ["CheckpointIO"]
 
@@ -26,10 +36,7 @@ _plugins: Any = importlib.import_module(
 
 
 class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
-    """Saves the checkpoint `NAME.ckpt` as the bundle of that prefix.
-
-    Lightning looks for a file of that very name, so a small one stands there to say where the bundle is.
-    """
+    """Release 0.1 wrote a bundle beside a small marker file. Such a checkpoint still loads."""
 
     def __init__(self, *, storage_options: Options = None) -> None:
         super().__init__()
@@ -38,39 +45,63 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Options = None
     ) -> None:
-        prefix = resolve(path, storage_options or self._options)
-        is_link = os.path.islink(prefix.path)  # As `save_last="link"` makes.
-        if not is_link and not has_index(prefix) and prefix.exists() and not _is_marker(prefix):
-            # An earlier run's file keeps its format.
-            _plugins.TorchCheckpointIO().save_checkpoint(checkpoint, path)
-            return
-        if is_link:
-            prefix.remove()
-        save(prefix, checkpoint, format="bundle")
-        with replacing(prefix, durable=True) as file:  # Again each time, as Lightning goes by its age.
-            file.write_at(0, memoryview(MARKER))
+        target, pickler = resolve(path, storage_options or self._options), _Pickler()
+        pickler.dump(checkpoint)
+        if os.path.islink(target.path):  # As `save_last="link"` makes.
+            target.remove()
+        with replacing(target, durable=True) as file:
+            write_archive(
+                file, pickler.stream.getvalue(), MemoryTensors(pickler.storages), list(pickler.storages)
+            )
+        _remove_bundle(target)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> Any:
         location = resolve(path, self._options)
-        if os.path.islink(location.path):
-            location = resolve(os.path.realpath(location.path))
-        if has_index(location) or _is_marker(location):
-            return load(location + ".index")
-        # Only torch can give back the classes in a file of Lightning's own.
-        return _plugins.TorchCheckpointIO().load_checkpoint(path, weights_only=weights_only)
+        if not location.exists() or is_marker(location):
+            return load(location)
+        file = location.open()
+        with TORCH.open(location) as tensors:
+            keys, problems, _ = tensors.audit()
+            if problems:
+                raise CorruptError(problems[0])
+            tensors.verify([(key, None, None) for key in keys])
+        stream = io.BufferedReader(Stream(file))
+        return torch.load(stream, map_location=map_location or "cpu", weights_only=weights_only)
 
     def remove_checkpoint(self, path: PathLike) -> None:
-        prefix = resolve(path, self._options)
-        prefix.remove()
+        (location := resolve(path, self._options)).remove()
+        _remove_bundle(location)
+
+
+def _remove_bundle(prefix: Location) -> None:
+    if version := (prefix + ".index").version():
         with stage(prefix, True, BundleFiles) as staging:
-            staging.exclusively(lambda: staging.remove((prefix + ".index").version()))
+            staging.exclusively(lambda: staging.remove(version))
 
 
-def _is_marker(file: Location) -> bool:
-    return (
-        file.exists()
-        and (opened := file.open()).size == len(MARKER)
-        and opened.read(0, opened.size) == MARKER
-    )
+class _Pickler(pickle.Pickler):
+    """Pickles as torch.save does, and collects each storage as a tensor of bytes."""
+
+    def __init__(self) -> None:
+        self.stream = io.BytesIO()
+        super().__init__(self.stream, protocol=2)
+        self.storages: dict[str, Any] = {}
+        self._known: dict[int, tuple[Any, ...]] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, torch.storage.TypedStorage | torch.UntypedStorage):
+            return None
+        storage = getattr(value, "_untyped_storage", value)
+        kind, count = torch.UntypedStorage, storage.nbytes()
+        if storage is not value:
+            kind, count = getattr(torch, value._pickle_storage_type()), value._size()
+        found = "storage", kind, str(len(self._known)), torch.serialization.location_tag(storage), count
+        if (known := self._known.setdefault(storage._cdata, found)) is found:
+            self.storages[found[2]] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        elif count and known[1] is not kind:
+            raise ValueError(
+                "tensors of different dtypes share memory, which torch could not load; clone one"
+            )
+        return (*found[:2], known[2], *found[3:])

@@ -4,8 +4,10 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+from bundle._checkpoint.destination import sole_destination
 from bundle._core.parallel import thread_count
 from bundle._core.region import Region
+from bundle._core.tensors import Context
 from bundle._formats.bundle.transaction import Transaction
 from bundle._storage import Options, PathLike, resolve
 
@@ -29,7 +31,7 @@ class BundleWriter:
         if operator.index(alignment) < 1:
             raise ValueError(f"alignment must be at least 1, not {alignment}")
         threads = thread_count(threads)
-        self._prefix = resolve(prefix, storage_options)
+        self._prefix = sole_destination(resolve(prefix, storage_options), "bundle")
         self._status: BaseException | None = None
         self._state = "open"
         self._transaction = Transaction(self._prefix, durable, block_checksums)
@@ -55,7 +57,7 @@ class BundleWriter:
     def finish(self) -> None:
         """Commit the bundle. Calling it again does nothing."""
         if self._state != "finished":
-            self._attempt(self._transaction.commit_sole, self._part, None, always_fatal=True)
+            self._attempt(self._transaction.commit_sole, self._part, Context(), always_fatal=True)
             self._state = "finished"
             self._transaction.close()
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES
 from bundle._core.errors import BundleError
 from bundle._core.reporting import bullets
 from bundle._core.tensors import Context, Tensors
@@ -13,9 +14,7 @@ from bundle._formats.weight_maps import INDEX_SUFFIX
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._storage import Location
 
-CONFIG, ADAPTER_CONFIG, GRAPH = "config.json", "adapter_config.json", "saved_model.pb"
 FINGERPRINT = "fingerprint.pb"  # A hash of the old weights.
-VARIABLES = "variables/variables"
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
 _SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes", ".py")
 _TRAINERS_OWN = ("trainer_state.json", "all_results.json", "train_results.json", "eval_results.json")

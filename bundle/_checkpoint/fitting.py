@@ -1,14 +1,12 @@
 """What a format cannot hold is found here, before anything is written."""
 
-from dataclasses import replace
-
 from bundle._core.errors import UnsupportedError
 from bundle._core.reporting import bullets, listed, notify
 from bundle._core.tensors import Tensors
 from bundle._formats.base import Writer
-from bundle._state import tree as trees
+from bundle._state.names import plain_values
 from bundle._state.record import OBJECT_GRAPH_KEY
-from bundle._state.view import edited, rekeyed
+from bundle._state.remap import remap
 from bundle._storage import Location
 
 
@@ -22,7 +20,7 @@ def fitted(tensors: Tensors, target: Location, writer: Writer, allow_loss: bool)
     unheld = {
         key: f"a tensor of dtype {i.dtype_name}" for key, i in infos if i.dtype_name not in writer.dtypes
     }
-    plain = trees.plain_values(tensors) if writer.refuses else {}
+    plain = plain_values(tensors) if writer.refuses else {}
     values = {
         path: what for path, value in plain.items() if writer.refuses and (what := writer.refuses(value))
     }
@@ -43,7 +41,5 @@ def fitted(tensors: Tensors, target: Location, writer: Writer, allow_loss: bool)
         notify(f"the safetensors metadata {listed(fields)} is not copied")
     if not (losses or drops_graph):
         return tensors
-    kept = {key: key for key in keys if key not in unheld}
-    view = edited(tensors, kept, lambda path: path not in values)
-    objects = {path: found for path, found in view.context.carried.items() if found.label in carried}
-    return rekeyed(view, kept, replace(view.context, carried=objects), omitted={})
+    dropped = {*unheld, *values, *omitted, *[OBJECT_GRAPH_KEY] * drops_graph}
+    return remap(tensors, lambda name: None if name in dropped else name)

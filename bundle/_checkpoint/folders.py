@@ -1,105 +1,88 @@
-"""What a folder holds, and which of it is meant."""
+"""The checkpoints that a folder holds, and the weights that transformers would load from it."""
 
-import errno
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
 
-from bundle._core.errors import BundleError, UnsupportedError
-from bundle._core.reporting import listed, notify
-from bundle._formats import FOREIGN_ENDINGS, format_of, formats
-from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD
+from bundle._core.errors import BundleError
+from bundle._formats import formats
+from bundle._formats.base import Format
+from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD, is_plain_name, read_json, whole_name
 from bundle._storage import Location
 from bundle._storage.commit.folder_swap import swaps_in_progress
 from bundle._storage.commit.leases import is_staged
 
-# A model's weights, under the names and in the order that transformers, peft and diffusers look for them.
+CONFIG, ADAPTER_CONFIG, GRAPH = "config.json", "adapter_config.json", "saved_model.pb"
+VARIABLES = "variables/variables"
+# The stem of a model's safetensors file, with that of its torch file, for transformers, peft and diffusers.
 WEIGHT_STEMS = {
     "model": "pytorch_model",
     "adapter_model": "adapter_model",
     "diffusion_pytorch_model": "diffusion_pytorch_model",
 }
-_WEIGHTS = [
-    name + ending
-    for stem, torch_stem in WEIGHT_STEMS.items()
-    for name in (f"{stem}.safetensors", f"{torch_stem}.bin")
-    for ending in ("", INDEX_SUFFIX)
-]
-_ORBAX_MARKS = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"}
 
 
-def checkpoints_in(folder: Location, names: list[str]) -> dict[str, Collection[str]]:
-    """Every checkpoint that could be read, with its other files."""
+class Entry(NamedTuple):
+    format: Format  # Going by its name.
+    files: Collection[str]  # Besides the one that opens it.
+
+
+def checkpoints_in(folder: Location, names: list[str]) -> dict[str, Entry]:
+    """Every checkpoint among these files of the folder, by the name that opens it."""
     names = [name for name in names if not is_staged(name)]
     if swaps_in_progress(names):
         names = [name for name in names if (folder / name).exists()]
-    return {name: files for form in formats() for name, files in form.among(folder, names).items()}
+    found = ((form, form.among(folder, names)) for form in reversed(formats()))
+    return dict(sorted((name, Entry(form, files)) for form, own in found for name, files in own.items()))
 
 
 def holds_checkpoint(folder: Location) -> bool:
     """Of any tool, readable or not."""
     names = folder.names()
-    is_foreign = not _ORBAX_MARKS.isdisjoint(names) or any(name.endswith(FOREIGN_ENDINGS) for name in names)
-    return is_foreign or bool(checkpoints_in(folder, names))
+    return GRAPH in names or bool(checkpoints_in(folder, names))
 
 
-def folders_of_checkpoints(folder: Location, names: list[str], most: int | None = 50) -> list[str]:
-    searched = sorted((name for name in names if not name.startswith(".")), reverse=True)[:most]
-    return sorted(name for name in searched if holds_checkpoint(folder / name))
+def folders_of_checkpoints(folder: Location, names: list[str]) -> list[str]:
+    """Looks into no more than the last fifty."""
+    searched = sorted(name for name in names if not name.startswith("."))[-50:]
+    return [name for name in searched if holds_checkpoint(folder / name)]
 
 
-def mention_models(folder: Location, opened: Location) -> None:
-    if models := [name for name in _WEIGHTS if name in folder.names()]:
-        notify(
-            f"{folder} opens as the bundle {opened.name}, but also holds {models[0]}; name the one that "
-            f"you mean"
-        )
+def stem_of(name: str) -> tuple[str, str | None] | None:
+    """For a file of a model's weights, its key in WEIGHT_STEMS and its variant, such as "fp16"."""
+    stem, *variant, suffix = whole_name(name).split(".") if "." in name else ("", "")
+    for own, torch_stem in WEIGHT_STEMS.items():
+        if (stem, suffix) in ((own, "safetensors"), (torch_stem, "bin")) and len(variant) < 2:
+            return own, next(iter(variant), None)
+    return None
 
 
-def find(path: Location) -> Location:
-    """For a path that is no file, and names no checkpoint of TensorFlow's."""
-    if (path + INDEX_SUFFIX).exists():
-        return path + INDEX_SUFFIX
-    names = path.names()
-    found = [name for name in checkpoints_in(path, names) if name != "training_args.bin"]
-    model = next((name for name in _WEIGHTS if name in found), None)
-    if model is None and found:
-        if problems := lone_shards(path, found):
-            raise BundleError(problems[0])
-        # Beside weights that can only be a model's, a trainer keeps its own state in torch's files.
-        models = [n for n in found if n.endswith(INDEX_SUFFIX)] or [
-            n for n in found if n.endswith((".safetensors", ".metadata"))
-        ]
-        if len(candidates := models or found) > 1:
-            raise BundleError(f"{path} holds several checkpoints; name one of {listed(candidates, 20)}")
-        model = candidates[0]
-    if model is None:
-        raise _nothing_readable(path, names)
-    others = [name for name in found if name.endswith((".safetensors", ".metadata")) and name != model]
-    if others := [name for name in others if not SHARD.fullmatch(name)]:
-        notify(f"{path} opens as {model}, but also holds {listed(others)}")
-    return path / model
+def configured_weights(folder: Location) -> str | None:
+    """The file that the config tells transformers to load in place of the usual ones."""
+    with suppress(BundleError, FileNotFoundError):
+        name = read_json((folder / CONFIG).open()).get("transformers_weights")
+        return name if is_plain_name(name) else None
+    return None
 
 
-def lone_shards(folder: Location, names: list[str]) -> list[str]:
-    """What is wrong with each set of shards, among these checkpoints, that no index file names."""
-    sets = Counter((m["stem"] + m["suffix"], int(m["count"])) for m in map(SHARD.fullmatch, names) if m)
+def model_weights(folder: Location, names: list[str], found: Collection[str]) -> list[str]:
+    """What would be loaded of each model that the folder holds. Variants count only if there is no other."""
+    if CONFIG in names and len(found) > 1 and (named := configured_weights(folder) or "") in found:
+        return [named]
+    preferred: dict[tuple[str, str | None], str] = {}
+    for name in sorted(found, key=lambda name: (".safetensors" not in name, name.endswith(".json"))):
+        if (stem := stem_of(name)) and not SHARD.fullmatch(name):
+            preferred.setdefault(stem, name)
+    return [name for (_, variant), name in preferred.items() if not variant] or list(preferred.values())
+
+
+def lone_shards(folder: Location, found: Collection[str]) -> list[str]:
+    """Describes each set of shards, among these checkpoints, that no index file names."""
+    sets = Counter((whole_name(m[0]), int(m["count"])) for m in map(SHARD.fullmatch, found) if m)
+    wholes = {whole_name(name) for name in found if not SHARD.fullmatch(name)}
     return [
         f"{folder} holds {present} of {count} shards of {name}, and {name}{INDEX_SUFFIX} is missing"
         for (name, count), present in sets.items()
-        if count > 1 and name + INDEX_SUFFIX not in names and name not in names
+        if count > 1 and name not in wholes
     ]
-
-
-def _nothing_readable(folder: Location, names: list[str]) -> Exception:
-    if not _ORBAX_MARKS.isdisjoint(names):
-        return UnsupportedError(f"{folder} is an orbax checkpoint, which is not read")
-    for name in sorted(names):
-        if name.endswith(FOREIGN_ENDINGS) and (folder / name).exists():
-            form = format_of(folder / name)
-            form.open(folder / name).close()  # This or the line before raises, naming the format.
-    if inner := folders_of_checkpoints(folder, names):
-        if not _ORBAX_MARKS.isdisjoint((folder / inner[0]).names()):
-            return UnsupportedError(f"{folder} holds orbax checkpoints, which are not read")
-        problem = f"There are checkpoints in the folders {listed(inner)}; name one of those. No checkpoint at"
-        return FileNotFoundError(errno.ENOENT, problem, str(folder))
-    return FileNotFoundError(errno.ENOENT, "No checkpoint at", str(folder))

@@ -1,143 +1,188 @@
-"""From whatever path a user gives to the checkpoint that they mean."""
+"""Decides what a path is, for every reader, writer and verb."""
 
 import errno
+import os
 import re
 from contextlib import suppress
-from functools import lru_cache
+from functools import partial
+from typing import NamedTuple
 
 from bundle._checkpoint import state_file
-from bundle._core.errors import BundleError, UnsupportedError
+from bundle._core.errors import BundleError, CorruptError, UnsupportedError
 from bundle._core.reporting import listed
-from bundle._formats.bundle.index import DATA_SUFFIX
+from bundle._core.tensors import Tensors
+from bundle._formats import format_of
+from bundle._formats.base import Format
+from bundle._formats.bundle import FORMAT as BUNDLE
+from bundle._formats.bundle.index import DATA_SUFFIX, BundleFiles, prefix_of
+from bundle._formats.bundle.reader import BundleTensors
+from bundle._formats.bundle.table import has_magic
 from bundle._storage import Location
-from bundle._storage.commit.leases import is_staged
-
-V1_SHARD = re.compile(r"(?P<prefix>.+)(?<!\.data)-(?:\d{5}|\?{5})-of-(?P<count>\d{5})", re.DOTALL)
-_SUFFIX = re.compile(rf"(?:\.index|\.meta|{DATA_SUFFIX})\Z")
-_NUMBERED = re.compile(r"(?P<stem>.*)(?<!-of)-(?P<step>[0-9]{1,20})(?P<ending>\.ckpt|)", re.DOTALL)
+from bundle._storage.commit.staging import run_requests
 
 
-def without_suffix(path: Location) -> Location:
-    return Location(path.storage, _SUFFIX.sub("", path.path))
+class Found(NamedTuple):
+    """One checkpoint: a bundle's prefix, or a file."""
+
+    location: Location
+    format: Format | None  # None for a file that is no checkpoint, or is too damaged to tell.
+    opened: Tensors | None = None  # If identifying it has opened it already.
+
+    def open(self) -> Tensors:
+        if self.format is None:
+            raise self.location.open().damaged("it is damaged, or is not a checkpoint of any known format")
+        return self.opened or self.format.open(self.location)
+
+    def __str__(self) -> str:
+        return f"the bundle {self.location}.index" if self.format is BUNDLE else f"the file {self.location}"
 
 
-@lru_cache(maxsize=1 << 16)
-def series_and_step(name: str) -> tuple[str, int | None]:
-    """`m-10` is step 10 of the series `m-`. A name with no number is a series of its own."""
-    match = _NUMBERED.fullmatch(name)
-    return (f"{match['stem']}-{match['ending']}", int(match["step"])) if match else (name, None)
+class Folder(NamedTuple):
+    location: Location
+
+    def __str__(self) -> str:
+        return f"the folder {self.location / ''}"
 
 
-def bundles_among(names: list[str]) -> list[str]:
-    return sorted(
-        n.removesuffix(".index") for n in names if n.endswith(".index") and n != ".index" and not is_staged(n)
-    )
-
-
-def find(path: Location) -> Location | None:
-    """A bundle's prefix, or some other file that may be a checkpoint; None if there is neither."""
-    prefix, denial = without_suffix(path), None
-    for candidate in dict.fromkeys((path, prefix)):
-        try:
-            if (candidate + ".index").exists():
-                return candidate
-        except PermissionError as error:  # To one who may not list it, a store denies what is merely absent.
-            denial = error
-    if denial and not path.exists():
-        raise denial
-    if prefix != path and prefix.exists():  # A V1 checkpoint has a .meta file too.
-        return prefix
-    if path.exists():
-        if prefix != path:
-            raise FileNotFoundError(errno.ENOENT, "The bundle's index is missing", str(prefix + ".index"))
-        return (
-            _in_folder(path.folder)
-            if path.name == "checkpoint" and not state_file.is_foreign(path.folder)
-            else path
+def identify(path: Location) -> Found | Folder:
+    """What reading the path opens. `run_or_model.checkpoints_of` chooses among a folder's checkpoints."""
+    found = candidates(path, is_hurried=path.storage.is_store)
+    if len(found) > 1:
+        raise BundleError(
+            f"{path} could be {' or '.join(map(str, found))}; name the one you mean, or rename one"
         )
-    if (path / "variables" / "variables.index").exists():
-        return path / "variables" / "variables"
-    return _in_folder(path) or _first_v1_shard(prefix, prefix.folder.names())
+    return found[0] if found else _last_resort(path)
 
 
-def has_index(prefix: Location) -> bool:
+def candidates(path: Location, is_hurried: bool = False) -> list[Found | Folder]:
+    """Every checkpoint, or folder of them, that the path names. A write must leave exactly one.
+
+    On a store each probe is a request, so a reader stops as soon as it can.
+    """
+    if not path.name:
+        return [Folder(path)]
+    prefix = prefix_of(path)
+    if prefix != path and (own := [found for p in (path, prefix) if (found := _bundle(p, is_hurried))]):
+        return list(own)
+    probes = partial(_bundle, path, is_hurried), partial(_file, path), partial(_folder, path)
+    if not is_hurried:
+        bundle, file, folder = run_requests(path, probes)
+    else:
+        bundle = probes[0]()
+        file = probes[1]() if "." in path.name or not bundle else None
+        folder = None if bundle or file else Folder(path) if path.names() else None
+    if isinstance(file, Found) and file.format and file.format.name == "foreign" and is_marker(path):
+        file = None if bundle else _linked_bundle(path) or file
+    return [found for found in (bundle, file, folder) if found]
+
+
+def _bundle(prefix: Location, opens: bool) -> Found | None:
+    index = prefix + ".index"
     try:
-        return (prefix + ".index").exists()
-    except PermissionError:  # `find` has raised it already, unless there is a file of that very name.
-        return False
+        if opens:
+            with suppress(CorruptError, UnsupportedError):
+                return Found(prefix, BUNDLE, BundleTensors(prefix))
+        elif not index.exists():
+            return None
+        # It may be another program's index, or the page that a web server gives for any unknown name.
+        is_ours = has_magic(index.open()) or BundleFiles(prefix).among(prefix.folder.names())
+        return Found(prefix, BUNDLE) if is_ours else None
+    except OSError as error:
+        _expect_absence(error, prefix)
+        return None
 
 
-def find_bundle(path: Location) -> Location:
-    prefix = find(path)
-    if prefix is None:
-        raise not_found(path)
-    if not has_index(prefix):
-        raise UnsupportedError(
-            f"{prefix} is not a tensor bundle; `bundle.open` and `convert` read other formats"
+def _file(path: Location) -> Found | None:
+    """A sharded checkpoint goes by the name that it would have as one file, too."""
+    if re.search(DATA_SUFFIX + r"\Z", path.name):
+        return None
+    for location in (path, *[path + ".index.json"] * ("." in path.name)):
+        try:
+            if location.storage.is_store or location.exists():
+                form = format_of(location)
+                return form and Found(location, form)
+        except CorruptError:
+            return None
+        except OSError as error:
+            _expect_absence(error, path)
+    return None
+
+
+def _folder(path: Location) -> Folder | None:
+    if not (path.storage.is_store or path.storage.is_folder(path.path)):
+        return None
+    from bundle._checkpoint.run_or_model import holds_any
+
+    try:
+        return Folder(path) if holds_any(path) else None
+    except PermissionError:
+        return None
+
+
+def _expect_absence(error: OSError, path: Location) -> None:
+    """A store denies what is merely absent to one who may not list it, and a web server may say anything.
+
+    `_last_resort` raises such an error again if nothing else is found.
+    """
+    is_denial = isinstance(error, PermissionError) and path.storage.is_store
+    if not (isinstance(error, FileNotFoundError) or is_denial or not path.storage.is_listable):
+        raise error
+
+
+def is_marker(path: Location) -> bool:
+    from bundle._formats.foreign import MARKER
+
+    return (file := path.open()).size == len(MARKER) and file.read(0, file.size) == MARKER
+
+
+def _linked_bundle(marker: Location) -> Found | None:
+    """Lightning's last.ckpt may be a link to a marker."""
+    if marker.storage.is_store or not os.path.islink(marker.path):
+        return None
+    return _bundle(Location(marker.storage, os.path.realpath(marker.path)), False)
+
+
+def _last_resort(path: Location) -> Found | Folder:
+    """What the path names when it names no sound checkpoint directly."""
+    from bundle._formats.tf_v1 import V1_SHARD
+    from bundle._formats.weight_maps import INDEX, whole_name
+
+    prefix, is_file = prefix_of(path), path.exists()
+    if (prefix + ".index").exists() and (prefix != path or not is_file):
+        return Found(prefix, BUNDLE)
+    if prefix != path and (file := _file(prefix)):  # A V1 checkpoint has a .meta file too.
+        return file
+    if is_file and prefix != path:
+        raise _no_index(prefix)
+    if is_file and path.name == state_file.NAME and not state_file.is_foreign(path.folder):
+        return Folder(path.folder)
+    if is_file:
+        return Found(path, format_of(path))
+    if INDEX.fullmatch(path.name) and (file := _file(path.folder / whole_name(path.name))):
+        return file
+    if path.storage.is_folder(path.path) or not path.storage.is_listable:
+        return Folder(path)
+    wanted, first_shards = V1_SHARD.fullmatch(prefix.name), {}
+    beside = []
+    with suppress(OSError, ValueError):  # A repository on the hub has no parent that can be listed.
+        beside = sorted(prefix.folder.names(), reverse=True)
+    for shard in filter(None, map(V1_SHARD.fullmatch, beside)):
+        if shard.groups() == wanted.groups() if wanted else shard["prefix"] == prefix.name:
+            first_shards[shard["count"]] = shard[0]
+    if len(first_shards) > 1:
+        raise BundleError(
+            f"{prefix} has shards of several saves; name one of {listed(sorted(first_shards.values()))}"
         )
-    return prefix
+    if not first_shards and BundleFiles(prefix).among(beside):
+        raise _no_index(prefix)
+    if not first_shards:
+        raise not_found(path)
+    return Found(first := prefix.folder / first_shards.popitem()[1], format_of(first))
+
+
+def _no_index(prefix: Location) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "The bundle's index is missing", str(prefix + ".index"))
 
 
 def not_found(path: Location) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "No checkpoint at", str(path))
-
-
-def destination(path: Location) -> Location:
-    """The prefix to write, so that a file of an existing bundle stands for it as it does in reading."""
-    prefix = without_suffix(path)
-    is_its_file = prefix != path and (prefix + ".index").exists() and not (path + ".index").exists()
-    return prefix if is_its_file else path
-
-
-def _first_v1_shard(prefix: Location, names: list[str]) -> Location | None:
-    wanted = V1_SHARD.fullmatch(prefix.name)
-    found = {
-        match["count"]: name
-        for name in sorted(names, reverse=True)
-        if (match := V1_SHARD.fullmatch(name))
-        and (match.groups() == wanted.groups() if wanted else match["prefix"] == prefix.name)
-    }
-    if len(found) > 1:
-        raise BundleError(
-            f"{prefix} has shards of several saves; name one of {listed(sorted(found.values()))}"
-        )
-    return prefix.folder / found.popitem()[1] if found else None
-
-
-def _in_folder(folder: Location) -> Location | None:
-    names = state_file.listing_of(folder).names
-    checkpoints = bundles_among(names)
-    if not checkpoints:
-        v1 = {
-            match["prefix"] for name in names if (match := V1_SHARD.fullmatch(name)) and not is_staged(name)
-        }
-        # Only the state file reveals an unsharded V1 checkpoint; shards are found without one.
-        if "checkpoint" in names and not (v1 and state_file.is_foreign(folder)):
-            v1 |= set(state_file.read(folder).names) & set(names)
-        checkpoints = sorted(v1)
-    if not checkpoints:
-        return None
-    series = {series_and_step(name)[0] for name in checkpoints}
-    if len(series) > 1:  # The state file may be stale, so it picks only the series.
-        named = (
-            series_and_step(m["prefix"] if (m := V1_SHARD.fullmatch(n)) else n)[0]
-            for n in state_file.read(folder).names
-        )
-        series = {next((name for name in named if name in series), "")}
-    members = [name for name in checkpoints if series_and_step(name)[0] in series]
-    if not members:
-        raise BundleError(
-            f"{folder} holds several unrelated checkpoints; name one of {listed(checkpoints, 20)}"
-        )
-    if len(members) > 1 and "checkpoint" in names:
-        with suppress(BundleError, OSError):
-            abandoned = state_file.read(folder).abandoned
-            members = [name for name in members if series_and_step(name)[1] not in abandoned] or members
-    latest = max(members, key=lambda name: series_and_step(name)[1] or 0)
-    if latest in names or f"{latest}.index" in names:
-        return folder / latest
-    return _first_v1_shard(folder / latest, names)
-
-
-def numbers_in(name: str) -> list[int]:
-    return [int(digits) for digits in re.findall(r"[0-9]{1,20}", name)]

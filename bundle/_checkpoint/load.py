@@ -1,30 +1,32 @@
 """Opens and loads a checkpoint of any format."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from bundle._checkpoint import identify as locate
-from bundle._core.errors import BundleError, OverwrittenError
+from bundle._checkpoint import state_file
+from bundle._checkpoint.identify import Found, identify
+from bundle._core.errors import BundleError, CorruptError, OverwrittenError, SliceError, UnsupportedError
 from bundle._core.reporting import notify
 from bundle._core.source import Source, inside
 from bundle._core.tensors import Tensors
-from bundle._formats import format_of
-from bundle._formats.bundle.reader import BundleReader, BundleTensors
-from bundle._formats.weight_maps import SHARD
+from bundle._formats.bundle import FORMAT as BUNDLE
+from bundle._formats.bundle.reader import BundleTensors
 from bundle._state.restore import restore
 from bundle._storage import Location, Options, PathLike, resolve
+from bundle._storage.base import Listing
 
 T = TypeVar("T")
 Input = str | os.PathLike[str] | Mapping[Any, Any]
 
 _ATTEMPTS = 50
+# Any other failure, such as a denied permission, says nothing against a step, so it is raised.
+DAMAGE = (CorruptError, SliceError, FileNotFoundError)
 
 
 def open(path: PathLike, *, storage_options: Options = None) -> Source:
     """A checkpoint of any format, as a read-only mapping of key to array that reads on demand."""
-    tensors = following(resolve(path, storage_options), lambda opened: opened)
+    tensors = open_with_retry(resolve(path, storage_options), lambda opened: opened)
     source = Source.__new__(BundleReader if isinstance(tensors, BundleTensors) else Source)
     Source.__init__(source, tensors)
     return source
@@ -52,7 +54,7 @@ def load(
         with tensors:
             return restore(tensors, framework, into, strict, verify_first)
 
-    return following(resolve(path, storage_options), read)
+    return open_with_retry(resolve(path, storage_options), read, falls_back=True)
 
 
 def as_tensors(given: Input | Location, storage_options: Options = None) -> Tensors:
@@ -64,60 +66,78 @@ def as_tensors(given: Input | Location, storage_options: Options = None) -> Tens
     return inside(open(given, storage_options=storage_options))
 
 
-def following(path: Location, use: Callable[[Tensors], T]) -> T:
-    """In a live run's folder, the latest step may be deleted while it is read. There is then a later one."""
-    if direct := _bundle_at(path):
-        return use(direct)
-    found = _find(path)
+def open_with_retry(path: Location, use: Callable[[Tensors], T], falls_back: bool = False) -> T:
+    """In a folder that is being written, what was chosen may go while it is read. It is then chosen again.
+
+    With `falls_back`, a run's damaged steps are passed over.
+    """
+    found = identify(path)
+    if isinstance(found, Found):
+        return use(found.open())
+    from bundle._checkpoint.run_or_model import checkpoints_of
+
+    folder, skipped = found.location, list[Exception]()
+    listing = state_file.listing_of(folder)
     for _ in range(_ATTEMPTS):
         try:
-            return use(_open(path, found))
-        except (FileNotFoundError, OverwrittenError):
-            if found == path or found == (found := _find(path)):
+            for choice in (choices := checkpoints_of(folder, listing)):
+                try:
+                    return open_with_retry(choice, use)
+                except DAMAGE as error:
+                    if not falls_back or len(choices) == 1 or _has_changed(folder, listing):
+                        raise
+                    skipped.append(error)
+                    notify(f"skipped the damaged {choice}: {error}")
+            raise skipped[0]
+        except (BundleError, FileNotFoundError):
+            if not _has_changed(folder, listing):
                 raise
-    return use(_open(path, found))
+            listing = state_file.listing_of(folder)
+    raise OverwrittenError(f"the checkpoints in {folder} are replaced faster than they can be read")
 
 
-def _bundle_at(prefix: Location) -> Tensors | None:
-    """Tried before any looking, which on a store would cost a request each time."""
-    try:
-        tensors = BundleTensors(prefix)
-    except (FileNotFoundError, PermissionError):
-        return None
-    if "." in prefix.name and prefix.exists():
-        if prefix.name.endswith((".pt", ".pth", ".safetensors")):
-            raise BundleError(f"{prefix} is both a file and the prefix of a bundle; rename one of them")
-        with suppress(BundleError):
-            if format_of(prefix).writer:
-                notify(f"{prefix} opens as a bundle's prefix, which hides the file of that name")
-    return tensors
+def _has_changed(folder: Location, listing: Listing) -> bool:
+    return set(state_file.listing_of(folder).names) != set(listing.names)
 
 
-def _find(path: Location) -> Location:
-    if not path.storage.is_store and os.path.islink(
-        path.path
-    ):  # To a marker, as Lightning's last.ckpt may be.
-        linked = Location(path.storage, os.path.realpath(path.path))
-        if linked.exists() and locate.has_index(linked):
-            return linked
-    if found := locate.find(path):
+def find(path: Location) -> Found:
+    """The one checkpoint that the path stands for."""
+    found = identify(path)
+    if isinstance(found, Found):
         return found
-    from bundle._checkpoint import folders
+    from bundle._checkpoint.run_or_model import checkpoints_of
 
-    return folders.find(path)
+    return find(checkpoints_of(found.location, state_file.listing_of(found.location))[0])
 
 
-def _open(path: Location, found: Location) -> Tensors:
-    if locate.has_index(found):
-        if found.path.startswith((path / "").path):
-            from bundle._checkpoint import folders
+class BundleReader(Source):
+    """A bundle as a read-only mapping of key to array, in key order. Threads may share it.
 
-            folders.mention_models(path, found)
-        return BundleTensors(found)
-    tensors = format_of(found).open(found)
-    if (shard := SHARD.fullmatch(found.name)) and int(shard["count"]) > 1:
-        notify(
-            f"{found} is only shard {int(shard['number'])} of {int(shard['count'])}; its folder opens the "
-            f"whole"
-        )
-    return tensors
+    `path` is the prefix, any of the bundle's files, or its folder. With `mmap`, arrays are
+    read-only, and are views of the file where the storage and the layout allow.
+    """
+
+    _tensors: BundleTensors
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        verify: bool = True,
+        mmap: bool = False,
+        threads: int | None = None,
+        storage_options: Options = None,
+    ) -> None:
+        found = find(resolve(path, storage_options))
+        if found.format is not BUNDLE:
+            raise UnsupportedError(
+                f"{found.location} is not a tensor bundle; `bundle.open` and `convert` read other formats"
+            )
+        is_usual = found.opened and verify and not mmap and threads is None
+        super().__init__(found.open() if is_usual else BundleTensors(found.location, verify, mmap, threads))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors.listing())
+
+    def __len__(self) -> int:
+        return len(self._tensors.listing())

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 
 from bundle._checkpoint import companions
-from bundle._checkpoint.companions import ADAPTER_CONFIG, CONFIG, FINGERPRINT, GRAPH, VARIABLES
-from bundle._checkpoint.folders import WEIGHT_STEMS
+from bundle._checkpoint.companions import FINGERPRINT
+from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES, WEIGHT_STEMS, stem_of
+from bundle._checkpoint.run import OWN_SERIES, series_and_step
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Context
 from bundle._formats.base import SavePlan
-from bundle._formats.bundle.index import BundleFiles
+from bundle._formats.bundle.index import BundleFiles, bundles_among
 from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD, read_json, read_weight_map
 from bundle._storage import Location
 from bundle._storage.commit import replacing
@@ -31,7 +32,10 @@ def _weight_files(names: list[str], stem: str) -> list[str]:
 
 
 def _stem(names: list[str]) -> str | None:
-    return next((stem for stem in WEIGHT_STEMS if _weight_files(names, stem)), None)
+    stems = {found[0] for found in map(stem_of, names) if found} | {
+        "model" for n in names if n in _OTHER_WEIGHTS
+    }
+    return next((stem for stem in WEIGHT_STEMS if stem in stems), None)
 
 
 def is_model(path: Location) -> bool:
@@ -56,6 +60,13 @@ class ModelFolder:
         if self._stem != _ADAPTER and ADAPTER_CONFIG in self._names:
             raise BundleError(
                 f"{self._folder} holds an adapter, which would be loaded over a model written there"
+            )
+        rivals = [name for name in self._names if (found := stem_of(name)) and found[0] != self._stem]
+        rivals += [name for name in bundles_among(self._names) if series_and_step(name)[0] == OWN_SERIES]
+        if rivals and not self._is_saved_model:
+            raise BundleError(
+                f"{self._folder} holds {listed(sorted(rivals))}, which a reader could take for the new "
+                "weights; write to another folder"
             )
         self._weights_name = {
             "bundle": VARIABLES,

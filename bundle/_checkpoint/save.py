@@ -1,26 +1,20 @@
 """Plans a save from metadata, and then carries it out."""
 
-from contextlib import suppress
+import os
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from bundle import _formats as formats
-from bundle._checkpoint import identify as locate
-from bundle._checkpoint import model_folder as model_folders
+from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.fitting import fitted
-from bundle._core.errors import BundleError
-from bundle._core.reporting import notify
 from bundle._core.source import Source, inside
 from bundle._core.tensors import Tensors
-from bundle._formats.base import Format, SaveOptions, SavePlan, Writer
+from bundle._formats.base import SaveOptions, SavePlan
 from bundle._state.capture import Captured
 from bundle._state.memory import MemoryTensors, local_parts
-from bundle._storage import Location, Options, PathLike, resolve
+from bundle._storage import Options, PathLike, resolve
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-_OTHER_FORMATS = (".bin", ".gguf", ".h5", ".keras", ".npy", ".npz", ".onnx", ".pkl", ".tar")
 
 
 def save(
@@ -39,11 +33,12 @@ def save(
 ) -> None:
     """Save a mapping of arrays, nested state or a source, replacing any old checkpoint atomically.
 
-    Without `format`, a path ending in .pt, .pth or .safetensors picks that format, an existing file
-    keeps its own, a path ending in "/" is a model folder, and any other is a bundle's prefix.
+    Without `format`, a path ending in .pt, .pth, .bin or .safetensors picks that format, and an existing
+    file keeps its own. A model's folder, or a path ending in "/", gets a model's weights. Any other path
+    is a bundle's prefix.
     """
     location, tensors = resolve(path, storage_options), of_state(state, object_graph)
-    target = destination(location, tensors, format)
+    target = destination(location, tensors.context, format)
     if object_graph and not target.writer.keeps_graph:
         raise ValueError(f"only a bundle can hold an object graph, and {target.location} is not one")
     options = SaveOptions(durable, max_shard_size, split_any_dtype, allow_loss, block_checksums, executor)
@@ -51,6 +46,10 @@ def save(
 
 
 def of_state(state: Any, object_graph: bool = False) -> Tensors:
+    if isinstance(state, str | os.PathLike):
+        raise TypeError(
+            f"the state is the path {os.fspath(state)!r}; to copy that checkpoint, save `bundle.open(path)`"
+        )
     captured = None
     tensors: Tensors | None = inside(state) if isinstance(state, Source) else MemoryTensors.flat(state)
     if tensors is None:
@@ -61,69 +60,6 @@ def of_state(state: Any, object_graph: bool = False) -> Tensors:
     from bundle._state.graph.graphing import with_object_graph
 
     return with_object_graph(tensors, captured.links if captured else {})
-
-
-class Destination(NamedTuple):
-    location: Location
-    format: Format
-    folder: model_folders.ModelFolder | None = None
-
-    @property
-    def writer(self) -> Writer:
-        assert self.format.writer is not None
-        return self.format.writer()
-
-    def occupant(self) -> Location | None:
-        """What a write would replace."""
-        if any(file.exists() for file in self.writer.files(self.location)):
-            return self.location
-        return self.folder.occupant() if self.folder else None
-
-
-def _by_suffix(path: Location) -> Format | None:
-    name = path.name.lower()
-    return (
-        next((form for form in formats.formats() if name.endswith(form.suffixes)), None)
-        if "." in name
-        else None
-    )
-
-
-def _is_lightnings_name(path: Location, tensors: Tensors | None) -> bool:
-    """Whether both it and the input end in .ckpt, and the input is a file, not a bundle's prefix."""
-    home = tensors.context.home if tensors and path.name.endswith(".ckpt") else None
-    return bool(home and home.name.endswith(".ckpt") and not locate.has_index(home) and home.exists())
-
-
-def destination(
-    path: Location, tensors: Tensors | None, name: str | None, finds_models: bool = False
-) -> Destination:
-    """With `finds_models`, a model's folder is taken for one even if the path does not end in a slash."""
-    given = formats.named(name) if name else None
-    if not path.name or (finds_models and model_folders.is_model(path)):
-        folder = model_folders.ModelFolder(path, tensors.context if tensors else None, name)
-        return Destination(folder.weights, formats.named(folder.format), folder)
-    path, old = locate.destination(path), None
-    if path.exists():
-        with suppress(BundleError):
-            old = formats.format_of(path)
-    form = given or _by_suffix(path) or (old if old and old.writer else None)
-    if form is None and (path.name.endswith(_OTHER_FORMATS) or _is_lightnings_name(path, tensors)):
-        notify(f"{path} will be a bundle's prefix; format= (--format) picks another format")
-    form = form or formats.named("bundle")
-    if form.writer and path + ".index" in form.writer().files(path):
-        if old and old.writer:
-            raise BundleError(
-                f"a bundle would hide the {old.name} file {path}; remove that, or choose another name"
-            )
-        if path.name.strip(".") and path.storage.is_folder(path.path):
-            notify(
-                f"{path} is a folder, so the bundle is written beside it; end the path with a slash for a "
-                f"model folder"
-            )
-    elif not _by_suffix(path) and (path + ".index").exists():  # With a suffix, opening it says so.
-        raise BundleError(f"a file at {path} would be hidden behind the bundle of that name; choose another")
-    return Destination(path, form)
 
 
 def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> SavePlan:

@@ -30,7 +30,6 @@ class State(NamedTuple):
     names: list[str]  # The latest first.
     abandoned: Collection[int] = ()  # Steps of a run that was rolled back.
     deleting: Collection[int] = ()  # Steps whose deletion may have been interrupted.
-    is_tensorflows: bool = False
 
 
 def is_foreign(folder: Location) -> bool:
@@ -82,7 +81,7 @@ def _read(location: Location) -> State:
         raise file.damaged(f"not a checkpoint state file in UTF-8: {error}") from None
     paths = [state.model_checkpoint_path, *reversed(state.all_model_checkpoint_paths)]
     names = list(dict.fromkeys(filter(None, (path.rpartition("/")[2] for path in paths))))
-    return State(names, *note, bool(state.all_model_checkpoint_timestamps))
+    return State(names, *note)
 
 
 def _note(text: str, location: Location) -> tuple[set[int], set[int]]:

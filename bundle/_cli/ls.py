@@ -1,4 +1,3 @@
-from bundle._state.names import plain_values
 import math
 from typing import Any
 
@@ -10,7 +9,7 @@ from bundle._core.errors import BundleError
 from bundle._core.reporting import notify
 from bundle._core.source import inside
 from bundle._core.tensors import TensorInfo, Tensors
-from bundle._state import tree as trees
+from bundle._state.names import plain_values
 from bundle._storage import Options
 
 

@@ -3,6 +3,8 @@
 import json
 import math
 import sys
+import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -14,6 +16,7 @@ from bundle._core.reporting import listening, on_notice, on_progress, printable
 from bundle._frameworks.base import Named
 
 _MAX_NOTICES = 20
+_REDRAW_SECONDS, _CLEAR_LINE = 0.1, "\x1b[K"
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
@@ -136,22 +139,27 @@ def progress(action: str, total: int | None) -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    from rich import progress as bars
-    from rich.console import Console
+    done, start, shown, lock = 0, time.monotonic(), 0.0, threading.Lock()
 
-    columns = action, bars.BarColumn(), bars.DownloadColumn(binary_units=True), bars.TransferSpeedColumn()
+    def advance(nbytes: int) -> None:
+        nonlocal done, shown
+        with lock:
+            done += nbytes
+            if (elapsed := time.monotonic() - start) >= shown + _REDRAW_SECONDS or not shown:
+                shown = elapsed or 1e-9
+                share = (
+                    f"{bar(min(done / total, 1), 20):20} {size(done)} of {size(total)}"
+                    if total
+                    else size(done)
+                )
+                sys.stderr.write(f"\r{action} {share}, {size(int(done / shown))}/s{_CLEAR_LINE}")
+
     held: list[str] = []
     tell = on_notice.get() or warn
     try:
-        with bars.Progress(
-            *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-        ) as display:
-            task = display.add_task(action, total=total)
-            with (
-                listening(on_progress, lambda n: display.advance(task, n)),
-                listening(on_notice, held.append),
-            ):
-                yield
+        with listening(on_progress, advance), listening(on_notice, held.append):
+            yield
     finally:
+        sys.stderr.write(f"\r{_CLEAR_LINE}")
         for notice in held:
             tell(notice)

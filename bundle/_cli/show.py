@@ -1,4 +1,3 @@
-from bundle._state.names import plain_values
 import math
 import string
 from typing import Any
@@ -13,7 +12,7 @@ from bundle._cli.statistics import summarise
 from bundle._core import dtypes, region
 from bundle._core.dtypes import Array
 from bundle._core.tensors import TensorInfo, Tensors
-from bundle._state import tree as trees
+from bundle._state.names import plain_values
 from bundle._state.record import ATTRIBUTES, VARIABLE
 from bundle._storage import Options
 
@@ -59,7 +58,11 @@ def show(path: str, key: str, as_json: bool, storage_options: Options) -> None:
 def _plain_values(tensors: Tensors, path: str) -> dict[str, Any]:
     """The one at that path, or those under it."""
     values = plain_values(tensors)
-    return {name: value for name, value in values.items() if name == path or name.startswith((f"{path}/", f"{path}."))}
+    return {
+        name: value
+        for name, value in values.items()
+        if name == path or name.startswith((f"{path}/", f"{path}."))
+    }
 
 
 def _corner(tensors: Tensors, key: str, info: TensorInfo) -> Array:

@@ -4,14 +4,14 @@ from typing import Any
 
 import click
 
+from bundle._checkpoint.load import as_tensors
+from bundle._checkpoint.run import Run
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
 from bundle._core.reporting import listed
 from bundle._formats.bundle.index import data_files_among
-from bundle._formats.bundle.reader import BundleTensors
 from bundle._storage import Location, Options, resolve
-from bundle._training.divergence import keys_with_nan
-from bundle._training.folder import StepFolder
+from bundle._training.divergence import NAN, levels_in
 
 _BAR_WIDTH = 8
 
@@ -23,20 +23,18 @@ _BAR_WIDTH = 8
 @options.storage_options
 def steps(run: str, finds_nan: bool, as_json: bool, storage_options: Options) -> None:
     """List a run's steps, with their times, sizes and metrics."""
-    folder = StepFolder(resolve(run, storage_options))
-    survey = folder.survey()
-    if not survey.steps:
-        folder.explain_emptiness(survey)
-        raise BundleError(f"there are no steps in {folder.location}")
-    data = data_files_among(survey.listing.names)
+    found = Run.at(resolve(run, storage_options), is_declared=True)
+    if not found.steps:
+        raise BundleError(f"there are no steps in {found.location}")
+    data = data_files_among(found.listing.names)
     with output.progress("reading", None):
         rows = [
             {
                 "step": step,
-                "abandoned": step in survey.state.abandoned,
-                **_described(folder.location, name, data[name], finds_nan),
+                "abandoned": step in found.abandoned,
+                **_described(found.path(step), data[name], finds_nan),
             }
-            for step, name in survey.steps.items()
+            for step, name in found.steps.items()
         ]
     if as_json:
         output.say_json({"steps": rows})
@@ -46,22 +44,26 @@ def steps(run: str, finds_nan: bool, as_json: bool, storage_options: Options) ->
         raise SystemExit(1)
 
 
-def _described(folder: Location, name: str, data: set[str], finds_nan: bool) -> dict[str, Any]:
-    index = folder / f"{name}.index"
-    seconds = folder.storage.modified(index.path)
+def _described(path: Location, data: set[str], finds_nan: bool) -> dict[str, Any]:
+    files = (
+        [path + ".index", *(path.folder / name for name in data)]
+        if data
+        else [path, *map(path.__truediv__, path.names())]
+    )
+    seconds = path.storage.modified(files[0].path)
     row: dict[str, Any] = {
         "time": datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
         if seconds
         else None,
-        "nbytes": sum(((folder / file).version() or (0,))[0] for file in (index.name, *data)),
+        "nbytes": sum((file.version() or (0,))[0] for file in files),
         "metrics": {},
         "problem": None,
     }
     try:
-        with BundleTensors(folder / name) as tensors:
-            row["metrics"] = dict((tensors.record and tensors.record.metrics) or {})
+        with as_tensors(path) as tensors:
+            row["metrics"] = dict(tensors.context.metrics)
             if finds_nan:
-                row["nan"] = list(keys_with_nan(tensors))
+                row["nan"] = [key for key, level in levels_in(tensors).items() if level == NAN]
     except (BundleError, FileNotFoundError) as error:
         row["problem"] = output.describe(error)
     return row

@@ -2,7 +2,8 @@
 
 import errno
 
-from bundle._checkpoint.save import Destination, destination, plan_save
+from bundle._checkpoint.destination import Destination, destination
+from bundle._checkpoint.save import plan_save
 from bundle._cli import options, output
 from bundle._cli.ls import list_tensors
 from bundle._core.tensors import Tensors
@@ -11,8 +12,10 @@ from bundle._storage import Options, resolve
 
 
 def refuse_existing(target: Destination, force: bool) -> None:
-    if not force and (found := target.occupant()):
-        raise FileExistsError(errno.EEXIST, "The destination exists; --force replaces it", str(found))
+    if not force and target.replaces:
+        raise FileExistsError(
+            errno.EEXIST, "The destination exists; --force replaces it", str(target.replaces)
+        )
 
 
 def write(
@@ -30,7 +33,7 @@ def write(
 ) -> None:
     """Closes the tensors."""
     with tensors:
-        target = destination(resolve(dest, storage_options), tensors, format_name, finds_models=True)
+        target = destination(resolve(dest, storage_options), tensors.context, format_name)
         refuse_existing(target, force)
         with options.executor_at(scheduler) as executor:
             plan = plan_save(

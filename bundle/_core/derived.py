@@ -83,6 +83,7 @@ class Derived(Tensors):
             all(t.is_portable for t in traits),
             all(t.is_resident for t in traits) and edit is None,
             frozenset().union(*(t.versions for t in traits)),
+            tuple(dict.fromkeys(risk for t in traits for risk in t.risks)),
         )
 
     @classmethod

@@ -1,5 +1,8 @@
 """The exceptions. I/O failures stay OSError; bad arguments are ValueError or TypeError."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class BundleError(Exception):
     """A checkpoint cannot be read or written as asked."""
@@ -47,3 +50,17 @@ class OverwrittenError(BundleError):
     @classmethod
     def at(cls, path: object) -> "OverwrittenError":
         return cls(f"{path} was overwritten or removed while it was open; open it again")
+
+
+class MismatchError(BundleError, ValueError):
+    """The template does not fit the checkpoint. Each list has the path of every such value."""
+
+    def __init__(
+        self,
+        message: str,
+        missing: Sequence[tuple[Any, ...]] = (),
+        unexpected: Sequence[tuple[Any, ...]] = (),
+        mismatched: Sequence[tuple[Any, ...]] = (),
+    ) -> None:
+        super().__init__(message)
+        self.missing, self.unexpected, self.mismatched = list(missing), list(unexpected), list(mismatched)

@@ -25,6 +25,7 @@ class SavePlan(NamedTuple):
     tensors: Tensors  # As they will be written.
     shards: int
     write: Callable[[Location], None]  # Takes the target, or its stand-in in another folder.
+    twins: Mapping[str, str] = {}  # Each tensor that will share an earlier one's bytes.
 
 
 class Writer(NamedTuple):

@@ -40,7 +40,9 @@ def _kind(probe: Probe) -> str | None:
         kinds.append("part of an orbax checkpoint")
     if names := probe.members:
         kinds += ["a NumPy .npz file"] * all(name.endswith(".npy") for name in names)
-        kinds += ["a Keras .keras file" if "config.json" in names else "a zip file, but not a PyTorch archive"]
+        kinds += [
+            "a Keras .keras file" if "config.json" in names else "a zip file, but not a PyTorch archive"
+        ]
     return next(iter(kinds), None)
 
 
@@ -50,7 +52,7 @@ def refuse(location: Location) -> NoReturn:
 
 def _among(_: Location, names: list[str]) -> Mapping[str, Collection[str]]:
     orbax = [name for name in _ORBAX_FILES if name in names]
-    return {name: () for name in [*orbax[:1], *sorted(n for n in names if n.endswith(_WEIGHT_SUFFIXES))]}
+    return dict.fromkeys([*orbax[:1], *sorted(n for n in names if n.endswith(_WEIGHT_SUFFIXES))], ())
 
 
 FORMAT = Format(

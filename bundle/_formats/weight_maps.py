@@ -1,17 +1,15 @@
 """Hugging Face's sharded form of a file: NAME.index.json, whose "weight_map" gives each key's shard."""
 
-from pathlib import PurePath
-from typing import TypeVar
-from collections.abc import Callable
-from bundle._formats.base import Probe
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import PurePath
+from typing import Any, TypeVar
 
 from bundle._core.errors import BundleError, CorruptError
 from bundle._core.reporting import listed, notify
+from bundle._formats.base import Probe
 from bundle._storage import Location, ReadFile
 
 INDEX_SUFFIX = ".index.json"
@@ -109,7 +107,9 @@ class ShardIndex:
         for shard, keys in held.items():
             copies += [f"{key} in {shard}" for key in keys if homes.setdefault(key, shard) != shard]
         if unlisted := sorted(homes.keys() - self._map.keys()):
-            notify(f"{self._location} omits tensors that its shards hold, so they are added: {listed(unlisted)}")
+            notify(
+                f"{self._location} omits tensors that its shards hold, so they are added: {listed(unlisted)}"
+            )
         if copies:
             notify(f"{self._location} takes these tensors from other shards: {listed(copies)}")
         return homes
@@ -129,4 +129,6 @@ def models_among(folder: Location, names: Collection[str], suffixes: tuple[str, 
             except (BundleError, OSError):
                 found[name] = []  # Opening it will say what is wrong.
     shards = {shard for own in found.values() for shard in own}
-    return found | {name: [] for name in sorted(n for n in names if n.endswith(suffixes)) if name not in shards}
+    return found | {
+        name: [] for name in sorted(n for n in names if n.endswith(suffixes)) if name not in shards
+    }

@@ -9,9 +9,9 @@ from bundle._core.dtypes import Array, DType
 from bundle._core.region import Box, Shape
 
 ANY: Any = object()  # In a template: take whatever was saved there, as new objects.
+KEEP: Any = object()  # In a template: what was saved there is not this process's.
 # Keys in a TensorFlow object's state: a member's own tensors, and those that TensorFlow does not track.
 ATTRIBUTES_KEY, UNTRACKED_KEY = ".ATTRIBUTES", ".UNTRACKED"
-SAMPLE_SIZE = 1 << 14  # Enough for the whole of any random state.
 
 
 class LocalShard(NamedTuple):
@@ -36,6 +36,10 @@ class Misfit(Exception):
     """What was saved cannot go into a live object. The message follows the object's path."""
 
 
+class Unrestorable(Misfit):
+    """The object can only stay as it is, which `strict=False` allows."""
+
+
 class Links(NamedTuple):
     """Every edge between a TensorFlow object's members, of which its state is only a spanning tree."""
 
@@ -48,6 +52,10 @@ class Live(ABC):
     """A caller's object that is saved as the plain state that stands for it, and restored from that."""
 
     is_last = False  # Whether restoring other objects could disturb it.
+    may_reject = False  # Whether `put` runs the caller's own code, and reads nothing else of the template.
+    # Set by whoever saves or restores it: the whole state, and whether all ranks are saving together.
+    surroundings: Any = None
+    is_joint = False
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -65,6 +73,10 @@ class Live(ABC):
 
     def links(self) -> Links | None:
         return None
+
+    def buffers(self) -> Collection[Any]:
+        """The keys of its state that are a model's buffers. Asked only in a job of several ranks."""
+        return ()
 
 
 class Adapter(ABC):
@@ -114,17 +126,16 @@ class Adapter(ABC):
         """Its values are those that lie there. None if that cannot be said."""
         return id(tensor), 0, None
 
+    def place(self, tensor: Any) -> Hashable:
+        """Equal for tensors that start at the same memory, sharded ones too. None if that cannot be said."""
+        return self.footprint(tensor)
+
     def changes_in_place(self, template: Any) -> bool:
         return False
 
     def own_shards(self, tensor: Any) -> list[LocalShard] | None:
         """The parts that this process should write, or None unless the tensor spans processes."""
         return None
-
-    def sample(self, tensor: Any) -> Array:
-        """The same few elements, from all over, of any tensor of that shape."""
-        array = self.to_numpy(tensor)
-        return array.flat[:: array.size // SAMPLE_SIZE | 1]
 
     def snapshot_buffer(self, tensor: Any) -> tuple[Any, Array] | None:
         """For a tensor that `copy_to_buffers` copies better than NumPy would: a buffer, and its array."""

@@ -1,9 +1,10 @@
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh
 
 from bundle._core import dtypes
 from bundle._core.dtypes import Array, DType
@@ -16,14 +17,31 @@ def _is_key(tensor: Any) -> bool:
     return bool(jax.dtypes.issubdtype(tensor.dtype, jax.dtypes.prng_key))
 
 
+def _on_devices(sharding: Any) -> Any:
+    """`eval_shape` names a mesh's axes but not its devices, so they are those of the mesh that is set."""
+    mesh = jax.sharding.get_mesh()
+    if mesh.shape_tuple != sharding.mesh.shape_tuple and not sharding.mesh.empty:
+        raise UnsupportedTypeError("its mesh has no devices; restore under the `jax.set_mesh` that made it")
+    return None if sharding.mesh.empty else jax.sharding.NamedSharding(mesh, sharding.spec)
+
+
 def _data(tensor: Any) -> Any:
     """A random key's integers; any other tensor unchanged."""
+    if isinstance(tensor, jax.ShapeDtypeStruct) and isinstance(
+        getattr(tensor.sharding, "mesh", None), AbstractMesh
+    ):
+        tensor = tensor.update(sharding=_on_devices(tensor.sharding))
     if not _is_key(tensor):
         return tensor
     if isinstance(tensor, jax.ShapeDtypeStruct):
         data = jax.eval_shape(jax.random.key_data, tensor)
         return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=tensor.sharding)
     return jax.random.key_data(tensor)
+
+
+def _would_narrow(dtype: Any) -> bool:
+    """Unless 64-bit types are enabled, JAX silently narrows them."""
+    return bool(jax.dtypes.canonicalize_dtype(dtype) != dtype)
 
 
 def _box(index: Any, shape: Shape) -> Box:
@@ -33,7 +51,12 @@ def _box(index: Any, shape: Shape) -> Box:
 def _weakened(tensor: Any) -> Any:
     from jax._src.lax.lax import _convert_element_type  # No public call makes a weak type of an array.
 
-    return _convert_element_type(tensor, tensor.dtype, weak_type=True)
+    weak = _convert_element_type(tensor, tensor.dtype, weak_type=True)
+    return (
+        weak
+        if weak.sharding.memory_kind == tensor.sharding.memory_kind
+        else jax.device_put(weak, tensor.sharding)
+    )
 
 
 def _is_own_node(value: Any) -> bool:
@@ -58,8 +81,22 @@ class _Pytree(Live):
     def take(self) -> Any:
         return {name: _without_code(child) for name, child in self._children.items()}
 
+    def template(self, saved: Callable[[], Any]) -> Any:
+        """An nnx module and its `nnx.state` differ only in members that hold nothing, so either fills both."""
+        own, nnx = self.take(), sys.modules.get("flax.nnx")
+        if not (
+            nnx
+            and isinstance(self.value, getattr(nnx, "Pytree", ()))
+            and isinstance(stored := saved(), Mapping)
+        ):
+            return own
+        return {name: child for name, child in own.items() if name in stored or jax.tree.leaves(child)}
+
     def put(self, state: Any) -> Any:
-        children = {name: _with_code(old, state[name]) for name, old in self._children.items()}
+        children = {
+            name: _with_code(old, state[name]) if name in state else old
+            for name, old in self._children.items()
+        }
         new, nnx = self._structure.unflatten(children.values()), sys.modules.get("flax.nnx")
         # These are mutable, and others hold the very objects.
         if nnx and isinstance(self.value, nnx.Variable):
@@ -101,6 +138,8 @@ class _Jax(Adapter):
         if getattr(tensor, "is_deleted", bool)():
             raise UnsupportedTypeError("its buffer was deleted or donated")
         data = _data(tensor)
+        if isinstance(data, jax.ShapeDtypeStruct) and data.sharding and _would_narrow(data.dtype):
+            raise UnsupportedTypeError(f"JAX would narrow {data.dtype} on a device; set jax_enable_x64")
         return dtypes.from_numpy(data.dtype), tuple(data.shape)
 
     def to_numpy(self, tensor: Any) -> Array:
@@ -110,8 +149,7 @@ class _Jax(Adapter):
         return np.asarray(jax.make_array_from_single_device_arrays(data.shape, data.sharding, buffers))
 
     def from_numpy(self, array: Array, detail: str) -> Any:
-        # Unless 64-bit types are enabled, JAX would silently narrow them.
-        if array.dtype == object or jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        if array.dtype == object or _would_narrow(array.dtype):
             return array
         tensor = jax.device_put(array)
         if detail == "weak":

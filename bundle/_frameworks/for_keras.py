@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -6,7 +6,9 @@ import keras
 from bundle._core.dtypes import Array, DType
 from bundle._core.region import Shape
 from bundle._frameworks import adapter
-from bundle._frameworks.base import Adapter, Live, LocalShard
+from bundle._frameworks.base import ANY, Adapter, Links, Live, LocalShard
+
+_LEARNED = ".LEARNED"
 
 
 def _build_optimizer(model: Any) -> None:
@@ -35,6 +37,62 @@ def _tracked(value: Any) -> Live:
     # TensorFlow does not track the state of a layer's random generator, on which dropout depends.
     seeds = [v for v in getattr(value, "variables", ()) if v.name == "seed_generator_state"]
     return Trackable(value, seeds)
+
+
+class _Adapted(Live):
+    """An object with layers whose `adapt` learns more than their variables hold."""
+
+    def __init__(self, inner: Live, layers: list[Any]) -> None:
+        super().__init__(inner.value)
+        self._inner, self._layers = inner, layers
+        self._learners = [
+            own for own in layers if hasattr(own, "lookup_table") or hasattr(own, "bin_boundaries")
+        ]
+
+    def take(self) -> Any:
+        learned = {str(at): _learned(layer) for at, layer in enumerate(self._learners)}
+        return self._inner.take() | ({_LEARNED: learned} if learned else {})
+
+    def template(self, saved: Callable[[], Any]) -> Any:
+        """TensorFlow and release 0.1 saved nothing of this, which is no loss to a layer that has been adapted."""
+        is_saved = isinstance(saved(), Mapping) and _LEARNED in saved()
+        wanted = {str(at): ANY for at, layer in enumerate(self._learners) if is_saved or not _learned(layer)}
+        return self._inner.template(saved) | ({_LEARNED: wanted} if wanted else {})
+
+    def put(self, state: Any) -> Any:
+        self._inner.put(state)
+        for at, learned in state.get(_LEARNED, {}).items():
+            layer = self._learners[int(at)]
+            if learned is ANY or not learned:
+                continue
+            if "bin_boundaries" in learned:
+                layer.bin_boundaries = learned["bin_boundaries"]
+            elif learned != _learned(layer):
+                layer.set_vocabulary(**learned)
+        for layer in self._layers:
+            if isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()
+        if isinstance(self.value, keras.Model):  # Their traces hold the old statistics as constants.
+            self.value.train_function = self.value.test_function = self.value.predict_function = None
+        return self.value
+
+    def links(self) -> Links | None:
+        return self._inner.links()
+
+
+def _learned(layer: Any) -> dict[str, Any]:
+    if hasattr(layer, "bin_boundaries"):
+        return (
+            {} if layer.bin_boundaries is None else {"bin_boundaries": list(map(float, layer.bin_boundaries))}
+        )
+    if not layer.get_vocabulary(include_special_tokens=False):
+        return {}
+    learned = {
+        "vocabulary": [word.item() if hasattr(word, "item") else word for word in layer.get_vocabulary()]
+    }
+    return learned | (
+        {"idf_weights": layer.idf_weights_const.numpy().tolist()} if layer.output_mode == "tf_idf" else {}
+    )
 
 
 class _Keras(Adapter):
@@ -71,9 +129,10 @@ class _Keras(Adapter):
             hasattr(keras, "Variable") and isinstance(value, keras.Layer | keras.Optimizer | keras.Metric)
         ):
             return None
-        if keras.backend.backend() == "tensorflow":
-            return _tracked(value)
-        return _Variables(value)
+        getattr(value, "state_sync", bool)()  # While JAX trains a model, its variables are elsewhere.
+        inner = _tracked(value) if keras.backend.backend() == "tensorflow" else _Variables(value)
+        layers = [own for own in getattr(value, "_flatten_layers", list)() if hasattr(own, "finalize_state")]
+        return _Adapted(inner, layers) if layers else inner
 
     def own_shards(self, tensor: Any) -> list[LocalShard] | None:
         return self._backend.own_shards(tensor.value)

@@ -1,6 +1,6 @@
 import math
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from bundle._core import dtypes
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import UnsupportedTypeError
 from bundle._core.region import Box, Shape, shape_of, volume
-from bundle._frameworks.base import SAMPLE_SIZE, Adapter, Footprint, Live, LocalShard, Named
-from bundle._frameworks.torch_objects import live_object
+from bundle._frameworks.base import Adapter, Footprint, Live, LocalShard, Named
+from bundle._frameworks.torch_objects import DeviceGenerator, live_object
 
 # torch's quantized and sub-byte integer types share these names, but not their meaning.
 _FALSE_FRIENDS = {"qint8", "quint8", "qint32", "int2", "uint2", "int4", "uint4"}
@@ -32,8 +32,8 @@ def torch_dtype(name: str) -> Any:
 def _is_distributed(tensor: Any) -> bool:
     if type(tensor) in _ORDINARY:
         return False
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    # Another thread may be in the middle of importing the module.
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def _is_bare(tensor: Any) -> bool:
@@ -42,6 +42,10 @@ def _is_bare(tensor: Any) -> bool:
         torch._C.DispatchKey.Python
     )
     return not (is_wrapper or tensor.is_conj() or tensor.is_neg())
+
+
+def _has_address(tensor: Any) -> bool:
+    return tensor.device.type not in ("lazy", "xla") and tensor.data_ptr() != 0
 
 
 def _local_shards(tensor: Any) -> list[LocalShard]:
@@ -115,6 +119,20 @@ class _Torch(Adapter):
         return isinstance(value, torch.Tensor)
 
     def kind(self, tensor: Any) -> str:
+        if tensor.__dict__ and _is_bare(tensor):
+            # Libraries mark parameters with flags and numbers, which are no state.
+            held = (
+                torch.Tensor
+                if isinstance(tensor, torch.nn.Parameter)
+                else (torch.Tensor, np.ndarray, int, float)
+            )
+            names = [
+                name for name, value in vars(tensor).items() if name[0] != "_" and isinstance(value, held)
+            ]
+            if names := [name for name in names if name != "main_grad"]:
+                raise UnsupportedTypeError(
+                    f"its attributes {names} would be lost; put them beside it in the state"
+                )
         return "torch"
 
     def describe(self, tensor: Any) -> tuple[DType, Shape]:
@@ -182,12 +200,18 @@ class _Torch(Adapter):
         return torch.empty_like(tensor.detach())
 
     def footprint(self, tensor: Any) -> Footprint | None:
-        if not _is_bare(tensor):
+        if not _is_bare(tensor) or not (tensor.is_cpu or _has_address(tensor)):
             return None
         strides = (
             None if tensor.is_contiguous() else tuple([s * tensor.element_size() for s in tensor.stride()])
         )
         return "cpu" if tensor.is_cpu else tensor.device, tensor.data_ptr(), strides
+
+    def place(self, tensor: Any) -> Hashable:
+        if not _is_distributed(tensor):
+            return self.footprint(tensor)
+        local = tensor._local_tensor  # By its storage, as this rank's part may be empty.
+        return local.untyped_storage()._cdata, local.storage_offset()
 
     def own_shards(self, tensor: Any) -> list[LocalShard] | None:
         if type(tensor) in _ORDINARY or not _is_distributed(tensor):
@@ -195,9 +219,6 @@ class _Torch(Adapter):
         places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
         is_copy = any(placement.is_replicate() and position for placement, position in places)
         return [] if is_copy else _local_shards(tensor)
-
-    def sample(self, tensor: Any) -> Array:
-        return self.to_numpy(tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLE_SIZE | 1])
 
     def snapshot_buffer(self, tensor: Any) -> tuple[Any, Array] | None:
         if not (tensor.is_cpu and tensor.nbytes <= _COPIED_BY_TORCH and _is_bare(tensor)):
@@ -214,10 +235,21 @@ class _Torch(Adapter):
         return live_object(value)
 
     def global_generators(self, saved: Collection[str] | None) -> dict[str, Any]:
-        generators = {"torch": torch.default_generator}
-        if torch.cuda.is_initialized() if saved is None else "cuda" in saved and torch.cuda.is_available():
-            device = torch.cuda.current_device()  # First, since it is what makes the generators.
-            generators["cuda"] = torch.cuda.default_generators[device]
+        generators: dict[str, Any] = {"torch": torch.default_generator}
+        for name in ("cuda", "xpu", "mps", "mtia", torch._C._get_privateuse1_backend_name()):
+            devices: Any = getattr(torch, name, None)
+            if not (
+                hasattr(devices, "get_rng_state")
+                and (saved is None or name in saved)
+                and devices.is_available()
+            ):
+                continue
+            if saved is not None or getattr(devices, "is_initialized", lambda: True)():
+                # Numbered from the current device, which may be another after a restart.
+                current, count = getattr(devices, "current_device", int)(), devices.device_count()
+                for offset in range(count):
+                    generator = DeviceGenerator((devices, torch.device(name, (current + offset) % count)))
+                    generators[f"{name}+{offset}" if offset else name] = generator
         return generators
 
     def named(self, value: object) -> Named | None:

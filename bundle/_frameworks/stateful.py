@@ -16,6 +16,8 @@ def is_stateful(value: Any) -> bool:
 class Stateful(Live):
     """Its state may grow as it runs, so only what it has already must have been saved, and must fit."""
 
+    may_reject = True
+
     def take(self) -> Any:
         return self.value.state_dict()
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -14,12 +15,14 @@ from bundle._core.region import MAX_RANK, Shape
 from bundle._core.tensors import TensorInfo
 from bundle._frameworks import Adapter, adapter, adapter_for, in_use
 from bundle._frameworks.base import Links, Live, Named
+from bundle._state import ranked
 from bundle._state import tree as trees
 from bundle._state.kinds import MAX_FIELDS, Kind, kind_of
 from bundle._state.live import live_for
 from bundle._state.record import RECORD_KEY
 from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, PLAIN, KeyMaker, Leaf, Path, where
 
+BUFFER_NAME = re.compile(r"(running_mean|running_var|num_batches_tracked)$|(^|[/.])batch_stats[/.]")
 _LARGE_BYTES = 1 << 20
 _NUMPY_TEXT = frozenset([np.str_, np.bytes_])
 
@@ -36,16 +39,35 @@ def named_value(node: Any) -> Named | None:
     return next(filter(None, (found.named(node) for found in in_use())), None)
 
 
+def _attributes(container: Any) -> list[str]:
+    """Those that are state of its own, and not another view of its items."""
+    keys = container if isinstance(container, dict) else ()
+    attributes = getattr(container, "__dict__", {}).items()
+    return [
+        name
+        for name, own in attributes
+        if not (name in keys or name[0] == "_" or own is None or callable(own))
+    ]
+
+
 class Captured:
     def __init__(self, state: Any, numbers_as_tensors: bool = False, at: Path = ()) -> None:
         self.tensors: dict[str, Any] = {}
         self.infos: dict[str, TensorInfo] = {}
         self.links: dict[Path, Links] = {}
+        self.ranked: set[Path] = set()  # The paths of what is kept for each rank.
+        self._buffers: set[Path] = set()
+        self._state, self._is_joint = state, (ranked.place.get() or ranked.RankInJob()).size > 1
         self._numbers_as_tensors = numbers_as_tensors
         self._make_key = KeyMaker(reserved=[RECORD_KEY])
         self._ancestors: set[int] = set()
         with collector_paused(len(state) if isinstance(state, dict) else 0):
             self.root = self._visit(state, at)
+
+    def buffers(self) -> set[str]:
+        """The keys of a model's buffers: by the module's word, or else by their names."""
+        leaves = ((path, leaf.key) for path, leaf in trees.terminals(self.root) if type(leaf) is Leaf)
+        return {key for path, key in leaves if path in self._buffers or BUFFER_NAME.search(key)}
 
     def _leaf(self, path: Path, tensor: Any, found: Adapter, kind: str | None = None) -> Leaf:
         try:
@@ -93,6 +115,11 @@ class Captured:
         return value
 
     def _live(self, live: Live, path: Path) -> Any:
+        live.surroundings, live.is_joint = self._state, self._is_joint
+        if isinstance(live, ranked.ByRank):
+            self.ranked.add(path)
+        if self._is_joint:
+            self._buffers.update((*path, key) for key in live.buffers())
         try:
             state = live.take()
         except UnsupportedTypeError as error:
@@ -117,6 +144,11 @@ class Captured:
 
     def _container(self, node: Any, kind: Kind, path: Path) -> Any:
         items = trees.children(node) or []
+        if type(node) not in (dict, list) and isinstance(node, dict | list) and (lost := _attributes(node)):
+            raise UnsupportedTypeError(
+                f"cannot save {where(path)}: its attributes {lost} would be lost; give the "
+                f"{type(node).__name__} a state_dict and a load_state_dict"
+            )
         if trees.is_named_tuple(node) and len(items) > MAX_FIELDS:
             raise ValueError(f"cannot save {where(path)}: a named tuple may have at most {MAX_FIELDS} fields")
         if not {type(key) for key, _ in items} <= {str, int}:

@@ -3,20 +3,25 @@
 import copy
 import dataclasses
 import enum
+import inspect
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from bundle._core.errors import UnsupportedTypeError
 from bundle._core.source import Source, inside
-from bundle._frameworks import convert, in_use
+from bundle._frameworks import adapter_for, convert, in_use
 from bundle._frameworks.base import ANY, Live, Misfit
 from bundle._frameworks.stateful import Stateful, is_stateful
 from bundle._state import tree as trees
 from bundle._state.kinds import kind_of
 from bundle._state.ranked import ByRank, GlobalGenerators, PerRank, RandomStates
+
+_OTHERS = "__dict__"
+_BUILT_IN = frozenset([dict, list, tuple, *trees.PLAIN])
 
 
 class _Source(Live):
@@ -41,13 +46,34 @@ class _Source(Live):
 
 
 class _Dataclass(Live):
-    def take(self) -> Any:
+    """Its fields; and under one more key, any other attributes, which a new one may not have yet."""
+
+    def _fields(self) -> dict[str, Any]:
         names = [field.name for field in dataclasses.fields(self.value)]
         return {name: getattr(self.value, name) for name in names if hasattr(self.value, name)}
 
+    def _caches(self) -> list[str]:
+        names = getattr(self.value, "__dict__", ())
+        return [name for name in names if isinstance(getattr(type(self.value), name, None), cached_property)]
+
+    def _others(self) -> dict[str, Any]:
+        known, attributes = {*self._fields(), *self._caches()}, getattr(self.value, "__dict__", {}).items()
+        return {k: v for k, v in attributes if not (k in known or k.startswith("__") or inspect.isroutine(v))}
+
+    def take(self) -> Any:
+        return self._fields() | ({_OTHERS: others} if (others := self._others()) else {})
+
+    def template(self, saved: Callable[[], Any]) -> Any:
+        stored, own = saved().get(_OTHERS) if isinstance(saved(), Mapping) else None, self._others()
+        others = {name: ANY if own.get(name) is None else own[name] for name in stored or ()}
+        return self._fields() | ({_OTHERS: others} if others else {})
+
     def put(self, state: Any) -> Any:
         target = copy.copy(self.value) if self.value.__dataclass_params__.frozen else self.value
-        for name, value in state.items():
+        others = state.pop(_OTHERS, {})
+        for name in self._caches():
+            del vars(target)[name]
+        for name, value in (*state.items(), *others.items()):
             object.__setattr__(target, name, value)
         return target
 
@@ -133,7 +159,21 @@ _LIVE: tuple[Callable[[Any], Live | None], ...] = (
 
 
 def live_for(value: Any) -> Live | None:
-    """For what is neither a tensor nor a kind of node that a tree holds."""
+    """For what is no tensor, and is not saved as the node of a tree that it may be."""
+    if (cls := type(value)) in _BUILT_IN:
+        return None
     if kind_of(value):
-        return _Source(value) if Source in type(value).__mro__ else None
+        is_own = hasattr(cls, "load_state_dict") and is_stateful(value)
+        return _Source(value) if Source in cls.__mro__ else Stateful(value) if is_own else None
     return next(filter(None, (find(value) for find in _LIVE)), None)
+
+
+def watch(node: Any, depth: int = 0) -> None:
+    """Shows a state's objects to their `Live`, since a loader's has to see its epochs begin."""
+    if depth < 8 and not adapter_for(node):
+        live = live_for(node)
+        inner = [node.value] if isinstance(live, ByRank) and hasattr(node, "value") else []
+        for child in live.take().values() if isinstance(live, _Dataclass) else inner:
+            watch(child, depth + 1)
+        for _, child in () if live else trees.children(node) or ():
+            watch(child, depth + 1)

@@ -1,13 +1,13 @@
 """Reshapes a tree to follow its renamed keys, so that the state loads under the new names."""
 
-from bundle._state.names import GRAPH_ENDING, Names
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
 
 from bundle._state import tree as trees
+from bundle._state.names import GRAPH_ENDING, Names
 from bundle._state.tree import MAX_DEPTH, Leaf, Path
 
 

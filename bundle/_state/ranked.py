@@ -10,10 +10,9 @@ import numpy as np
 
 from bundle._core.reporting import notify
 from bundle._frameworks import adapter, is_installed
-from bundle._frameworks.base import Live, Misfit
+from bundle._frameworks.base import KEEP, Live, Misfit, Unrestorable
 
 T = TypeVar("T")
-KEEP: Any = object()  # In a template: what was saved there is not this process's.
 
 
 class RankInJob(NamedTuple):
@@ -40,7 +39,8 @@ def place_in_job() -> RankInJob:
     framework, handle = job()
     if framework == "torch":
         return RankInJob(handle.get_rank(), handle.get_world_size())
-    return RankInJob(handle.process_id, handle.num_processes) if framework else RankInJob()
+    # On TPUs the index says which devices a process has, and its `process_id` may not.
+    return RankInJob(sys.modules["jax"].process_index(), handle.num_processes) if framework else RankInJob()
 
 
 class PerRank(Generic[T]):
@@ -67,6 +67,7 @@ class ByRank(Live):
     """Saved as a dict of rank to value."""
 
     _rank: int | None = None
+    _suits_any_size = False
 
     def take(self) -> Any:
         return {(place.get() or RankInJob()).rank: self._own(None)}
@@ -79,12 +80,9 @@ class ByRank(Live):
         if not (isinstance(stored, Mapping) and stored and set(stored) == set(range(len(stored)))):
             raise Misfit("is kept for each rank, but what was saved is not")
         here = place.get() or (place_in_job() if len(stored) > 1 else RankInJob())
-        if here.size != len(stored):
-            what = type(self.value).__name__
-            notify(
-                f"a {what} was saved by {len(stored)} ranks, and there are now {here.size}, so it is not "
-                f"restored"
-            )
+        if here.size != len(stored) and not self._suits_any_size:
+            raise Unrestorable(f"was saved for each of {len(stored)} ranks, and there are now {here.size}")
+        if here.rank not in stored:
             return KEEP
         self._rank = here.rank
         return dict.fromkeys(stored, KEEP) | {here.rank: self._own(stored[here.rank])}
@@ -96,7 +94,7 @@ class ByRank(Live):
 
 
 class GlobalGenerators(ByRank):
-    is_last = True
+    is_last = _suits_any_size = True
 
     def _own(self, saved: Any) -> Any:
         generators = {"python": random._inst, "numpy": np.random.mtrand._rand}
@@ -105,7 +103,7 @@ class GlobalGenerators(ByRank):
             generators |= adapter("torch").global_generators(wanted)
         if wanted is None:
             return generators
-        if lost := [name for name in wanted if name not in generators]:
+        if lost := [name for name in wanted if name not in generators and "+" not in name]:
             notify(f"the random states {lost} are not restored, as this process has no such generators")
         return {name: generators.get(name, KEEP) for name in wanted}
 

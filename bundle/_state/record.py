@@ -1,10 +1,9 @@
 """The stored form of a tree: versioned JSON. docs/format.md describes it."""
 
-from collections import Counter
-from collections.abc import Iterable
 import json
 import struct
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from bundle._core.batching import collector_paused
@@ -16,6 +15,7 @@ from bundle._state.kinds import BY_TAG, kind_of
 from bundle._state.tree import BYTES, MAX_DEPTH, Leaf
 
 RECORD_KEY = "_TENSORBUNDLE_STATE"
+RANKS_KEY = "_TENSORBUNDLE_RANKS"  # At the top of a tree: what differed between ranks.
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES, VARIABLE = "/.ATTRIBUTES/", "VARIABLE_VALUE"  # Together they end a variable's key in that graph.
 
@@ -96,9 +96,9 @@ def reconcile(root: Any, keys: Collection[str], where: str) -> Tree:
     return Tree(root)
 
 
-def common_metrics(contexts: Iterable[Context]) -> dict[str, float]:
+def common_metrics(inputs: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """A result of several inputs keeps each metric on which all the inputs that have it agree."""
-    pairs = {(name, repr(value)): value for own in contexts for name, value in own.metrics.items()}
+    pairs = {(name, repr(value)): value for own in inputs for name, value in own.items()}
     counts = Counter(name for name, _ in pairs)
     return {name: value for (name, _), value in pairs.items() if counts[name] == 1}
 

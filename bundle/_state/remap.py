@@ -1,21 +1,20 @@
 """The one edit that drops and renames. It keeps the tree, the graph and the unread values true."""
 
-from collections.abc import Collection
-from bundle._core.reporting import notify
-from bundle._state.graph import object_graph
-from bundle._state.moving import moved
-from bundle._state.names import GRAPH_ENDING, Names
-from bundle._state.record import OBJECT_GRAPH_KEY
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bundle._core.derived import Derived, Operand
+from bundle._core.reporting import notify
 from bundle._core.tensors import Context, Tensors, Traits, Tree
 from bundle._state import tree as trees
+from bundle._state.graph import object_graph
 from bundle._state.memory import MemoryTensors
+from bundle._state.moving import moved
+from bundle._state.names import GRAPH_ENDING, Names
+from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.tree import DROP, Leaf, Path
 
 
@@ -86,7 +85,9 @@ def remap(
         if (found.label in labels or found.tensors) and path not in stirred
     }
     transient = frozenset(renames[key] for key in context.transient if key in renames)
-    context = replace(context, tree=Tree(root), separator=names.separator, carried=carried, transient=transient)
+    context = replace(
+        context, tree=Tree(root), separator=names.separator, carried=carried, transient=transient
+    )
     return rekeyed(tensors, origins, context, strings, omitted)
 
 

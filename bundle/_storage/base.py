@@ -189,6 +189,9 @@ class Storage(ABC):
     def sync_folder(self, folder: str) -> None:  # noqa: B027
         """Make the folder's names survive a power loss."""
 
+    def evict(self, path: str) -> None:  # noqa: B027
+        """Drop a file from the system's cache, so that the next read shows what the disk holds."""
+
     def is_folder(self, path: str) -> bool:
         return False
 

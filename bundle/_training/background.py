@@ -1,9 +1,12 @@
 """A save on its own thread, which a normal exit waits for."""
 
+import os
+import sys
 import threading
 import traceback
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from bundle._core.parallel import Task
 
@@ -40,3 +43,26 @@ def _finish_all() -> None:
         except Exception as error:
             error.add_note("A checkpoint was not saved. Close the manager to get this error as an exception.")
             traceback.print_exception(error)
+            _exit_as_failed()
+
+
+def _exit_as_failed() -> None:
+    """No exit hook can set the status. But Python exits with 120 if its last flush of stderr fails."""
+    processes = sys.modules.get("multiprocessing")
+    if processes and processes.parent_process():  # A forked child ends without that flush.
+        sys.stdout.flush()
+        os._exit(1)
+    sys.stderr = _FailingLastFlush(sys.stderr)
+
+
+class _FailingLastFlush:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if sys.is_finalizing():
+            raise OSError("a checkpoint was not saved")

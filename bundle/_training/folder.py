@@ -1,86 +1,51 @@
-"""The steps in a manager's folder: finding them, and deleting those that are no longer kept."""
+"""A manager's folder: what its steps say, its state file, and the deletion of steps."""
 
-import fnmatch
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import takewhile
 from typing import NamedTuple
 
-from bundle._checkpoint import folders, state_file
-from bundle._checkpoint.identify import bundles_among, numbers_in, series_and_step
+from bundle._checkpoint import state_file
+from bundle._checkpoint.run import OWN_SERIES, Run
 from bundle._checkpoint.state_file import State
+from bundle._checkpoint.step_note import StepNote, note_of
 from bundle._core.errors import BundleError, CorruptError
-from bundle._core.reporting import listed, notify
-from bundle._formats import FOREIGN_ENDINGS
-from bundle._formats.bundle.index import BundleFiles, data_files_among
+from bundle._core.reporting import notify
+from bundle._formats.bundle.index import BundleFiles
 from bundle._formats.bundle.reader import BundleTensors
-from bundle._formats.bundle.transaction import Transaction
 from bundle._storage import Location
 from bundle._storage.base import Listing, Version
 from bundle._storage.commit import stage
 from bundle._storage.commit.staging import run_requests
-from bundle._training.divergence import keys_with_nan
-from bundle._training.retention import Retention
-
-_SERIES = "ckpt-"  # TensorFlow's manager uses it too, unless told otherwise.
+from bundle._training.divergence import levels_in
 
 
-class Survey(NamedTuple):
-    steps: dict[int, str]  # Each step's name, in rising order.
-    state: State
-    listing: Listing
-
-    def resumable(self) -> list[int]:
-        """The newest first."""
-        return [step for step in reversed(self.steps) if step not in self.state.abandoned] or [
-            *reversed(self.steps)
-        ]
-
-
-class _Known(NamedTuple):
+class Known(NamedTuple):
     version: Version | None  # Of the step's index.
     metrics: Mapping[str, float] | None  # None unless a manager of ours wrote the step.
-    is_finite: bool | None = None
+    note: StepNote | None = None
+    levels: Mapping[str, int] | None = None
 
 
 class StepFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.damaged: set[int] = set()
-        self.restored: int | None = None  # A step that was gone back to, until the next save.
-        self._known_later: set[int] = set()
-        self._known: dict[int, _Known] = {}
+        self.known: dict[int, Known] = {}
         self._state: tuple[Version | None, State] | None = None
         self._has_foreign_state = False
-        self._left: tuple[Survey, set[str]] | None = None  # With the index files that it was made from.
+        self._left: tuple[Run, set[str]] | None = None  # As this manager left it, with its index files.
 
     def prefix(self, step: int) -> Location:
-        return self.location / f"{_SERIES}{step}"
+        return self.location / f"{OWN_SERIES}{step}"
 
-    def survey(self, listing: Listing | None = None) -> Survey:
+    def survey(self, listing: Listing | None = None) -> Run:
+        """Other trainers' steps are not the manager's, so it sees none."""
         listing = listing or state_file.listing_of(self.location)
         state = self._read_state(listing)
-        names = bundles_among(listing.names)
-        # Data with no index is a dead writer's debris, unless the state file says that it was committed.
-        if lost := set(state.names).difference(names):
-            names += data_files_among(listing.names).keys() & lost
-        numbered = {name: found for name in names if (found := series_and_step(name))[1] is not None}
-        present = {series for series, _ in numbered.values()}
-        wanted = (
-            present & {_SERIES, *(series_and_step(name)[0] for name in state.names)}
-            if len(present) > 1
-            else present
-        )
-        if present and not wanted:
-            raise BundleError(
-                f"{self.location} holds several series of checkpoints: {listed(sorted(numbered))}"
-            )
-        ordered = sorted(
-            (step or 0, name == f"{_SERIES}{step}", name)
-            for name, (series, step) in numbered.items()
-            if series in wanted
-        )
-        return Survey({step: name for step, _, name in ordered}, state, listing)
+        if self._left and self._left[0].state is state and self._left[1] == _indexes(listing):
+            return self._left[0]._replace(listing=listing)
+        return Run.at(self.location, listing, state, with_foreign=False)
 
     def _read_state(self, listing: Listing) -> State:
         if state_file.NAME not in listing.names:
@@ -96,190 +61,75 @@ class StepFolder:
                 return State([])
         return self._state[1]
 
-    def explain_emptiness(self, survey: Survey) -> None:
-        """For a folder with no step: a run must not start afresh beside an overlooked checkpoint."""
-        files = survey.listing.names
-        bundles = bundles_among(files)
-        named = [
-            n for n in survey.state.names if n in bundles or fnmatch.filter(files, n.replace("[", "[[]"))
-        ]
-        if named:
-            raise BundleError(
-                f"{self.location / named[0]} is not a numbered bundle; read it with `bundle.load`"
-            )
-        if bundles:
-            notify(f"{self.location} holds no step, only the unnumbered bundles {listed(bundles)}")
-        others = [name for name in folders.checkpoints_in(self.location, files) if name not in bundles]
-        others += [name for name in files if name.endswith(FOREIGN_ENDINGS)]
-        if others := sorted(
-            others + folders.folders_of_checkpoints(self.location, files), key=numbers_in, reverse=True
-        ):
-            notify(
-                f"{self.location} holds no step of this manager's, but has other checkpoints: "
-                f"{listed(others)}. To go on from one, load it with `bundle.load(path, into=...)` or the tool "
-                "that wrote it, and save it here"
-            )
-
-    def explain_choice(self, survey: Survey, step: int) -> None:
-        if step in survey.state.abandoned:
-            notify(f"restoring step {step}, which a rollback abandoned, since {self.location} has no other")
-        # TensorFlow's manager counts its saves from 1, so a later one may have a lower number.
-        latest = survey.state.names[0] if survey.state.is_tensorflows and survey.state.names else None
-        if latest in survey.steps.values() and (series_and_step(latest or "")[1] or 0) < step:
-            notify(
-                f"restoring step {step}, but TensorFlow saved {latest} in {self.location} last; ask for "
-                f"that by its number"
-            )
-
-    def _look_into(self, step: int) -> _Known:
+    def look_into(self, step: int) -> Known:
         """One that is too damaged to tell who wrote it counts as another's, and is looked into again."""
-        if step not in self._known:
+        if step not in self.known:
             try:
                 with BundleTensors(self.prefix(step)) as tensors:
-                    self._known[step] = _Known(tensors.version, tensors.record and tensors.record.metrics)
+                    record, note = tensors.record, note_of(tensors.index)
+                    metrics = record.metrics if record and record.is_step else None
+                    self.known[step] = Known(tensors.version, metrics, note, note and note.nonfinite)
             except (BundleError, FileNotFoundError):
-                return _Known(None, None)
-        return self._known[step]
+                return Known(None, None)
+        return self.known[step]
 
     def metrics(self, step: int) -> Mapping[str, float] | None:
-        return self._look_into(step).metrics
+        return self.look_into(step).metrics
 
     def ours(self, steps: Sequence[int]) -> list[int]:
-        unknown = [step for step in steps if step not in self._known]
-        run_requests(self.location, [partial(self._look_into, step) for step in unknown])
-        return [step for step in steps if step in self._known and self._known[step].metrics is not None]
+        unknown = [step for step in steps if step not in self.known]
+        run_requests(self.location, [partial(self.look_into, step) for step in unknown])
+        return [step for step in steps if step in self.known and self.known[step].metrics is not None]
+
+    def levels(self, step: int) -> Mapping[str, int] | None:
+        if step in self.damaged or (known := self.look_into(step)).version is None:
+            return None
+        if known.levels is None:
+            with suppress(BundleError, FileNotFoundError), BundleTensors(self.prefix(step)) as tensors:
+                known = self.known[step] = known._replace(levels=levels_in(tensors))
+        return known.levels
 
     def current_metrics(self, steps: Sequence[int]) -> dict[int, dict[str, float]]:
         """Read again, as another process may have saved them anew."""
         for step in steps:
-            self._refresh(step)
+            self.refresh(step)
         ours = set(self.ours(steps))
         return {step: dict(self.metrics(step) or {}) if step in ours else {} for step in steps}
 
-    def _refresh(self, step: int, version: Version | None = None) -> _Known:
-        if step in self._known and self._known[step].version != (
-            version or (self.prefix(step) + ".index").version()
-        ):
-            del self._known[step]
-        return self._look_into(step)
+    def refresh(self, step: int, version: Version | None = None) -> Known:
+        known = self.known.get(step)
+        if known and known.version != (version or (self.prefix(step) + ".index").version()):
+            del self.known[step]
+        return self.look_into(step)
 
-    def is_finite(self, step: int) -> bool:
-        known = self._look_into(step)
-        if known.is_finite is None:
-            try:
-                with BundleTensors(self.prefix(step)) as tensors:
-                    known = self._known[step] = known._replace(
-                        is_finite=next(keys_with_nan(tensors), None) is None
-                    )
-            except (BundleError, FileNotFoundError):
-                return False
-        return bool(known.is_finite)
-
-    def metrics_for(
-        self, step: int, given: Mapping[str, float], transaction: Transaction
-    ) -> Mapping[str, float]:
-        """A step that is saved again with none keeps those that it had, unless it was abandoned."""
-        if given or f"{self.prefix(step).name}.index" not in transaction.listing.names:
-            return given
-        survey = self.survey(transaction.listing)
-        return {} if step in self._abandoned(survey, step) else self._refresh(step).metrics or {}
-
-    def _abandoned(self, survey: Survey, saved: int) -> set[int]:
-        abandoned = {step for step in survey.state.abandoned if step in survey.steps}
-        if self.restored is not None and self.restored <= saved < max(survey.steps, default=0):
-            abandoned = (abandoned - {self.restored}) | {
-                step for step in survey.steps if step > self.restored
-            }
-        return abandoned
-
-    def after_saving(
-        self,
-        saved: int,
-        retention: Retention,
-        transaction: Transaction,
-        metrics: Mapping[str, float],
-        is_finite: bool | None,
-    ) -> None:
-        """Called once the step is durable. Later steps stay: they are not this run's past."""
-        self.damaged.discard(saved)
-        self._known[saved] = _Known(transaction.version, metrics, is_finite)
-        survey = self._survey_after(saved, transaction)
-        abandoned, self.restored = self._abandoned(survey, saved) - {saved}, None
-        passed_over = abandoned | self.damaged | self._known_later
-        if later := [
-            step for step in takewhile(saved.__lt__, reversed(survey.steps)) if step not in passed_over
-        ]:
-            self._known_later.update(later)
-            notify(
-                f"{self.location} holds the later steps {listed(later[::-1])}, which `restore` prefers to "
-                f"{saved}"
-            )
-        named = reversed(survey.steps.items())
-        past = (
-            step
-            for step, name in named
-            if step <= saved and step not in abandoned and name == f"{_SERIES}{step}"
-        )
-        expired = retention.expired(past, self)
-        self._remove(survey, abandoned, expired, only_ours=True)
-
-    def _survey_after(self, saved: int, transaction: Transaction) -> Survey:
-        """The names are parsed again only if the folder is not as this manager's last save left it."""
-        old, name = transaction.listing, self.prefix(saved).name
-        listing = Listing([*old.names, f"{name}.index"], old.versions)
-        last, indexes = self._left, {own for own in old.names if own[-6:] == ".index"}
-        if (
-            last
-            and last[1] == indexes
-            and last[0].state is self._read_state(listing)
-            and saved > next(reversed(last[0].steps))
-        ):
-            survey = Survey({**last[0].steps, saved: name}, last[0].state, listing)
-        else:
-            survey = self.survey(listing)
-        self._left = survey, indexes | {f"{name}.index"}
-        return survey
-
-    def delete(self, step: int) -> None:
-        survey = self.survey()
-        self._remove(survey, set(survey.state.abandoned) - {step}, [step], only_ours=False)
-
-    def _remove(
-        self, survey: Survey, abandoned: Collection[int], steps: Sequence[int], only_ours: bool
-    ) -> None:
-        unfinished = self._unfinished(survey)
-        unlisted = {*abandoned, *steps, *self.damaged}
-        names = [name for step, name in reversed(survey.steps.items()) if step not in unlisted]
-        # First, so that the state file never names a step that is gone, and a later save can finish the job.
-        self._write_state(state := State(names, abandoned, {*steps, *unfinished}), survey.listing)
-        if self._left and self._left[0] is survey:
-            kept = (
-                {step: name for step, name in survey.steps.items() if step not in steps}
-                if steps
-                else survey.steps
-            )
-            indexes = self._left[1] - {f"{survey.steps[step]}.index" for step in steps}
-            self._left = Survey(kept, state, survey.listing), indexes
-        for step in [*steps, *unfinished]:
-            prefix = self.location / survey.steps.get(step, f"{_SERIES}{step}")
-            try:
-                self._delete(step, prefix, survey.listing, only_ours, has_index=step not in unfinished)
-            except OSError as error:
-                if not only_ours:
-                    raise
-                notify(f"could not delete the old checkpoint {prefix}: {error}")
-
-    def _unfinished(self, survey: Survey) -> list[int]:
-        names = survey.listing.names
-        gone = [step for step in survey.state.deleting if step not in survey.steps]
-        return [step for step in gone if BundleFiles(self.prefix(step)).among(names)]
-
-    def _write_state(self, state: State, listing: Listing) -> None:
+    def write_state(self, run: Run, without: Collection[int], deleting: Collection[int] = ()) -> State:
+        unlisted = {*run.abandoned, *without, *self.damaged}
+        names = [name for step, name in reversed(run.steps.items()) if step not in unlisted]
+        state = State(names, set(run.abandoned).difference(without), deleting)
         if self._has_foreign_state:
             name = self.location / state_file.NAME
             notify(f"{name} is not a state file, so it stays, and TensorFlow will not find the latest step")
         else:
-            self._state = state_file.write(self.location, state, listing), state
+            self._state = state_file.write(self.location, state, run.listing), state
+        return state
+
+    def remove(self, run: Run, steps: Sequence[int], only_ours: bool) -> None:
+        """Also brings the state file up to date, and finishes any deletion that was interrupted."""
+        gone = [step for step in run.state.deleting if step not in run.steps]
+        unfinished = [step for step in gone if BundleFiles(self.prefix(step)).among(run.listing.names)]
+        # First, so that the state file never names a step that is gone, and a later save can finish the job.
+        state = self.write_state(run, steps, {*steps, *unfinished})
+        kept = dict(run.steps)
+        indexes = _indexes(run.listing) - {f"{kept.pop(step)}.index" for step in steps}
+        self._left = run._replace(steps=kept, state=state, abandoned=state.abandoned), indexes
+        for step in [*steps, *unfinished]:
+            prefix = run.path(step) if step in run.steps else self.prefix(step)
+            try:
+                self._delete(step, prefix, run.listing, only_ours, has_index=step in run.steps)
+            except OSError as error:
+                if not only_ours:
+                    raise
+                notify(f"could not delete the old checkpoint {prefix}: {error}")
 
     def _delete(
         self, step: int, prefix: Location, listing: Listing, only_ours: bool, has_index: bool
@@ -289,11 +139,15 @@ class StepFolder:
         def remove() -> None:
             version = (listing.versions.get(index.name) or index.version()) if has_index else None
             if version and only_ours:  # Someone else may have written over it since.
-                known = self._refresh(step, version)
+                known = self.refresh(step, version)
                 version = known.version if known.metrics is not None else None
-            self._known.pop(step, None)
+            self.known.pop(step, None)
             staging.remove(version)
 
         with stage(prefix, True, BundleFiles, listing) as staging:
             staging.exclusively(remove)
         self.damaged.discard(step)
+
+
+def _indexes(listing: Listing) -> set[str]:
+    return {name for name in listing.names if name[-6:] == ".index"}

@@ -1,33 +1,35 @@
 """Saves a training loop's state in the background, and resumes from the newest intact step."""
 
 import errno
-import math
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from bundle._core.errors import BundleError, CorruptError, OverwrittenError, SliceError
+from bundle._checkpoint.load import DAMAGE
+from bundle._checkpoint.run import Run
+from bundle._core.errors import BundleError, CorruptError, OverwrittenError
 from bundle._core.reporting import bullets, listening, notify
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._frameworks import adapter_for
 from bundle._state import ranked
+from bundle._state.live import watch
 from bundle._state.restore import restore
 from bundle._storage import Options, PathLike, resolve
 from bundle._training import ranks
 from bundle._training.background import Background
-from bundle._training.folder import StepFolder, Survey
-from bundle._training.incremental import StepFingerprints
+from bundle._training.folder import StepFolder
+from bundle._training.history import NewStep, abandoned_by, expect_no_other_run
+from bundle._training.incremental import Families
+from bundle._training.lineage import Lineage, Origin
 from bundle._training.retention import Retention
-from bundle._training.schedule import Schedule
+from bundle._training.schedule import SaveTrigger, Schedule
 from bundle._training.snapshot import Snapshot
-from bundle._training.step_writer import JointWrite, Step, is_stored, write_alone
+from bundle._training.step_writer import JointWrite, SaveJob, is_stored, write_alone
 
 _MAX_SURVEYS = 100
-# Any other failure, such as a denied permission, says nothing against the step, so it is raised.
-_DAMAGE = (CorruptError, SliceError, FileNotFoundError)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class CheckpointManager:
         keep_best: int = 0,
         best_metric: str | None = None,
         best_mode: Literal["min", "max"] = "min",
-        keep_finite: bool = False,
+        keep_finite: bool = True,
         incremental: bool = False,
         blocking: bool = False,
         object_graph: bool = False,
@@ -67,12 +69,10 @@ class CheckpointManager:
         self._retention = Retention(max_to_keep, keep_every, keep_best, best_metric, best_mode, keep_finite)
         self._object_graph, self._distributed = object_graph, distributed
         self._snapshot = None if blocking else Snapshot()
-        self._lines: list[tuple[int, StepFingerprints]] | None = (
-            [] if incremental else None
-        )  # The last two steps saved.
+        self._families, self._lineage = Families() if incremental else None, Lineage()
         self._background: Background | None = None
         self._groups: dict[str, ranks.Ranks] = {}
-        self._closed = self._is_saving = self._has_warned_of_nan = False
+        self._closed = self._is_saving = False
         self._process = os.getpid()
         self._schedule = Schedule(save_interval, save_seconds, save_on)  # Last, as it installs handlers.
 
@@ -104,36 +104,38 @@ class CheckpointManager:
         if self._is_saving and self._ranks.size > 1:
             raise BundleError("a signal handler cannot save while its rank is in `save`; use save_on")
         number, schedule = _step_number(step), self._schedule
-        was_saving, self._is_saving, urgency = self._is_saving, True, 0
+        was_saving, self._is_saving, trigger = self._is_saving, True, SaveTrigger()
         try:
-            urgency = self._group("polling").highest(schedule.urgency()) if schedule.is_local else 0
-            is_due = bool(force or urgency or schedule.is_on_interval(number))
+            trigger = schedule.trigger(self._group("polling").highest) if schedule.is_local else trigger
+            is_due = bool(force or any(trigger) or schedule.is_on_interval(number))
             if is_due or (self._background and not self._background.is_running and self._ranks.size == 1):
                 self.wait()
             if is_due:
                 # A save that interrupts another must leave the buffers to that one.
-                self._save(number, state, metrics, is_blocking=was_saving or urgency > 1)
+                self._save(number, state, metrics, is_blocking=was_saving or bool(trigger.signal))
                 schedule.restart_clock()
             return is_due
         except Exception as error:
-            if urgency > 1:  # The signal may end the process before anything else could report this.
-                notify(f"the save of step {number}, for signal {urgency - 1}, failed: {error}")
+            if trigger.signal:  # The signal may end the process before anything else could report this.
+                notify(f"the save of step {number}, for signal {trigger.signal}, failed: {error}")
             raise
         finally:
             self._is_saving = was_saving
-            if urgency > 1:
-                schedule.deliver(urgency - 1)
+            if trigger.signal:
+                schedule.deliver(trigger.signal)
 
     def _save(self, number: int, state: Any, metrics: Mapping[str, Any] | None, is_blocking: bool) -> None:
         folder, alone = self._folder, self._ranks.size == 1
         snapshot = None if is_blocking or (alone and is_stored(state)) else self._snapshot
-        job = Step(
+        job = SaveJob(
+            number,
             folder.prefix(number),
+            _scores(metrics or {}),
             snapshot,
-            self._lines_for(number),
+            self._families,
             self._retention.keep_finite and self._retention.max_to_keep is not None,
-            partial(folder.metrics_for, number, self._scores(metrics or {})),
-            partial(folder.after_saving, number, self._retention),
+            partial(self._admit, number),
+            partial(NewStep, folder, self._retention, number),
         )
         if self._object_graph and not alone:
             raise ValueError("an object graph cannot be written by several ranks")
@@ -149,50 +151,20 @@ class CheckpointManager:
         else:
             self._finish(number, write)
 
-    def _lines_for(self, number: int) -> list[StepFingerprints] | None:
-        """The step to build on, and the last one. The new step must share no file with the one before it."""
-        if self._lines is None:
-            return None
-        earlier = [line for step, line in self._lines if step != number]
-        again = [line for step, line in self._lines if step == number]
-        last = earlier[-1] if earlier else StepFingerprints()
-        if again or self._retention.max_to_keep == 1:  # Then that one is about to go.
-            return [again[0] if again else last, last]
-        return [earlier[0] if len(earlier) > 1 else StepFingerprints(), last]
+    def _admit(self, number: int, tensors: Collection[Any]) -> Origin:
+        """A step that follows on from its origin can hardly be refused, so it waits for no listing."""
+        origin = self._lineage.settle(number, tensors)
+        if self._ranks.rank == 0 and (origin.step is None or number < origin.step):
+            abandoned_by(number, origin, self._folder.survey(), self._folder)
+        return origin
 
-    def _finish(self, number: int, write: Callable[[], StepFingerprints | None]) -> None:
+    def _finish(self, number: int, write: Callable[[], None]) -> None:
         try:
-            line = write()
+            write()
         except BaseException:
-            self._forget_lines()
+            self._families = self._families and Families()
             raise
-        if self._lines is not None:
-            self._lines = [
-                *[own for own in self._lines if own[0] != number][-1:],
-                (number, line or StepFingerprints()),
-            ]
-
-    def _forget_lines(self) -> None:
-        self._lines = None if self._lines is None else []
-
-    def _scores(self, metrics: Mapping[str, Any]) -> dict[str, float]:
-        if not all(isinstance(name, str) for name in metrics):
-            raise TypeError(f"a metric's name must be a str: {list(metrics)}")
-        wanted = self._retention.best_metric
-        if metrics and self._retention.keep_best and wanted not in metrics:
-            notify(f"this step cannot be kept as a best one: its metrics {list(metrics)} lack {wanted!r}")
-        for name, value in metrics.items():
-            if not hasattr(value, "__float__"):
-                raise TypeError(f"the metric {name!r} must be a number, not a {type(value).__name__}")
-        scores = {str(name): float(v.item() if hasattr(v, "item") else v) for name, v in metrics.items()}
-        diverged = [name for name, score in scores.items() if math.isnan(score)]
-        if diverged and not (self._retention.keep_finite or self._has_warned_of_nan):
-            self._has_warned_of_nan = True
-            notify(
-                f"the metric {diverged[0]!r} is NaN. If the run has diverged, its steps will push out the "
-                "good ones; keep_finite=True keeps the newest step with no NaN"
-            )
-        return scores
+        self._lineage.origin = Origin(number)
 
     def wait(self) -> None:
         """Block until the last save is durable, and raise its failure if it had one."""
@@ -212,15 +184,14 @@ class CheckpointManager:
         """Delete a step, whoever wrote it."""
         number = _step_number(step)
         self.wait()
-        self._forget_lines()
 
         def delete(_: object) -> None:
-            self._expect(number, self._folder.survey())
-            self._folder.delete(number)
+            self._expect(number, run := self._folder.survey())
+            self._folder.remove(run, [number], only_ours=False)
 
         self._ranks.gather_and_broadcast(lambda: None, delete)
 
-    def _expect(self, step: int, survey: Survey) -> str:
+    def _expect(self, step: int, survey: Run) -> str:
         if step not in survey.steps:
             raise FileNotFoundError(errno.ENOENT, f"No step {step} in", str(self._folder.location))
         return survey.steps[step]
@@ -236,14 +207,13 @@ class CheckpointManager:
     ) -> Checkpoint | None:
         """The given step, or else the newest intact one; None only if there is no checkpoint at all."""
         self.wait()
+        watch(into)
         options = {"framework": framework, "into": into, "strict": strict, "verify_first": verify_first}
-        load: Callable[[int, str], Checkpoint] = partial(self._load, **options)
+        load: Callable[[Origin, str], Checkpoint] = partial(self._load, **options)
         survey = self._survey()
         if step is not None:
             number = _step_number(step)
-            found, self._folder.restored = load(number, self._expect(number, survey)), number
-            return found
-        self._folder.restored = None
+            return load(Origin(number, is_rollback=True), self._expect(number, survey))
         for _ in range(_MAX_SURVEYS):
             newest, survey = self._newest(survey, load)
             if not isinstance(newest, str):
@@ -252,38 +222,40 @@ class CheckpointManager:
             f"the steps in {self._folder.location} are deleted faster than they can be read"
         )
 
-    def _survey(self) -> Survey:
+    def _survey(self) -> Run:
         return self._ranks.gather_and_broadcast(lambda: None, lambda _: self._folder.survey())
 
     def _newest(
-        self, survey: Survey, load: Callable[[int, str], Checkpoint]
-    ) -> tuple[Checkpoint | Literal["changed"] | None, Survey]:
+        self, survey: Run, load: Callable[[Origin, str], Checkpoint]
+    ) -> tuple[Checkpoint | Literal["changed"] | None, Run]:
         """A run that is live may delete a step while it is read. That is no damage: there is a later one."""
-        skipped = []
+        skipped: list[str] = []
         for number in survey.resumable():
             try:
-                found = load(number, survey.steps[number])
+                found = load(Origin(number, number in survey.abandoned, bool(skipped)), survey.steps[number])
             except OverwrittenError:
                 return "changed", self._survey()
-            except _DAMAGE as error:
+            except DAMAGE as error:
                 if (now := self._survey()).steps != survey.steps:
                     return "changed", now
                 self._folder.damaged.add(number)
                 skipped.append(f"step {number}: {error}")
                 notify(f"skipped the damaged {skipped[-1]}")
             else:
-                self._folder.explain_choice(survey, number)
-                self._folder.restored = number if skipped else None
+                if number in survey.abandoned:
+                    notify(
+                        f"restoring step {number}, which a rollback abandoned, since {survey.location} has no other"
+                    )
                 return found, survey
         if skipped:
             raise CorruptError(bullets(f"no checkpoint in {self._folder.location} is intact:", skipped))
         if survey.state.names and (now := self._survey()).steps:
             return "changed", now
-        self._folder.explain_emptiness(survey)
+        expect_no_other_run(survey)
         return None, survey
 
-    def _load(self, step: int, name: str, **options: Any) -> Checkpoint:
-        loaded = []
+    def _load(self, origin: Origin, name: str, **options: Any) -> Checkpoint:
+        step, loaded, touched = origin.step or 0, [], list[Any]()
 
         def read() -> Exception | None:
             """Damage is returned, so that any other failure on another rank comes first for all."""
@@ -292,16 +264,17 @@ class CheckpointManager:
                     BundleTensors(self._folder.location / name) as tensors,
                     listening(ranked.place, self._ranks.place),
                 ):
-                    metrics = tensors.record.metrics if tensors.record else None
-                    loaded.append(Checkpoint(step, restore(tensors, **options), dict(metrics or {})))
-            except _DAMAGE as error:
+                    state = restore(tensors, **options, touched=touched)
+                    loaded.append(Checkpoint(step, state, dict(tensors.context.metrics)))
+            except DAMAGE as error:
                 return error
             return None
 
         if damage := self._ranks.gather_and_broadcast(read, lambda found: next(filter(None, found), None)):
-            self._forget_lines()
+            self._families = self._families and Families()
             raise damage
         self._folder.damaged.discard(step)
+        self._lineage.restored(origin, touched, is_template=options["into"] is not None)
         return loaded[0]
 
     def close(self) -> None:
@@ -321,6 +294,15 @@ class CheckpointManager:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _scores(metrics: Mapping[str, Any]) -> dict[str, float]:
+    if not all(isinstance(name, str) for name in metrics):
+        raise TypeError(f"a metric's name must be a str: {list(metrics)}")
+    for name, value in metrics.items():
+        if not hasattr(value, "__float__"):
+            raise TypeError(f"the metric {name!r} must be a number, not a {type(value).__name__}")
+    return {str(name): float(v.item() if hasattr(v, "item") else v) for name, v in metrics.items()}
 
 
 def _step_number(step: SupportsIndex) -> int:

@@ -6,15 +6,16 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from bundle._core.errors import BundleError
-from bundle._state.ranked import RankInJob, job
+from bundle._state.ranked import RankInJob, job, place_in_job
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_JAX_TIMEOUT_MS = 30 * 60 * 1000  # torch's default.
+_TIMEOUT_MS = 30 * 60 * 1000  # torch's default.
 
 
 class _Outcome(NamedTuple):
@@ -86,6 +87,15 @@ def _attempt(action: Callable[[], Any]) -> _Outcome:
         return _Outcome(None, error)
 
 
+def _timeout_of_job(distributed: Any) -> timedelta:
+    """A new group would wait 30 minutes, however much longer the job allows."""
+    world, waits = distributed.group.WORLD, [timedelta(milliseconds=_TIMEOUT_MS)]
+    for device in getattr(world, "_device_types", ()):
+        with suppress(AttributeError, RuntimeError):
+            waits.append(world._get_backend(device).options._timeout)
+    return max(waits)
+
+
 class _Torch(_Several):
     def __init__(self, distributed: Any) -> None:
         self._distributed, self.rank, self.size = (
@@ -94,7 +104,7 @@ class _Torch(_Several):
             distributed.get_world_size(),
         )
         # Its own group, or a background save would interleave with the training loop's collectives.
-        self._group = distributed.new_group(backend="gloo")
+        self._group = distributed.new_group(backend="gloo", timeout=_timeout_of_job(distributed))
 
     def _gather(self, message: bytes) -> list[bytes]:
         messages = [b""] * self.size if self.rank == 0 else None
@@ -124,11 +134,11 @@ class _Jax(_Several):
     _groups = itertools.count()
 
     def __init__(self, state: Any) -> None:
-        self._client, self.rank, self.size = state.client, state.process_id, state.num_processes
+        self._client, (self.rank, self.size) = state.client, place_in_job()
         self._name, self._rounds = f"tensorbundle/{next(self._groups)}", itertools.count()
 
     def _take(self, key: str) -> bytes:
-        message: bytes = self._client.blocking_key_value_get_bytes(key, _JAX_TIMEOUT_MS)
+        message: bytes = self._client.blocking_key_value_get_bytes(key, _TIMEOUT_MS)
         self._client.key_value_delete(key)
         return message
 

@@ -4,10 +4,15 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from bundle._core.reporting import notify
+
+
+class SaveTrigger(NamedTuple):
+    by_clock: bool = False
+    signal: int = 0
 
 
 class Schedule:
@@ -42,11 +47,11 @@ class Schedule:
     def is_on_interval(self, step: int) -> bool:
         return self._interval is not None and step % self._interval == 0
 
-    def urgency(self) -> int:
-        """0 if nothing here calls for a save, 1 if the clock does, or one more than a signal's number."""
-        if self._pending:
-            return 1 + self._pending[0]
-        return int(self._seconds is not None and time.monotonic() - self._last >= self._seconds)
+    def trigger(self, highest_of_ranks: Callable[[int], int]) -> SaveTrigger:
+        """What calls for a save on any rank, besides the step's number."""
+        is_late = self._seconds is not None and time.monotonic() - self._last >= self._seconds
+        number, by_clock = divmod(highest_of_ranks(2 * next(iter(self._pending), 0) + is_late), 2)
+        return SaveTrigger(bool(by_clock), number)
 
     def restart_clock(self) -> None:
         self._last = time.monotonic()

@@ -9,18 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from bundle._core import dtypes, region
-from bundle._core.batching import collector_paused
+from bundle._core.batching import HOST_COPIES, collector_paused
 from bundle._core.dtypes import Array
 from bundle._core.parallel import run_all, thread_count
 from bundle._core.tensors import TensorInfo
-from bundle._formats.bundle.saving import MIN_TIED_SIZE
 from bundle._frameworks import Adapter, adapter_for
 from bundle._state.memory import identity, to_array
+from bundle._state.ties import MIN_TIED_SIZE
 
 K = TypeVar("K", bound=Hashable)
 
 _JOB_SIZE = 8 << 20
-_MAX_PENDING = 256 << 20  # Bounds the host copies of an accelerator's tensors that are alive at once.
 
 
 class _Buffer(NamedTuple):
@@ -72,7 +71,7 @@ class Snapshot:
                 for box in region.chunks(region.whole(array.shape), _JOB_SIZE // array.itemsize):
                     jobs.append(partial(np.copyto, copies[key][region.index(box)], array[region.index(box)]))
                 pending += array.nbytes
-                if pending > _MAX_PENDING:
+                if pending > HOST_COPIES:
                     run_all(jobs, thread_count())
                     jobs, pending = [], 0
         for copier, pairs in by_framework.items():

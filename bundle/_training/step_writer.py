@@ -1,54 +1,58 @@
 """Writes one step. Each way returns once it has taken the state, giving the rest of the work."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bundle._checkpoint.fitting import fitted
-from bundle._checkpoint.save import of_state
+from bundle._checkpoint.destination import Destination
+from bundle._checkpoint.save import of_state, plan_save
+from bundle._checkpoint.step_note import note_of
 from bundle._core import dtypes, region
-from bundle._core.checksum import crc32c
 from bundle._core.errors import BundleError
-from bundle._core.reporting import listed, notify
+from bundle._core.reporting import listed
 from bundle._core.source import Source
-from bundle._core.tensors import Tensors
+from bundle._core.tensors import Context, Tensors, Tree
+from bundle._formats.base import SaveOptions
+from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle import entries, sharding
 from bundle._formats.bundle.part import Written
-from bundle._formats.bundle.saving import WRITER, contents
+from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.bundle.transaction import Ticket, Transaction
 from bundle._frameworks import LocalShard, adapter_for
-from bundle._state import record
-from bundle._state import tree as trees
+from bundle._state import differences, record
 from bundle._state.capture import Captured, info_of
 from bundle._state.graph.graphing import with_object_graph
-from bundle._state.graph.object_graph import restorable
-from bundle._state.memory import MemoryTensors, local_parts
+from bundle._state.hashing import digests
+from bundle._state.memory import MemoryTensors, identity, local_parts
 from bundle._state.record import RECORD_KEY, Record
+from bundle._state.ties import find_ties
 from bundle._storage import Location
 from bundle._storage.base import Version
 from bundle._storage.commit.staging import run_requests
-from bundle._training.divergence import any_nan
-from bundle._training.incremental import PieceId, Share, StepFingerprints
+from bundle._training.divergence import levels_in
+from bundle._training.history import NewStep
+from bundle._training.incremental import Families, PieceId, Share
+from bundle._training.lineage import Origin
 from bundle._training.ranks import Ranks
 from bundle._training.snapshot import Snapshot
-from bundle._transfer.appender import small_bytes
 
 Placed = dict[str, tuple[str, Version]]
+Levels = Mapping[str, int]
 
 
-class Step(NamedTuple):
+class SaveJob(NamedTuple):
+    step: int
     prefix: Location
+    metrics: Mapping[str, float]
     snapshot: Snapshot | None  # None to write from the caller's own tensors.
-    lines: Sequence[StepFingerprints] | None  # For an incremental step.
-    finds_nan: bool
-    # These two run on rank 0: before the commit, and once it is durable. The flag says if the step has
-    # no NaN.
-    metrics: Callable[[Transaction], Mapping[str, float]]
-    committed: Callable[[Transaction, Mapping[str, float], bool | None], None]
+    families: Families | None  # For an incremental step.
+    finds_levels: bool
+    admit: Callable[[Collection[Any]], Origin]  # Takes the state's tensors, and may refuse the step.
+    new_step: Callable[[Origin, Mapping[str, float], Transaction], NewStep]  # Called on the first rank.
 
 
 def is_stored(state: Any) -> bool:
@@ -58,19 +62,18 @@ def is_stored(state: Any) -> bool:
     )
 
 
-def write_alone(step: Step, state: Any, object_graph: bool) -> Callable[[], StepFingerprints | None]:
+def write_alone(job: SaveJob, state: Any, object_graph: bool) -> Callable[[], None]:
     if is_stored(state):
-        return partial(
-            _finish_alone, step._replace(lines=None, finds_nan=False), of_state(state, object_graph)
-        )
+        job = job._replace(families=None, finds_levels=False)
+        return partial(_finish_alone, job, job.admit(()), of_state(state, object_graph))
     captured = Captured(state, numbers_as_tensors=object_graph)
     _check_dtypes(captured)
-    local = local_parts(captured.tensors)
+    local, origin = local_parts(captured.tensors), job.admit(captured.tensors.values())
     tensors: Tensors = MemoryTensors.nested(
-        captured, step.snapshot.take(local, captured.infos) if step.snapshot else local
+        captured, job.snapshot.take(local, captured.infos) if job.snapshot else local
     )
     return partial(
-        _finish_alone, step, with_object_graph(tensors, captured.links) if object_graph else tensors
+        _finish_alone, job, origin, with_object_graph(tensors, captured.links) if object_graph else tensors
     )
 
 
@@ -80,29 +83,70 @@ def _check_dtypes(state: Captured) -> None:
             entries.code_of(key, dtypes.BY_NAME[info.dtype_name])
 
 
-def _finish_alone(step: Step, tensors: Tensors) -> StepFingerprints | None:
-    tensors = restorable(fitted(tensors, step.prefix, WRITER, allow_loss=False))
-    keys, found = tensors.keys(), list[bool]()
-    tensors.check(keys)
-
-    def scan() -> None:
-        found.append(not any_nan(tensors.read_whole([key])[0] for key in keys))
-
-    meanwhile = scan if step.finds_nan else None
-    with Transaction(step.prefix, durable=True, blocks=True) as transaction:
-        metrics, line = step.metrics(transaction), None
-        if step.lines is None:
-            sharding.write(transaction, tensors, *contents(tensors, metrics), meanwhile=meanwhile)
-        else:
-            arrays = zip(keys, tensors.read_whole(keys), strict=True)
-            share = Share(
-                {(key, a.shape, region.whole(a.shape)): a for key, a in arrays}, step.prefix, step.lines
+def _finish_alone(job: SaveJob, origin: Origin, tensors: Tensors) -> None:
+    tensors, _, _, twins = plan_save(Destination(job.prefix, BUNDLE), tensors, SaveOptions())
+    with Transaction(job.prefix, durable=True, blocks=True) as transaction:
+        new = job.new_step(origin, job.metrics or tensors.context.metrics, transaction)
+        if job.families:
+            arrays = zip(keys := tensors.keys(), tensors.read_whole(keys), strict=True)
+            pieces = {(key, a.shape, region.whole(a.shape)): a for key, a in arrays}
+            _write_shares(
+                job, Ranks(), transaction.ticket(), pieces, lambda: (transaction, new, tensors.context)
             )
-            written = share.write(transaction.ticket(), meanwhile or (lambda: None))
-            transaction.commit_parts(written, Record(trees.root_of(tensors), metrics))
-            line = share.line(_placed(transaction))
-    step.committed(transaction, metrics, found[0] if found else None)
-    return line
+            return
+        if isinstance(tensors, BundleTensors) and (note := note_of(tensors.index)):
+            new.levels = note.nonfinite
+
+        def scan() -> None:
+            new.levels = levels_in(tensors)
+
+        sharding.write(transaction, tensors, twins, meanwhile=scan if job.finds_levels else None)
+    new.finish()
+
+
+def _write_shares(
+    job: SaveJob,
+    ranks: Ranks,
+    ticket: Ticket,
+    pieces: Mapping[PieceId, Any],
+    first_ranks: Callable[[], tuple[Transaction, NewStep, Context]],
+) -> None:
+    """Every rank writes its pieces, and the first commits them."""
+    shares: list[Share] = []
+
+    def note_levels(reports: list[Levels]) -> NewStep:
+        new, pairs = first_ranks()[1], (pair for own in reports for pair in own.items())
+        new.levels = (
+            dict(sorted(pairs, key=lambda pair: pair[1])) if job.finds_levels or job.families else None
+        )
+        return new
+
+    def compare() -> Levels:
+        shares.append(Share(pieces, job.prefix, job.families))
+        return shares[0].levels()
+
+    def write() -> tuple[list[Written], Levels]:
+        if outlook:
+            shares[0].choose_base(*outlook)
+        share, levels = shares[0] if shares else Share(pieces, job.prefix, None), dict[str, int]()
+        return share.write(
+            ticket, lambda: (job.finds_levels or outlook) and levels.update(share.levels())
+        ), levels
+
+    def commit(reports: list[tuple[list[Written], Levels]]) -> Placed:
+        transaction, new, context = first_ranks()
+        with transaction:
+            note_levels([levels for _, levels in reports])
+            transaction.commit_parts([part for own, _ in reports for part in own], context)
+        placed = _placed(transaction) if outlook else {}
+        new.finish()
+        return placed
+
+    # What an incremental step may build on depends on which steps will be kept, and so on its own levels.
+    outlook = job.families and ranks.gather_and_broadcast(compare, lambda own: note_levels(own).outlook())
+    placed = ranks.gather_and_broadcast(write, commit)
+    if outlook:
+        shares[0].remember(job.step, placed)
 
 
 def _placed(transaction: Transaction) -> Placed:
@@ -116,110 +160,92 @@ def _placed(transaction: Transaction) -> Placed:
 
 
 class _Report(NamedTuple):
-    name: str
+    step: int
+    origin: Origin
+    metrics: Mapping[str, float]
     tree: bytes
-    whole: dict[str, int]  # The tensors that are not sharded, with a CRC of a sample of each.
+    holding: differences.Holding
 
 
 class JointWrite:
-    """Each rank writes its own shards, and the lowest rank that has it writes any other tensor."""
+    """Each rank writes its own shards. The ranks share out the tensors that several of them hold whole."""
 
-    def __init__(self, step: Step, ranks: Ranks) -> None:
-        self._step, self._ranks = step, ranks
+    def __init__(self, job: SaveJob, ranks: Ranks) -> None:
+        self._job, self._ranks = job, ranks
         self._state: Captured | None = None
         self._shards: dict[str, list[LocalShard]] = {}
         self._cleanup = ExitStack()
-        self._planned: tuple[Transaction, Any] | None = None  # On rank 0, with the tree.
+        self._planned: Callable[[], tuple[Transaction, NewStep, Context]] = NotImplemented  # On rank 0.
 
-    def begin(self, state: Any) -> Callable[[], StepFingerprints | None]:
+    def begin(self, state: Any) -> Callable[[], None]:
         with self._cleanup as cleanup:
-            ticket, owners = self._ranks.gather_and_broadcast(partial(self._report, state), self._plan)
-            pieces = self._own_pieces(owners)
-            if snapshot := self._step.snapshot:
+            ticket, tasks = self._ranks.gather_and_broadcast(partial(self._report, state), self._plan)
+            pieces, infos = self._own_pieces(tasks[self._ranks.rank])
+            if snapshot := self._job.snapshot:
                 self._ranks.gather_and_broadcast(
-                    lambda: pieces.update(snapshot.take(pieces, self._infos(pieces))), lambda _: None
+                    lambda: pieces.update(snapshot.take(pieces, infos)), lambda _: None
                 )
             self._state, self._shards, self._cleanup = None, {}, cleanup.pop_all()
-        return partial(self._finish, ticket, pieces)
+
+        def finish() -> None:
+            with self._cleanup:
+                _write_shares(self._job, self._ranks, ticket, pieces, self._planned)
+
+        return finish
 
     def _report(self, state: Any) -> _Report:
         captured = self._state = Captured(state)
         _check_dtypes(captured)
-        whole = {}
+        whole, infos = {}, captured.infos
         for key, tensor in captured.tensors.items():
-            adapter, info = adapter_for(tensor), captured.infos[key]
+            adapter = adapter_for(tensor)
             assert adapter is not None
-            if not math.prod(info.shape):  # Empty slices would store nothing.
-                captured.tensors[key], whole[key] = np.empty(info.shape, info.dtype), 0
+            if not math.prod(infos[key].shape):  # Empty slices would store nothing.
+                whole[key] = captured.tensors[key] = np.empty(infos[key].shape, infos[key].dtype)
             elif (shards := adapter.own_shards(tensor)) is not None:
                 self._shards[key] = shards
             else:
-                sample = adapter.sample(tensor)
-                data = small_bytes(sample) if info.nbytes else b"".join(dtypes.byte_strings(sample))
-                whole[key] = crc32c(data, crc32c(repr(info).encode()))
-        return _Report(self._step.prefix.name, record.encode(Record(captured.root)), whole)
-
-    def _plan(self, reports: list[_Report]) -> tuple[Ticket, dict[str, int]]:
-        if len(names := sorted({report.name for report in reports})) > 1:
-            raise BundleError(f"the ranks are saving different steps: {listed(names)}")
-        root, *others = (
-            record.decode(tree, names[0]).root for tree in dict.fromkeys(r.tree for r in reports)
+                whole[key] = tensor
+        ties = find_ties(
+            {key: infos[key] for key in whole}, lambda keys: [identity(whole[k], infos[k]) for k in keys]
         )
-        differing: dict[str, None] = {}
-        for other in others:
-            root = trees.union(root, other, lambda path: differing.setdefault(trees.where(path)))
-        owners: dict[str, int] = {}
-        for rank, report in enumerate(reports):
-            for key, crc in report.whole.items():
-                if reports[owners.setdefault(key, rank)].whole[key] != crc:
-                    differing.setdefault(key)
-        if differing:
-            notify(
-                f"{listed(list(differing))} differ between ranks, and only the lowest rank's are saved; "
-                "wrap what each rank has for itself in bundle.PerRank"
+        hashes = digests({key: tensor for key, tensor in whole.items() if key not in ties}, infos)
+        contents = {key: (infos[key], hashes.get(ties.get(key, key), b"")) for key in whole}
+        holding = differences.Holding(contents, ties, captured.buffers(), captured.ranked)
+        origin = self._job.admit(captured.tensors.values())
+        return _Report(
+            self._job.step, origin, self._job.metrics, record.encode(Record(captured.root)), holding
+        )
+
+    def _plan(self, reports: list[_Report]) -> tuple[Ticket, list[dict[str, str]]]:
+        if len(steps := sorted({report.step for report in reports})) > 1:
+            raise BundleError(f"the ranks are saving different steps: {listed(steps)}")
+        roots = {tree: record.decode(tree, "the state").root for tree in {report.tree for report in reports}}
+        root, tasks = differences.joined([roots[r.tree] for r in reports], [r.holding for r in reports])
+        names = dict.fromkeys(name for report in reports for name in report.metrics)
+        given = {name: [r.metrics[name] for r in reports if name in r.metrics] for name in names}
+        metrics = {name: own[0] if len(set(own)) == 1 else sum(own) / len(own) for name, own in given.items()}
+        transaction = self._cleanup.enter_context(Transaction(self._job.prefix, durable=True, blocks=True))
+        self._planned = cache(
+            lambda: (
+                transaction,
+                self._job.new_step(reports[0].origin, metrics, transaction),
+                Context(Tree(root)),
             )
-        transaction = self._cleanup.enter_context(Transaction(self._step.prefix, durable=True, blocks=True))
-        self._planned = transaction, root
-        return transaction.ticket(), owners
+        )
+        return transaction.ticket(), tasks
 
-    def _own_pieces(self, owners: Mapping[str, int]) -> dict[PieceId, Any]:
+    def _own_pieces(self, task: Mapping[str, str]) -> tuple[dict[PieceId, Any], dict[PieceId, Any]]:
+        """`task` maps each key that this rank is to write whole to the key of that tensor in its state."""
         assert self._state is not None
-        pieces = {}
-        for key, tensor in self._state.tensors.items():
-            shape = self._state.infos[key].shape
-            own = [LocalShard(region.whole(shape), tensor)] if owners.get(key) == self._ranks.rank else []
-            pieces.update({(key, shape, box): local for box, local in self._shards.get(key, own)})
-        return pieces
-
-    def _infos(self, pieces: Mapping[PieceId, Any]) -> dict[PieceId, Any]:
-        assert self._state is not None
-        infos = self._state.infos
-        return {
-            piece: info_of(dtypes.BY_NAME[infos[piece[0]].dtype_name], region.shape_of(piece[2]))
-            for piece in pieces
-        }
-
-    def _finish(self, ticket: Ticket, pieces: dict[PieceId, Any]) -> StepFingerprints | None:
-        step = self._step
-        share = Share(pieces, step.prefix, step.lines)
-
-        def write() -> tuple[list[Written], bool]:
-            found: list[bool] = []
-            written = share.write(ticket, lambda: found.append(step.finds_nan and any_nan(share.arrays())))
-            return written, found[0]
-
-        def commit(reports: list[tuple[list[Written], bool]]) -> Placed:
-            assert self._planned is not None
-            transaction, root = self._planned
-            with transaction:
-                metrics = step.metrics(transaction)
-                transaction.commit_parts([part for own, _ in reports for part in own], Record(root, metrics))
-            placed = _placed(transaction) if step.lines is not None else {}
-            step.committed(
-                transaction, metrics, not any(nan for _, nan in reports) if step.finds_nan else None
-            )
-            return placed
-
-        with self._cleanup:
-            placed = self._ranks.gather_and_broadcast(write, commit)
-        return None if step.lines is None else share.line(placed)
+        tensors, infos = self._state.tensors, self._state.infos
+        parts = [
+            (new, key, LocalShard(region.whole(infos[key].shape), tensors[key])) for new, key in task.items()
+        ]
+        parts += [(key, key, shard) for key, own in self._shards.items() for shard in own]
+        pieces, forms = {}, {}
+        for new, key, (box, local) in parts:
+            piece = new, infos[key].shape, box
+            pieces[piece] = local
+            forms[piece] = info_of(dtypes.BY_NAME[infos[key].dtype_name], region.shape_of(box))
+        return pieces, forms

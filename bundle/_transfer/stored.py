@@ -1,6 +1,5 @@
 """The reading that all formats share. A format only says where each tensor's pieces are."""
 
-from bundle._core.tensors import MAX_SHARING, SHARING_ALLOWANCE
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +13,16 @@ from bundle._core.dtypes import Array, as_bytes, swap_bytes
 from bundle._core.errors import OverwrittenError, SliceError
 from bundle._core.parallel import thread_count
 from bundle._core.region import Box
-from bundle._core.tensors import CHUNK_BYTES, Request, TensorInfo, Tensors, Traits, delivered
+from bundle._core.tensors import (
+    CHUNK_BYTES,
+    MAX_SHARING,
+    SHARING_ALLOWANCE,
+    Request,
+    TensorInfo,
+    Tensors,
+    Traits,
+    delivered,
+)
 from bundle._core.tiling import Layout, find_gap
 from bundle._storage import Location, ReadFile
 from bundle._storage.base import Version

@@ -1,4 +1,3 @@
-from bundle._state.names import plain_values
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from bundle._core.parallel import run_all, stop_if_cancelled, thread_count
 from bundle._core.reporting import advance, listed, notify
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
+from bundle._state.names import plain_values
 from bundle._storage import Options
 
 _CHUNK_ELEMENTS = 1 << 18

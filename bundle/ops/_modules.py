@@ -8,8 +8,8 @@ from typing import Any
 from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors, Tree
 from bundle._state import tree as trees
-from bundle._state.tree import Leaf, Path
 from bundle._state.remap import rekeyed
+from bundle._state.tree import Leaf, Path
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 

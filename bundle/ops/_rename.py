@@ -1,17 +1,15 @@
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._core.reporting import notify
 from bundle._core.source import Source
-from bundle._core.tensors import Tensors, Tree
+from bundle._core.tensors import Tensors
 from bundle._state.graph import object_graph
-from bundle._state.moving import moved
+from bundle._state.names import GRAPH_ENDING
 from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, RECORD_KEY, VARIABLE
 from bundle._state.remap import remap
-from bundle._state.names import GRAPH_ENDING
 from bundle._storage import Options
 from bundle.ops._modules import as_state_dicts
 
@@ -49,7 +47,9 @@ def rename_each(
                     name, count = re.subn(old, new, name.removesuffix(GRAPH_ENDING))
                     name += GRAPH_ENDING
             except (re.error, IndexError) as error:
-                raise ValueError(f"the rule {old!r} -> {new!r} is not a valid substitution: {error}") from None
+                raise ValueError(
+                    f"the rule {old!r} -> {new!r} is not a valid substitution: {error}"
+                ) from None
             if count:
                 unused.pop(old, None)
         if name != given and name in ("", OBJECT_GRAPH_KEY, RECORD_KEY):

@@ -1,18 +1,14 @@
 import re
-from fnmatch import translate
-from bundle._state.names import GRAPH_ENDING, all_names
-from bundle._state.remap import remap
 from collections.abc import Collection, Iterable, Sequence
-from fnmatch import fnmatchcase
+from fnmatch import translate
 
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._core.reporting import listed
 from bundle._core.source import Source
 from bundle._core.tensors import Tensors
-from bundle._state import tree as trees
-from bundle._state.graph import object_graph
+from bundle._state.names import GRAPH_ENDING, all_names
 from bundle._state.record import OBJECT_GRAPH_KEY
-from bundle._state.tree import Leaf
+from bundle._state.remap import remap
 from bundle._storage import Options
 
 

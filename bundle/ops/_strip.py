@@ -1,7 +1,5 @@
 """Finds optimizer state by its structure. Whatever is in doubt stays."""
 
-from bundle._state.names import Names, all_names
-from bundle._state.remap import remap
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,7 +11,9 @@ from bundle._core.tensors import Tensors
 from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
 from bundle._state.graph import object_graph
+from bundle._state.names import Names, all_names
 from bundle._state.record import ATTRIBUTES
+from bundle._state.remap import remap
 from bundle._state.tree import Leaf, Path
 from bundle._storage import Options
 

@@ -1,12 +1,14 @@
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from bundle._checkpoint import folders
-from bundle._checkpoint import identify as locate
+from bundle._checkpoint import folders, state_file
+from bundle._checkpoint.identify import Folder, identify
 from bundle._checkpoint.load import Input, as_tensors
+from bundle._checkpoint.run import Run
 from bundle._core.errors import (
     BundleError,
     ChecksumError,
@@ -46,11 +48,13 @@ def verify(
     """
     if isinstance(source, Mapping):
         return _verified(as_tensors(source), executor)
-    path = resolve(source, storage_options)
-    is_file = path.exists() or locate.has_index(path)
-    names = [] if is_file else path.names()
-    if found := folders.checkpoints_in(path, names):
-        return _of_folder(path, names, found, executor)
+    return _of_path(resolve(source, storage_options), executor)
+
+
+def _of_path(path: Location, executor: "Executor | None") -> Verification:
+    with suppress(CorruptError):  # Opening it will report that.
+        if isinstance(found := identify(path), Folder):
+            return _of_folder(found.location, executor)
     return _at(path, executor)
 
 
@@ -65,25 +69,31 @@ def _at(path: Location, executor: "Executor | None") -> Verification:
         return _verified(tensors, executor, notes)
 
 
-def _of_folder(
-    folder: Location, names: list[str], found: Mapping[str, Collection[str]], executor: "Executor | None"
-) -> Verification:
-    problems, unchecked, reports = folders.lone_shards(folder, list(found)), [], {}
-    for name in found:
+def _of_folder(folder: Location, executor: "Executor | None") -> Verification:
+    listing = state_file.listing_of(folder)
+    names, steps = listing.names, []
+    found = folders.checkpoints_in(folder, names)
+    with suppress(BundleError):  # Several series, which are all among those found.
+        steps = list(Run.at(folder, listing).steps.values())
+    variables = [folders.VARIABLES] if folders.GRAPH in names else []
+    if not (checked := list(dict.fromkeys([*steps, *variables, *found]))):
+        return _at(folder, executor)
+    problems, unchecked, reports = folders.lone_shards(folder, found), [], {}
+    for name in checked:
         try:
-            reports[name] = _at(folder / name, executor)
+            reports[name] = _of_path(folder / name, executor)
         except (BundleError, OSError) as error:
-            is_foreign = (
-                isinstance(error, UnsupportedError) and len(found) > 1 and not name.endswith(".distcp")
-            )
-            if is_foreign:
+            if isinstance(error, UnsupportedError) and len(checked) > 1 and not name.endswith(".distcp"):
                 unchecked.append(f"{name} was not checked: {error}")
             elif not (isinstance(error, FileNotFoundError | OverwrittenError) and _is_gone(folder, name)):
                 problems.append(str(error))
-    read = {file for name, files in found.items() for file in (name, *files)}
-    others = sorted(
-        name for name in names if name not in read and name != "checkpoint" and not name.startswith(".")
-    )
+    read = {
+        *checked,
+        *(file for entry in found.values() for file in entry.files),
+        state_file.NAME,
+        "variables",
+    }
+    others = sorted(name for name in names if name not in read and not name.startswith("."))
     if inner := folders.folders_of_checkpoints(folder, others):
         unchecked.append(f"the checkpoints in the folders {listed(inner)} were not checked")
     if others := [name for name in others if name not in inner]:
@@ -91,7 +101,7 @@ def _of_folder(
     if len(reports) > 1:
         unchecked.append(f"checked {listed(list(reports), 20)}")
     bad = {
-        f"{name}: {key}" if len(found) > 1 else key: text
+        f"{name}: {key}" if len(checked) > 1 else key: text
         for name, r in reports.items()
         for key, text in r.bad_tensors.items()
     }
@@ -105,8 +115,12 @@ def _of_folder(
 
 
 def _is_gone(folder: Location, name: str) -> bool:
-    """A live run deletes its old steps."""
-    return not ((folder / name).exists() or locate.has_index(folder / name))
+    """A live run deletes its old steps, which is not the same as losing one."""
+    listing = state_file.listing_of(folder)
+    with suppress(BundleError):
+        if name in Run.at(folder, listing).steps.values():
+            return False
+    return {name, f"{name}.index"}.isdisjoint(listing.names)
 
 
 def _verified(tensors: Tensors, executor: "Executor | None", notes: Sequence[str] = ()) -> Verification:

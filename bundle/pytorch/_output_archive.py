@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
+from bundle._checkpoint.destination import sole_destination
 from bundle._core.errors import UnsupportedTypeError
 from bundle._formats.torch import emit as pickles
 from bundle._formats.torch.dtypes import STORAGES
@@ -69,7 +70,7 @@ class OutputArchive:
         module = _Module()
         pickled = module.add_archive(self)[1]
         if isinstance(target, str | os.PathLike):
-            with replacing(resolve(target, storage_options), durable) as file:
+            with replacing(sole_destination(resolve(target, storage_options), "torch"), durable) as file:
                 module.write(file, pickled)
         else:
             module.write(CallbackWriteFile(target if callable(target) else target.write), pickled)

@@ -13,4 +13,6 @@ def _among(_: Location, names: list[str]) -> Mapping[str, Collection[str]]:
 
 
 # It claims no file, because a bundle is named by a prefix.
-FORMAT = Format("bundle", f"{__name__}.reader:BundleTensors", among=_among, writer=f"{__name__}.saving:WRITER")
+FORMAT = Format(
+    "bundle", f"{__name__}.reader:BundleTensors", among=_among, writer=f"{__name__}.saving:WRITER"
+)

@@ -202,3 +202,18 @@ def parse_piece(value: bytes | None, whole: Form, part: StoredSlice, shards: int
         )
     check_payload(entry, form, shards)
     return entry
+
+
+def slice_keys(key: bytes, value: bytes) -> list[bytes]:
+    """The table keys of a tensor's slices, given its own key and entry."""
+    try:
+        entry = pb.Entry.FromString(value)
+        if not entry.slices:
+            return []
+        parent, head = (
+            parse_parent(CODES["uint8"], entry.shape, tuple(entry.slices)),
+            slice_key.head(key),
+        )
+        return [head + part.key_tail for part in parent.parts]
+    except MALFORMED:
+        return []  # Reported when that tensor is asked for.

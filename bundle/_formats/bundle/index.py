@@ -1,6 +1,5 @@
 """An open `PREFIX.index`, and the names of the files around it."""
 
-from bundle._storage.commit.leases import is_staged
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from bundle._formats.bundle.table import Table
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location
 from bundle._storage.base import names_containing
+from bundle._storage.commit.leases import is_staged
 from bundle._storage.commit.staging import FileSet
 
 DATA_SUFFIX = r"\.data-\d{5,}-of-\d{5,}"

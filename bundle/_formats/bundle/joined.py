@@ -3,25 +3,29 @@
 import io
 from collections.abc import Sequence
 
+from bundle._formats.bundle.entries import encode_key
 from bundle._formats.bundle.index import data_file
-from bundle._formats.bundle.merge import plan_merge
+from bundle._formats.bundle.merge_plan import MergePlan
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._storage import Location, ReadFile, Storage, WriteFile
 from bundle._storage.base import Version
 from bundle._storage.stream import StreamReadFile
 
 
-def joined(prefixes: Sequence[Location]) -> BundleTensors:
-    """Their tensors, without their nested state."""
-    storage = _Joined(prefixes)
+def joined(prefixes: Sequence[Location], keys: set[str]) -> BundleTensors:
+    """Holds only the tensors with these keys, which must be sliced."""
+    storage = _Joined(prefixes, keys)
     return BundleTensors(Location(storage, storage.prefix))
 
 
 class _Joined(Storage):
     """Holds the merged index, and gives the inputs' data files under the names that it has for them."""
 
-    def __init__(self, prefixes: Sequence[Location]) -> None:
-        plan, _ = plan_merge(prefixes, allow_missing=False)
+    def __init__(self, prefixes: Sequence[Location], keys: set[str]) -> None:
+        plan, names = MergePlan(), set(map(encode_key, keys))
+        for prefix in dict.fromkeys(prefixes):
+            plan.add_bundle(prefix, names)
+        plan.check_coverage(allow_missing=False)
         self.prefix, self._bundles, count = " + ".join(map(str, prefixes[:3])), plan.bundles, len(plan.data)
         self._index = plan.index(max(count, 1))
         own = Location(self, self.prefix)

@@ -12,6 +12,7 @@ from bundle._formats.bundle.entries import MALFORMED, Parent, StoredSlice, decod
 from bundle._formats.bundle.index import Index, data_file
 from bundle._formats.bundle.table import build_table
 from bundle._protos import bundle_pb as pb
+from bundle._state.record import RECORD_KEY
 from bundle._storage import Location
 from bundle._storage.base import Version
 from bundle._storage.commit.staging import Data, run_requests
@@ -52,18 +53,23 @@ class MergePlan:
         self.bundles: list[tuple[Location, Version]] = []
         self.watched: list[tuple[Location, Version]] = []  # What must not change before the commit.
         self.data: list[Data] = []
-        self.left_out: list[Location] = []  # The bundles that had a key which was to be left out.
+        self.recorded: list[Location] = []  # The bundles that have a record, which is left out.
         self.big_endian = False
+        self.has_ties = False  # Whether two entries name the same bytes.
         self._merged: dict[bytes, bytes] = {}
         self._holders: dict[bytes, MergeInput] = {}
         self._sliced: dict[bytes, _Sliced] = {}
 
-    def add_bundle(self, prefix: Location, leave_out: bytes) -> None:
+    def add_bundle(self, prefix: Location, only_sliced: set[bytes] | None = None) -> None:
         index = Index(prefix)
         records = index.table.records()
         del records[b""]
-        if records.pop(leave_out, None) is not None:
-            self.left_out.append(prefix)
+        if only_sliced is not None:
+            names = only_sliced & records.keys()
+            pieces = (piece for name in names for piece in entries.slice_keys(name, records[name]))
+            records = {name: records[name] for name in (*names, *pieces) if name in records}
+        if has_record := records.pop(RECORD_KEY.encode(), None) is not None:
+            self.recorded.append(prefix)
         if records and self._holders and index.big_endian != self.big_endian:
             other = next(iter(self._holders.values())).name
             raise UnsupportedError(
@@ -72,12 +78,16 @@ class MergePlan:
         self.big_endian = index.big_endian if records else self.big_endian
         self.bundles.append((prefix, index.file.version))
         self.watched.append((index.location, index.file.version))
-        self.add(MergeInput(str(prefix), _Shards(index)), records)
+        self.add(MergeInput(str(prefix), _Shards(index)), records, may_have_ties=has_record)
 
-    def add(self, source: MergeInput, records: dict[bytes, bytes]) -> None:
+    def add(self, source: MergeInput, records: dict[bytes, bytes], may_have_ties: bool = True) -> None:
         with collector_paused(len(records)):
             keys = sorted(records)
-            self._take(source, keys, records, *_parsed(source, keys, records))
+            pieces, parents = _parsed(source, keys, records)
+            self._take(source, keys, records, pieces, parents)
+            if may_have_ties and not self.has_ties:
+                places = [(piece[1], piece[3]) for piece in pieces.values() if piece[4]]
+                self.has_ties = len(set(places)) < len(places)
 
     def _take(
         self,
@@ -192,12 +202,12 @@ class MergePlan:
         }
         return [decode_key(key) for key in self._holders if key not in pieces]
 
-    def index(self, shards: int) -> bytes:
+    def index(self, shards: int, step_note: bytes = b"") -> bytes:
         for key, sliced in self._sliced.items():
             entry = pb.Entry.FromString(sliced.entry)
             entry.shard_id, entry.slices[:] = sliced.shard, list(sliced.slices)
             self._merged[key] = entry.SerializeToString()
-        self._merged[b""] = entries.encode_header(shards, self.big_endian)
+        self._merged[b""] = entries.encode_header(shards, self.big_endian, step_note)
         return build_table(self._merged)
 
     def confirm(self) -> None:

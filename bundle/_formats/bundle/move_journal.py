@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from bundle._checkpoint import identify as locate
-from bundle._formats.bundle.index import BundleFiles, data_files_among
+from bundle._formats.bundle.index import BundleFiles, data_files_among, prefix_of
 from bundle._storage import Location
 from bundle._storage.base import Listing, Version
 from bundle._storage.commit import replacing, stage
@@ -46,7 +45,7 @@ def interrupted(dest: Location, inputs: Sequence[Location]) -> Removals | None:
     by_folder = {dest.storage.split(path)[0]: path for path in versions}
     removals = []
     for given in inputs:  # Only what the caller names is removed, whatever the journal says.
-        names = (given.path, locate.without_suffix(given).path, by_folder.get(given.path.rstrip("/")))
+        names = (given.path, prefix_of(given).path, by_folder.get(given.path.rstrip("/")))
         path = next((name for name in names if name in versions), None)
         if path is None:
             return None

@@ -41,7 +41,6 @@ class Written(NamedTuple):
     path: str
     entries: dict[bytes, bytes]
     borrowed: Sequence[Borrowed] = ()  # Shards 1, 2 and so on.
-    has_ties: bool = False
 
 
 class Part:
@@ -112,6 +111,14 @@ class Part:
                     entries.code_of(key, dtype)
                     self._write(self._new_name(key), dtype, info.shape, values, batch.held)
 
+    @property
+    def has_ties(self) -> bool:
+        return bool(self._twins)
+
+    def tensor_keys(self) -> list[str]:
+        """For a part that has no slices."""
+        return list(map(entries.decode_key, self._entries))
+
     def add_twins(self, twins: Mapping[str, str]) -> None:
         """Each key names the bytes, whole or in slices, that this part holds under the key it maps to."""
         for key, first in twins.items():
@@ -151,7 +158,7 @@ class Part:
                 own, theirs = (slice_key.head(tensor) + part.key_tail for tensor in (name, first))
                 self._entries[own] = self._entries[theirs]
         run_all([self._file.finish, *filter(None, [meanwhile])], 2)
-        return Written(self._location.path, self._entries, list(self._borrowed), bool(self._twins))
+        return Written(self._location.path, self._entries, list(self._borrowed))
 
     def _new_name(self, key: str, may_be_sliced: bool = False) -> bytes:
         if not isinstance(key, str):

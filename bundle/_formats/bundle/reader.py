@@ -1,21 +1,19 @@
 """Reads a bundle."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from bundle._checkpoint import identify as locate
 from bundle._core import region
 from bundle._core.batching import collector_paused
 from bundle._core.checksum import CRC32C, unmask
 from bundle._core.dtypes import STRING, Array
 from bundle._core.errors import ChecksumError, CorruptError, OverwrittenError, UnsupportedError
 from bundle._core.region import Box, Shape
-from bundle._core.source import Source
 from bundle._core.tensors import Audit, Context, Request, TensorInfo
 from bundle._formats.bundle import columns, entries, payloads, slice_key
 from bundle._formats.bundle.entries import MALFORMED, Form, Parent
@@ -23,7 +21,7 @@ from bundle._formats.bundle.index import Index
 from bundle._protos import bundle_pb as pb
 from bundle._state import record
 from bundle._state.record import RECORD_KEY, Record
-from bundle._storage import Location, Options, PathLike, ReadFile, resolve
+from bundle._storage import Location, ReadFile
 from bundle._transfer.fetcher import Fetcher
 from bundle._transfer.open_files import OpenFiles
 from bundle._transfer.pieces import Piece
@@ -76,11 +74,11 @@ class BundleTensors(StoredTensors):
             keys.remove(RECORD_KEY)
         return keys
 
-    def has_gaps(self) -> bool:
-        return any(
-            stored.layout and not stored.layout.overlap and stored.layout.gap is not None
-            for stored in self._locate(self.keys())
-        )
+    def sliced_with_gaps(self) -> set[str]:
+        stored = zip(keys := self.keys(), self._locate(keys), strict=True)
+        return {
+            k for k, own in stored if own.layout and not own.layout.overlap and own.layout.gap is not None
+        }
 
     def audit(self) -> Audit:
         records, problems = {}, []
@@ -213,37 +211,10 @@ class BundleTensors(StoredTensors):
 
     @cached_property
     def context(self) -> Context:
-        found = self.record
-        return Context(found and record.reconcile(found.root, self.keys(), self.name), home=self.location)
-
-
-class BundleReader(Source):
-    """A bundle as a read-only mapping of key to array, in key order. Threads may share it.
-
-    `path` is the prefix, any of the bundle's files, or its folder. With `mmap`, arrays are
-    read-only, and are views of the file where the storage and the layout allow.
-    """
-
-    _tensors: BundleTensors
-
-    def __init__(
-        self,
-        path: PathLike,
-        *,
-        verify: bool = True,
-        mmap: bool = False,
-        threads: int | None = None,
-        storage_options: Options = None,
-    ) -> None:
-        super().__init__(
-            BundleTensors(locate.find_bundle(resolve(path, storage_options)), verify, mmap, threads)
-        )
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors.listing())
-
-    def __len__(self) -> int:
-        return len(self._tensors.listing())
+        if (found := self.record) is None:
+            return Context(home=self.location)
+        tree = record.reconcile(found.root, self.keys(), self.name)
+        return Context(tree, metrics=found.metrics, home=self.location)
 
 
 def _open(prefix: Location) -> tuple[Index, OpenFiles]:
@@ -297,21 +268,7 @@ def _visible(records: dict[bytes, bytes]) -> dict[str, bytes]:
     if any(key.startswith(b"\0") for key, _ in zip(records, range(2), strict=False)):
         for key in reversed(records):  # Parents come after their slices, which then need no parsing.
             if key not in hidden:
-                hidden.update(_slice_keys(key, records[key]))
+                hidden.update(entries.slice_keys(key, records[key]))
     return {
         key.decode("utf-8", "surrogateescape"): value for key, value in records.items() if key not in hidden
     }
-
-
-def _slice_keys(key: bytes, value: bytes) -> list[bytes]:
-    try:
-        entry = pb.Entry.FromString(value)
-        if not entry.slices:
-            return []
-        parent, head = (
-            entries.parse_parent(entries.CODES["uint8"], entry.shape, tuple(entry.slices)),
-            slice_key.head(key),
-        )
-        return [head + part.key_tail for part in parent.parts]
-    except MALFORMED:
-        return []  # Reported when that tensor is asked for.

@@ -1,5 +1,6 @@
 """Writes a source as a bundle: in one shard, or in parts that other workers may write."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
@@ -14,7 +15,6 @@ from bundle._core.tensors import TensorInfo, Tensors
 from bundle._formats.bundle import entries, slicing
 from bundle._formats.bundle.part import Written
 from bundle._formats.bundle.transaction import Ticket, Transaction
-from bundle._state.record import Record
 from bundle._storage import Location
 
 if TYPE_CHECKING:
@@ -29,17 +29,22 @@ class Item(NamedTuple):
     nbytes: int
 
 
-Shard = list[Item]
+ShardItems = list[Item]
 
 
 def plan_shards(
     tensors: Tensors, twins: Mapping[str, str], limit: int | None, split_any_dtype: bool
-) -> list[Shard]:
+) -> list[ShardItems]:
     """With no `limit`, shards of whole tensors, each about one task's work."""
     keys = [key for key in tensors.keys() if key not in twins]
     infos = dict(zip(keys, tensors.infos(keys), strict=True))
     room = limit or task_size(sum(info.nbytes for info in infos.values()))
-    shards: list[Shard] = [[]]
+    # First by an estimate, since listing so many slices would take minutes.
+    split = (
+        info for info in infos.values() if info.nbytes > room and (split_any_dtype or _tensorflow_joins(info))
+    )
+    _check_count(sum(math.prod(i.shape) // max(1, room // _itemsize(i)) for i in split), room)
+    shards: list[ShardItems] = [[]]
     used, kept_whole = 0, []
     for key, info in infos.items():
         items = [Item(key, None, info.nbytes)]
@@ -54,6 +59,7 @@ def plan_shards(
                 used = 0
             shards[-1].append(item)
             used += item.nbytes
+    _check_count(len(shards), room)
     if kept_whole:
         notify(
             f"kept whole, above the shard size, because TensorFlow could not join their slices: "
@@ -62,15 +68,27 @@ def plan_shards(
     return shards
 
 
+def _check_count(shards: int, limit: int) -> None:
+    if shards >= entries.MAX_SHARDS:
+        raise ValueError(
+            f"a shard size of {limit} bytes gives {shards:,} shards or more, which is past the limit of "
+            f"{entries.MAX_SHARDS:,}; give a larger size, such as 2GB"
+        )
+
+
 def _tensorflow_joins(info: TensorInfo) -> bool:
     return (
         info.dtype_name in entries.TENSORFLOW_JOINS and len(info.shape) <= entries.TENSORFLOW_JOINS_UP_TO_RANK
     )
 
 
+def _itemsize(info: TensorInfo) -> int:
+    """For strings, the mean."""
+    return -(-info.nbytes // max(1, math.prod(info.shape)))
+
+
 def _split(key: str, info: TensorInfo, limit: int) -> list[Item]:
-    whole = region.whole(info.shape)
-    itemsize = -(-info.nbytes // max(1, region.volume(whole)))  # For strings, the mean.
+    whole, itemsize = region.whole(info.shape), _itemsize(info)
     return [
         Item(key, box, region.volume(box) * itemsize)
         for box in region.chunks(whole, max(1, limit // itemsize))
@@ -80,9 +98,8 @@ def _split(key: str, info: TensorInfo, limit: int) -> list[Item]:
 def write(
     transaction: Transaction,
     tensors: Tensors,
-    state: Record | None,
     twins: Mapping[str, str],
-    shards: list[Shard] | None = None,
+    shards: list[ShardItems] | None = None,
     executor: "Executor | None" = None,
     meanwhile: Callable[[], object] | None = None,
 ) -> None:
@@ -91,10 +108,10 @@ def write(
         part = transaction.sole_part()
         part.add_tensors(tensors, [key for key in tensors.keys() if key not in twins])
         part.add_twins(twins)
-        transaction.commit_sole(part, state, meanwhile)
+        transaction.commit_sole(part, tensors.context, meanwhile)
         return
     # Shards that share a tensor go to one task, which then reads and verifies that tensor once.
-    groups: list[list[Shard]] = []
+    groups: list[list[ShardItems]] = []
     for shard in filter(None, shards):
         if not groups or groups[-1][-1][-1].key != shard[0].key:
             groups.append([])
@@ -104,11 +121,11 @@ def write(
     # Uploads of small shards wait on the network, and take little memory, so they go side by side.
     threads = transaction.prefix.storage.min_threads if max(sizes, default=0) <= _SMALL_SHARD else 1
     written = run_tasks([partial(write_group, group) for group in groups], tensors, sizes, executor, threads)
-    transaction.commit_parts([part for own in written for part in own], state)
+    transaction.commit_parts([part for own in written for part in own], tensors.context)
 
 
 def _write_group(
-    ticket: Ticket, prefix: Location, twins: Mapping[str, str], shards: Sequence[Shard], tensors: Tensors
+    ticket: Ticket, prefix: Location, twins: Mapping[str, str], shards: Sequence[ShardItems], tensors: Tensors
 ) -> list[Written]:
     written = []
     streams: dict[str, ElementStream] = {}

@@ -1,16 +1,20 @@
 """The one way in which a bundle comes to be: stage, write parts, commit."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, Self
 
+from bundle._core.errors import BundleError
+from bundle._core.tensors import Context
 from bundle._formats.bundle import entries
 from bundle._formats.bundle.index import BundleFiles
 from bundle._formats.bundle.merge_plan import MergeInput, MergePlan
 from bundle._formats.bundle.part import Part, Written
+from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.bundle.table import build_table
 from bundle._state import record
 from bundle._state.record import RECORD_KEY, Record
+from bundle._state.tree import Leaf
 from bundle._storage import Location
 from bundle._storage.base import Listing, Version
 from bundle._storage.commit import stage
@@ -38,11 +42,30 @@ class Ticket(NamedTuple):
             raise
 
 
+class AsStep(NamedTuple):
+    """What makes a bundle a manager's step."""
+
+    metrics: Mapping[str, float]
+    note: Callable[[], bytes]  # Asked for last, once the tensors are written.
+
+
+def _step_at(prefix: Location) -> AsStep | None:
+    """A step that is edited in place stays that step."""
+    with suppress(BundleError), BundleTensors(prefix) as old:
+        note = old.index.step_note
+        return AsStep(old.record.metrics, lambda: note) if old.record and old.record.is_step else None
+    return None
+
+
 class Transaction:
     """Until `commit`, an old bundle is untouched. Closing it removes whatever was not committed."""
 
-    def __init__(self, prefix: Location, durable: bool, blocks: bool = False) -> None:
+    def __init__(
+        self, prefix: Location, durable: bool, blocks: bool = False, inputs: Collection[Hashable] = ()
+    ) -> None:
+        """`inputs` are the versions of the checkpoints from which the new one is made."""
         self.prefix, self._blocks = prefix, blocks
+        self.as_step = _step_at(prefix) if inputs and (prefix + ".index").version() in inputs else None
         self._staging = stage(prefix, durable, BundleFiles)
         self.version: Version | None = None  # The committed index's, if that is known.
         self.placed: dict[str, Location] = {}  # If it is, where each data file has gone.
@@ -70,39 +93,44 @@ class Transaction:
         return Ticket(lease._replace(location=Location(None, lease.location.path)), self._blocks)  # type: ignore[arg-type]
 
     def commit_sole(
-        self, part: Part, state: Record | None, meanwhile: Callable[[], object] | None = None
+        self, part: Part, context: Context, meanwhile: Callable[[], object] | None = None
     ) -> None:
         """One part's entries are the index as they are. Its slices may leave gaps, for a merge to fill."""
-        if state:
-            part.add(RECORD_KEY, record.encode(state))
-        path, table, _, _ = part.finish(meanwhile)
+        if data := self._record(context, part.tensor_keys, part.has_ties):
+            part.add(RECORD_KEY, data)
+        path, table, _ = part.finish(meanwhile)
 
-        def index(shards: int) -> bytes:
-            table[b""] = entries.encode_header(shards)
+        def index(shards: int, note: bytes) -> bytes:
+            table[b""] = entries.encode_header(shards, step_note=note)
             return build_table(table)
 
         self._publish([Data(Location(self.prefix.storage, path), True)], index)
 
-    def commit_parts(self, parts: Sequence[Written], state: Record | None) -> None:
+    def commit_parts(self, parts: Sequence[Written], context: Context) -> None:
         """Check the parts that were written with this transaction's ticket, and publish them as one."""
         plan = MergePlan()
         for number, written in enumerate(parts):
             self._add(plan, written, f"part {number}")
         plan.check_coverage(allow_missing=False)
-        if state:
-            record.reconcile(state.root, plan.tensor_keys(), f"the new {self.prefix}")
-            state = state._replace(has_ties=any(written.has_ties for written in parts))
-        self.commit_plan(plan, state)
+        if context.tree:
+            record.reconcile(context.tree.root, plan.tensor_keys(), f"the new {self.prefix}")
+        self.commit_plan(plan, context)
 
-    def commit_plan(
-        self, plan: MergePlan, state: Record | None, then: Callable[[], None] = lambda: None
-    ) -> None:
+    def commit_plan(self, plan: MergePlan, context: Context, then: Callable[[], None] = lambda: None) -> None:
         """`then` runs before any other writer can commit."""
-        if state:
+        if data := self._record(context, plan.tensor_keys, plan.has_ties):
             with self.ticket().part(self.prefix) as part:
-                part.add(RECORD_KEY, record.encode(state))
+                part.add(RECORD_KEY, data)
                 self._add(plan, part.finish(), "the record")
         self._publish(plan.data, plan.index, plan.confirm, then)
+
+    def _record(self, context: Context, keys: Callable[[], list[str]], has_ties: bool) -> bytes | None:
+        """None if there is nothing to record, and the bundle is then TensorFlow's own."""
+        metrics = self.as_step.metrics if self.as_step else context.metrics
+        if not (context.tree or metrics or self.as_step or has_ties):
+            return None
+        root = context.tree.root if context.tree else {key: Leaf(key, context.kind) for key in keys()}
+        return record.encode(Record(root, metrics, self.as_step is not None), has_ties)
 
     def _add(self, plan: MergePlan, written: Written, name: str) -> None:
         borrowed = [(Location(self.prefix.storage, path), version) for path, version in written.borrowed]
@@ -116,7 +144,7 @@ class Transaction:
     def _publish(
         self,
         data: Sequence[Data],
-        index: Callable[[int], bytes],
+        index: Callable[[int, bytes], bytes],
         confirm: Callable[[], None] = lambda: None,
         then: Callable[[], None] = lambda: None,
     ) -> None:
@@ -124,7 +152,7 @@ class Transaction:
             self.placed = {
                 own.location.path: self.prefix.folder / name for own, name in zip(data, names, strict=False)
             }
-            return index(len(names))
+            return index(len(names), self.as_step.note() if self.as_step else b"")
 
         def commit() -> None:
             self.version = self._staging.commit(data, make_index, confirm)

@@ -1,7 +1,5 @@
 """Reads the tensors and nested state of a DCP folder."""
 
-from bundle._formats.dcp import METADATA, SHARD_SUFFIX
-from bundle._state.kinds import Unread
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,7 +11,7 @@ from bundle._core.errors import CorruptError, UnsupportedError
 from bundle._core.region import Box
 from bundle._core.tensors import Audit, Context, TensorInfo, Tree
 from bundle._core.tiling import Layout
-from bundle._formats.dcp import metadata
+from bundle._formats.dcp import METADATA, SHARD_SUFFIX, metadata
 from bundle._formats.dcp.metadata import ItemLocation, TensorItem
 from bundle._formats.torch import views
 from bundle._formats.torch.dtypes import STORAGES
@@ -21,6 +19,7 @@ from bundle._formats.torch.values import Unpacker
 from bundle._formats.torch.views import View
 from bundle._formats.torch.zip_reader import Archive, parse_record
 from bundle._state import tree as trees
+from bundle._state.kinds import Unread
 from bundle._state.tree import Leaf
 from bundle._storage import Location, ReadFile
 from bundle._transfer.fetcher import Fetcher

@@ -1,12 +1,12 @@
 """Parsing of headers, and the names of shards."""
 
-from bundle._formats.safetensors import SUFFIX
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from bundle._core import dtypes, region
 from bundle._core.tensors import TensorInfo
+from bundle._formats.safetensors import SUFFIX
 from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD, read_json, read_weight_map
 from bundle._storage import Location, ReadFile
 from bundle._storage.commit.staging import FileSet
@@ -45,7 +45,9 @@ def read_header(file: ReadFile) -> Header:
             ):
                 spans.append((start, stop))
             case {"shape": list(shape)} if len(shape) > region.MAX_RANK:
-                raise file.damaged(f"tensor {key!r} has {len(shape)} axes, past the limit of {region.MAX_RANK}")
+                raise file.damaged(
+                    f"tensor {key!r} has {len(shape)} axes, past the limit of {region.MAX_RANK}"
+                )
             case _:
                 raise file.damaged(f"the header of tensor {key!r} is malformed")
         if code not in _NAMES or (code == "F4" and (not shape or shape[-1] % 2)):

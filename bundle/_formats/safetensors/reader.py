@@ -1,7 +1,5 @@
 """Reads one safetensors file, or a sharded checkpoint through its index file."""
 
-from bundle._formats.safetensors import has_header
-from bundle._formats.weight_maps import ShardIndex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,9 +8,9 @@ from typing import Any
 from bundle._core import dtypes, region
 from bundle._core.errors import CorruptError
 from bundle._core.tensors import Audit, Context, TensorInfo
-from bundle._formats.safetensors import layout
+from bundle._formats.safetensors import has_header, layout
 from bundle._formats.safetensors.layout import RECORD_FIELD, Header
-from bundle._formats.weight_maps import read_weight_map, shards_of, with_unlisted
+from bundle._formats.weight_maps import ShardIndex
 from bundle._state import record
 from bundle._state import tree as trees
 from bundle._storage import Location, ReadFile

@@ -4,16 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from bundle._formats.base import Format, Probe
-from bundle._formats.bundle.table import MAGIC
+from bundle._formats.base import Format
+from bundle._formats.bundle.table import has_magic
 from bundle._storage import Location
 
 V1_SHARD = re.compile(r"(?P<prefix>.+)(?<!\.data)-(?:\d{5}|\?{5})-of-(?P<count>\d{5})", re.DOTALL)
-
-
-def _claims(probe: Probe) -> bool:
-    file = probe.file
-    return file.size >= len(MAGIC) and file.read(file.size - len(MAGIC), len(MAGIC)) == MAGIC
 
 
 def _among(_: Location, names: list[str]) -> Mapping[str, Collection[str]]:
@@ -23,4 +18,4 @@ def _among(_: Location, names: list[str]) -> Mapping[str, Collection[str]]:
     return {own[0]: own for own in shards.values()}
 
 
-FORMAT = Format("V1", f"{__name__}.reader:V1Tensors", _claims, _among)
+FORMAT = Format("V1", f"{__name__}.reader:V1Tensors", lambda probe: has_magic(probe.file), _among)

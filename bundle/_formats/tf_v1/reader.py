@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from bundle._formats.tf_v1 import V1_SHARD
 from bundle._core import region
 from bundle._core.checksum import CRC32C
 from bundle._core.dtypes import Array
@@ -20,6 +19,7 @@ from bundle._core.tiling import Layout
 from bundle._formats.bundle import entries, slice_key
 from bundle._formats.bundle.entries import MALFORMED, Form
 from bundle._formats.bundle.table import Table
+from bundle._formats.tf_v1 import V1_SHARD
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location, ReadFile
 from bundle._transfer.fetcher import Fetcher

@@ -1,6 +1,5 @@
 """From a parsed pickle to a tree, its tensors, and a list of what could not be read."""
 
-from bundle._core.tensors import MAX_SHARING, SHARING_ALLOWANCE
 from collections import Counter, OrderedDict
 from pathlib import Path as NativePath
 from pathlib import PurePosixPath, PureWindowsPath
@@ -8,9 +7,9 @@ from typing import Any, NamedTuple
 
 from bundle._core.dtypes import Array
 from bundle._core.errors import UnsupportedError
+from bundle._core.tensors import MAX_SHARING, SHARING_ALLOWANCE
 from bundle._formats.torch import numpy_values
 from bundle._formats.torch.dtypes import DTYPE_NAMES
-from bundle._formats.torch.records import DATA_ALLOWANCE
 from bundle._formats.torch.unpickle import PERSISTENT, Call, Global, Parsed
 from bundle._formats.torch.views import REBUILDERS, UnknownDType, View, parse_view
 from bundle._frameworks.base import Named

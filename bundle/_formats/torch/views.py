@@ -1,7 +1,5 @@
 """A stored tensor is a view of a storage: an offset, a shape and strides, counted in elements."""
 
-from bundle._core.errors import CorruptError
-from bundle._transfer.pieces import Piece
 import math
 from typing import Any, NamedTuple
 
@@ -9,10 +7,12 @@ import numpy as np
 
 from bundle._core import dtypes, region
 from bundle._core.dtypes import Array, DType
+from bundle._core.errors import CorruptError
 from bundle._core.region import Shape
 from bundle._formats.torch.dtypes import ELEMENTS, STORAGES
 from bundle._formats.torch.records import DATA_ALLOWANCE, ArchiveRecord, Container
 from bundle._formats.torch.unpickle import PERSISTENT, Call, Global
+from bundle._transfer.pieces import Piece
 
 REBUILDERS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 

@@ -3,27 +3,24 @@
 import io
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from bundle._core.tensors import Tensors, Tree
 from bundle._formats.base import SaveOptions, SavePlan, Writer
 from bundle._formats.torch import emit as pickles
+from bundle._formats.torch import unpickle
 from bundle._formats.torch.carrying import Carrier, Uncarriable
 from bundle._formats.torch.dtypes import STORAGES
 from bundle._formats.torch.emit import MAX_INT_BITS, Pickled
 from bundle._formats.torch.reader import STATE_RECORD
+from bundle._formats.torch.values import Unpacker
 from bundle._formats.torch.zip_writer import ALIGNMENT, ZipWriter
 from bundle._state import record
 from bundle._state import tree as trees
-from bundle._state.tree import BYTES, Leaf, Path
 from bundle._state.remap import rekeyed
 from bundle._state.ties import ties_among
-from bundle._state.tree import MAX_DEPTH
-from bundle._formats.torch import unpickle
-from bundle._formats.torch.values import Unpacker
-from bundle._storage import WriteFile
-from bundle._storage import Location
+from bundle._state.tree import BYTES, MAX_DEPTH, Leaf, Path
+from bundle._storage import Location, WriteFile
 from bundle._storage.commit import replacing
 
 

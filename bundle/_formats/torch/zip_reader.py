@@ -1,16 +1,14 @@
 """The zip container. All records share one top folder, and their names ignore case."""
 
-from bundle._formats.zips import members_of
-from bundle._formats.torch import is_torch_archive
 import io
 import struct
 import zipfile
 
 from bundle._core.errors import UnsupportedError
-from bundle._formats.torch import unpickle
+from bundle._formats.torch import is_torch_archive, unpickle
 from bundle._formats.torch.records import ArchiveRecord, Container
+from bundle._formats.zips import members_of
 from bundle._storage import ReadFile
-from bundle._storage.stream import Stream
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

@@ -11,8 +11,8 @@ from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
 from bundle._state.graph.object_graph import escape
 from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, VARIABLE
-from bundle._state.tree import Leaf, Path
 from bundle._state.remap import rekeyed
+from bundle._state.tree import Leaf, Path
 
 
 def with_object_graph(tensors: Tensors, links: Mapping[Path, Links] = {}) -> Tensors:

@@ -8,7 +8,6 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from bundle._core.errors import CorruptError
-from bundle._core.reporting import notify
 from bundle._core.tensors import Tensors
 from bundle._frameworks.base import ATTRIBUTES_KEY
 from bundle._protos import checkpoint_pb as pb

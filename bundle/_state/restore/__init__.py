@@ -1,5 +1,6 @@
 """From stored tensors back to state: new objects, or a caller's template."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from bundle._core.batching import collector_paused
@@ -7,10 +8,19 @@ from bundle._core.reporting import bullets, notify
 from bundle._core.tensors import Tensors
 from bundle._frameworks import FRAMEWORKS, convert, is_installed
 from bundle._state import tree as trees
+from bundle._state.record import RANKS_KEY
 from bundle._state.restore.building import built
 
 
-def restore(tensors: Tensors, framework: str | None, into: Any, strict: bool, verify_first: bool) -> Any:
+def restore(
+    tensors: Tensors,
+    framework: str | None,
+    into: Any,
+    strict: bool,
+    verify_first: bool,
+    touched: list[Any] | None = None,
+) -> Any:
+    """The manager gives `touched`, to which the tensors that are filled or made are added."""
     if framework is not None:
         if framework not in FRAMEWORKS:
             raise ValueError(f"framework must be one of {', '.join(FRAMEWORKS)}, not {framework!r}")
@@ -20,13 +30,17 @@ def restore(tensors: Tensors, framework: str | None, into: Any, strict: bool, ve
             )
         if not is_installed(framework):
             raise ModuleNotFoundError(f"framework={framework!r} needs {framework}, which is not installed")
-    if tensors.omitted:
-        lines = [f"{path}: {what}" for path, what in tensors.omitted.items()]
-        notify(bullets(f"{tensors.name} holds values that cannot be read:", lines))
+    if (tree := tensors.context.tree) and isinstance(tree.root, Mapping) and RANKS_KEY in tree.root:
+        from bundle._state.differences import for_this_rank
+
+        tensors = for_this_rank(tensors, strict, is_resuming=into is not None or touched is not None)
     if into is not None:
         from bundle._state.restore.filling import fill
 
-        return fill(tensors, into, strict, verify_first)
+        return fill(tensors, into, strict, verify_first, [] if touched is None else touched)
+    if tensors.omitted:
+        lines = [f"{path}: {what}" for path, what in tensors.omitted.items()]
+        notify(bullets(f"{tensors.name} holds values that cannot be read:", lines))
     context = tensors.context
     keys = (
         list({leaf.key: None for leaf in trees.leaves(context.tree.root)}) if context.tree else tensors.keys()
@@ -37,6 +51,6 @@ def restore(tensors: Tensors, framework: str | None, into: Any, strict: bool, ve
     with collector_paused(len(keys)):
         arrays = dict(zip(keys, values, strict=True))
         if context.tree:
-            return built(context.tree.root, arrays, framework)
+            return built(context.tree.root, arrays, framework, touched)
         kind = framework or context.kind
         return arrays if kind == "numpy" else {key: convert(array, kind) for key, array in arrays.items()}

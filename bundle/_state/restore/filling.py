@@ -1,39 +1,39 @@
 """Fills a template: compares, then verifies, and only then changes anything."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise, repeat
+from contextlib import ExitStack, suppress
+from itertools import accumulate, groupby, repeat
 from operator import attrgetter
 from typing import Any
 
 from bundle._core.batching import collector_paused, host_groups
 from bundle._core.dtypes import Array
-from bundle._core.errors import BundleError
+from bundle._core.errors import MismatchError
 from bundle._core.region import Box
-from bundle._core.reporting import bullets, listed, notify
+from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Request, Tensors
-from bundle._state.restore.matching import Match, Targets
+from bundle._frameworks.base import Live
+from bundle._state.restore.matching import Match
 from bundle._state.restore.sharing import clashes
 from bundle._state.tree import where
 
 _HELD_SIZE = 32 << 20  # Up to this much is kept from its verification, and so is read only once.
+_MAX_SHOWN = 15
 
 
-class MismatchError(BundleError, ValueError):
-    """The template does not fit the checkpoint."""
-
-
-def fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool) -> Any:
+def fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool, touched: list[Any]) -> Any:
     with collector_paused(len(tensors.keys())):
-        return _fill(tensors, template, strict, verify_first)
+        match = Match(tensors, template)
+        _judge(tensors, match, strict)
+        result = _fill(tensors, match, verify_first)
+    touched += match.filled
+    return result
 
 
-def _fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool) -> Any:
-    match = Match(tensors, template)
-    _judge(tensors, match, strict)
-    boxes = [
-        adapter.local_boxes(own)
-        for own, adapter in zip(match.targets.templates, match.targets.adapters, strict=True)
-    ]
+def _fill(tensors: Tensors, match: Match, verify_first: bool) -> Any:
+    leaves, templates, adapters, _ = match.targets
+    boxes = [adapter.local_boxes(own) for own, adapter in zip(templates, adapters, strict=True)]
     sizes, held = list(map(attrgetter("nbytes"), match.infos)), None
     if not verify_first:
         tensors.check(match.keys)
@@ -43,36 +43,80 @@ def _fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool) -> 
         tensors.verify(_requests(match.keys, boxes, repeat(None)))
     for key, array in zip(list(match.fresh), tensors.read_whole(list(match.fresh)), strict=True):
         match.fresh[key] = array.copy() if tensors.traits.is_resident else array
-    for group in host_groups(sizes) if held is None else [slice(None)]:
-        leaves, templates, adapters, _ = Targets._make(column[group] for column in match.targets)
+    edges = list(accumulate(map(len, boxes), initial=0))
+
+    def fill_run(start: int, stop: int) -> None:
         if (arrays := held) is None:
-            outs = (
-                out
-                for own, adapter in zip(templates, adapters, strict=True)
-                for out in adapter.destinations(own)
+            outs = (out for at in range(start, stop) for out in adapters[at].destinations(templates[at]))
+            arrays = tensors.read(_requests(match.keys[start:stop], boxes[start:stop], outs))
+        base = edges[start] if held is None else 0
+        match.filled[start:stop] = [
+            adapters[at].filled(
+                templates[at], arrays[edges[at] - base : edges[at + 1] - base], leaves[at][1], held is None
             )
-            arrays = tensors.read(_requests(match.keys[group], boxes[group], outs))
-        edges = pairwise(accumulate(map(len, boxes[group]), initial=0))
-        match.filled += [
-            adapter.filled(own, arrays[start:stop], leaf[1], held is None)
-            for leaf, own, adapter, (start, stop) in zip(leaves, templates, adapters, edges, strict=True)
+            for at in range(start, stop)
         ]
+
+    pending = [True] * len(leaves)
+
+    def fill_targets(wanted: range) -> None:
+        for is_pending, run in groupby(wanted, pending.copy().__getitem__):
+            start, stop = (numbers := list(run))[0], numbers[-1] + 1
+            pending[start:stop] = repeat(False, stop - start)
+            for group in host_groups(sizes[start:stop]) if is_pending else ():
+                fill_run(start + group.start, start + group.stop)
+
+    with ExitStack() as undoing:
+        for live, targets, run in match.first_steps:
+            with suppress(Exception):  # Some have no state until they are started.
+                undoing.callback(_put_back, live, copy.deepcopy(live.take()))
+            if targets:
+                fill_targets(targets)
+            run()
+        undoing.pop_all()
+    fill_targets(range(len(leaves)))
     result = match.result()
     for step in match.last_steps:
         step()
     return result
 
 
+def _put_back(live: Live, state: Any) -> None:
+    with suppress(Exception):  # The failure that led here is the one to report.
+        live.put(state)
+
+
 def _judge(tensors: Tensors, match: Match, strict: bool) -> None:
-    problems = match.mismatched or clashes(tensors, match.targets, match.infos)
+    mismatched = match.mismatched or clashes(tensors, match.targets, match.infos)
+    is_unfilled = match.lacks_tensors and not (match.keys or match.fresh)
+    missing, unexpected = (match.missing, match.unexpected) if strict or is_unfilled else ([], [])
     if strict:
-        missing = [f"missing: {where(path)}" for path in match.missing]
-        problems = [*missing, *(f"unexpected: {where(path)}" for path in match.unexpected), *problems]
-    if problems:
-        raise MismatchError(bullets(f"{tensors.name} does not fit the template:", problems))
-    if match.lacks_tensors and not (match.keys or match.fresh):
-        raise MismatchError(f"{tensors.name} has none of the template's tensors")
-    for notice in match.notices:
+        mismatched = [
+            *mismatched,
+            *((path, f"{why}; strict=False leaves it") for path, why in match.unrestorable),
+        ]
+    if missing or unexpected or mismatched:
+        groups = {
+            "missing": list(map(where, missing)),
+            "unexpected": list(map(where, unexpected)),
+            "mismatched": [f"{where(path)} {problem}" for path, problem in mismatched],
+        }
+        # Some of each, so that a wrong prefix shows the saved names beside the missing ones.
+        lines = [f"{kind}: {line}" for kind, own in groups.items() for line in own[:_MAX_SHOWN]]
+        lines += [
+            f"and {len(own) - _MAX_SHOWN:,} more {kind}" for kind, own in groups.items() if own[_MAX_SHOWN:]
+        ]
+        heading = (
+            "has none of the template's tensors"
+            if is_unfilled and not strict
+            else "does not fit the template"
+        )
+        message = "\n  ".join([f"{tensors.name} {heading}:", *lines])
+        raise MismatchError(message, missing, unexpected, [path for path, _ in mismatched])
+    for notice in (
+        *match.notices,
+        *(f"{where(path)} {why}, so it stays as it was" for path, why in match.unrestorable),
+    ):
         notify(notice)
     if match.missing:
         left = listed([where(path) for path in match.missing], 20, str)

@@ -10,19 +10,19 @@ from operator import itemgetter, not_
 from typing import Any, NamedTuple
 
 from bundle._core.errors import UnsupportedTypeError
-from bundle._core.tensors import Tensors
+from bundle._core.tensors import TensorInfo, Tensors
 from bundle._frameworks import Adapter, adapter_for, adapters_for
-from bundle._frameworks.base import ANY, Live, Misfit
+from bundle._frameworks.base import ANY, KEEP, Live, Misfit, Unrestorable
 from bundle._state import tree as trees
 from bundle._state.capture import named_value
-from bundle._state.kinds import kind_of
+from bundle._state.kinds import Unread, kind_of
 from bundle._state.live import live_for
-from bundle._state.ranked import KEEP
 from bundle._state.restore.building import built
 from bundle._state.restore.saved import Folder, Saved
 from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, Leaf, Path, where
 
 Filler = Callable[[], Any]  # Once the tensors are read, gives the restored value.
+_MAX_UNDONE = 16 << 20  # A larger state is a model's or an optimizer's, and goes in the template's order.
 
 
 class Targets(NamedTuple):
@@ -34,21 +34,32 @@ class Targets(NamedTuple):
     paths: list[Path]
 
 
+class FirstStep(NamedTuple):
+    """An object that may reject its state. It is restored before anything else, and can be put back."""
+
+    live: Live
+    targets: range
+    run: Filler
+
+
 class Match:
     def __init__(self, tensors: Tensors, template: Any) -> None:
         self._tensors, self._saved = tensors, Saved(tensors)
-        self.mismatched: list[str] = []
+        self._template = template
+        self.mismatched: list[tuple[Path, str]] = []
+        self.unrestorable: list[tuple[Path, str]] = []
+        self.first_steps: list[FirstStep] = []
         self._absent: list[tuple[Path, Any]] = []
         self.unexpected: list[Path] = []
         self.notices: list[str] = []
         self.targets = Targets([], [], [], [])
-        self.filled: list[Any] = []  # What each target has become.
         self.fresh: dict[str, Any] = {}  # The tensors to read into new arrays.
         self.last_steps: list[Filler] = []
         self._passed_over: set[str] = set()
         self.result = self._plan(template, self._saved.root, ())
         self.keys = list(map(itemgetter(0), self.targets.leaves))
         self.infos = tensors.infos(self.keys)
+        self.filled: list[Any] = [None] * len(self.keys)  # What each target has become.
         for tensor, adapter, path, info in zip(*self.targets[1:], self.infos, strict=True):
             try:
                 dtype, shape = adapter.describe(tensor)
@@ -71,7 +82,7 @@ class Match:
             self.unexpected += [(label,) for label in self._saved.unused(used)]
 
     def _mismatch(self, path: Path, problem: str) -> Filler:
-        self.mismatched.append(f"mismatched: {where(path)} {problem}")
+        self.mismatched.append((path, problem))
         return lambda: None
 
     def _aim(self, *columns: Iterable[Any]) -> slice:
@@ -87,8 +98,11 @@ class Match:
         if type(saved) is Leaf and (adapter := adapter_for(template)):
             span = self._aim([saved], [template], [adapter], [path])
             return lambda: self.filled[span.start]
+        if type(saved) is Unread and template is not KEEP:
+            self.unrestorable.append((path, f"was saved as {saved.what}, which cannot be read"))
+            return lambda: template
         if template is ANY:
-            return self._new(saved)
+            return self._new(saved, path)
         if template is KEEP:
             self._passed_over.update(leaf.key for leaf in trees.leaves(self._saved.as_tree(saved)))
             return lambda: KEEP
@@ -103,33 +117,37 @@ class Match:
                 and _is_plain(saved)
                 and not _holds_tensors(template)
             ):
-                return self._resized(template, saved)
+                return self._resized(template, saved, path)
             grows = isinstance(template, Counter | defaultdict) or (
                 isinstance(template, dict) and not template
             )
             if grows and isinstance(saved, Mapping) and _is_plain(saved) and not _holds_tensors(template):
-                return self._resized(template, saved)
+                return self._resized(template, saved, path)
             return self._container(template, wanted, saved, path)
         is_value = named_value(template) is not None or (wanted is None and kind_of(template) is not None)
         if is_value and not isinstance(saved, Folder) and _is_plain(saved):
             return (
-                self._resized(template, saved) if isinstance(template, set | frozenset) else self._new(saved)
+                self._resized(template, saved, path)
+                if isinstance(template, set | frozenset)
+                else self._new(saved, path)
             )
         if type(saved) is not Leaf:
             what = "dict" if isinstance(saved, Folder) else type(saved).__name__
             return self._mismatch(path, f"is a {type(template).__name__}, but a {what} was saved")
         info = self._tensors.info(saved.key)
         if type(template) in (bool, int, float) and not info.shape and info.dtype != object:
-            return self._new(Leaf(saved.key, NUMBER))
+            return self._new(Leaf(saved.key, NUMBER), path)
         stored_as = f"{info.dtype_name} {info.shape}"
         return self._mismatch(path, f"is a {type(template).__name__}, but a {stored_as} tensor was saved")
 
-    def _new(self, saved: Any) -> Filler:
+    def _new(self, saved: Any, path: Path) -> Filler:
         tree = self._saved.as_tree(saved)
+        if self._tensors.omitted and (unread := [v for _, v in trees.terminals(tree) if type(v) is Unread]):
+            self._mismatch(path, f"was saved with {unread[0].what} in it, which cannot be read")
         self.fresh.update(dict.fromkeys(leaf.key for leaf in trees.leaves(tree)))
         return partial(built, tree, self.fresh)
 
-    def _resized(self, template: Any, saved: Any) -> Filler:
+    def _resized(self, template: Any, saved: Any, path: Path) -> Filler:
         """A history, set or tally takes the saved members, as the class that all its own share, if any."""
         alike = next(iter(template)) if len(set(map(type, template))) == 1 else None
         is_classed = (
@@ -139,7 +157,7 @@ class Match:
             steps = [self._plan(copy.deepcopy(alike), member, ()) for member in saved]
             new: Filler = lambda: type(saved)(step() for step in steps)  # noqa: E731
         else:
-            new = self._new(saved)
+            new = self._new(saved, path)
 
         def apply() -> Any:
             values = new()
@@ -161,12 +179,21 @@ class Match:
                 tree, lambda leaf: self._number(leaf) if leaf.kind == NUMBER else infos[leaf.key]
             )
 
+        live.surroundings, start = self._template, len(self.targets.leaves)
         try:
             inner = self._plan(live.template(described), saved, path)
+        except Unrestorable as error:
+            self.unrestorable.append((path, str(error)))
+            self._plan(KEEP, saved, path)
+            return lambda: live.value
         except Misfit as error:
             return self._mismatch(path, str(error))
         except UnsupportedTypeError as error:
             return self._mismatch(path, f"cannot be filled: {error}")
+        if live.may_reject and _size(described()) <= _MAX_UNDONE:
+            step = cache(lambda: live.put(inner()))
+            self.first_steps.append(FirstStep(live, range(start, len(self.targets.leaves)), step))
+            return step
         if not live.is_last:
             return lambda: live.put(inner())
         self.last_steps.append(lambda: live.put(inner()))
@@ -178,7 +205,8 @@ class Match:
     def _container(self, template: Any, wanted: trees.Items, saved: Any, path: Path) -> Filler:
         keys, children = list(map(itemgetter(0), wanted)), list(map(itemgetter(1), wanted))
         pairs, unexpected = self._saved.pair(keys, saved, path)
-        self.unexpected += [(*path, key) for key in unexpected]
+        # An nnx module's own bookkeeping holds nothing, and its `nnx.state` lacks it.
+        self.unexpected += [(*path, key) for key in unexpected if not str(key).startswith("_pytree__")]
         if not wanted and trees.leaves(saved):
             self.notices.append(
                 f"{where(path)} is empty in the template, so the tensors saved there are not loaded"
@@ -227,11 +255,14 @@ def _place(node: Any) -> Hashable:
     """Equal for tensors that are one and the same, and change in place."""
     adapter = adapter_for(node)
     with suppress(UnsupportedTypeError):
-        if adapter and adapter.changes_in_place(node) and adapter.own_shards(node) is None:
-            dtype, shape = adapter.describe(node)
-            footprint = adapter.footprint(node)
-            return (footprint, dtype, shape) if footprint and 0 not in shape else None
+        if adapter and adapter.changes_in_place(node):
+            (dtype, shape), place = adapter.describe(node), adapter.place(node)
+            return (place, dtype, shape) if place and 0 not in shape else None
     return None
+
+
+def _size(described: Any) -> int:
+    return sum(value.nbytes for _, value in trees.terminals(described) if isinstance(value, TensorInfo))
 
 
 def _is_plain(saved: Any) -> bool:

@@ -13,7 +13,7 @@ from bundle._core.region import Shape
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._frameworks.base import Footprint
 from bundle._state.restore.matching import Targets
-from bundle._state.tree import where
+from bundle._state.tree import Path, where
 
 
 class _Extent(NamedTuple):
@@ -24,7 +24,7 @@ class _Extent(NamedTuple):
     strides: Shape | None
 
 
-def clashes(tensors: Tensors, targets: Targets, infos: Sequence[TensorInfo]) -> list[str]:
+def clashes(tensors: Tensors, targets: Targets, infos: Sequence[TensorInfo]) -> list[tuple[Path, str]]:
     leaves, templates, adapters, paths = targets
     footprints = [adapter.footprint(template) for template, adapter in zip(templates, adapters, strict=True)]
     crowds = Counter(map(itemgetter(0), filter(None, footprints)))
@@ -42,8 +42,9 @@ def clashes(tensors: Tensors, targets: Targets, infos: Sequence[TensorInfo]) -> 
         for group in _overlapping(extents, infos):
             keys = [leaves[extent.number].key for extent in group]
             if not _can_hold(tensors, keys, group, infos):
-                names = " and ".join(where(paths[extent.number]) for extent in group[:8])
-                problems.append(f"mismatched: {names} share memory, but different values were saved for it")
+                others = "".join(f"and {where(paths[extent.number])} " for extent in group[1:8])
+                problem = f"{others}share memory, but different values were saved for it"
+                problems.append((paths[group[0].number], problem))
     return problems
 
 

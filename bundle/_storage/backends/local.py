@@ -193,6 +193,10 @@ class LocalStorage(Storage):
             if error.errno in _FAILED_SYNC:  # Any other answer means that folders cannot be synced here.
                 raise
 
+    def evict(self, path: str) -> None:
+        with suppress(AttributeError, OSError), open(path, "rb") as file:  # Not every system can.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from bundle._checkpoint.companions import ADAPTER_CONFIG
+from bundle._checkpoint.folders import ADAPTER_CONFIG
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.tensors import Tensors

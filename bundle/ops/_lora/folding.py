@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from bundle._checkpoint import companions
+from bundle._checkpoint.folders import CONFIG
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand, Recipe
@@ -56,7 +57,7 @@ class _Folding:
         self._base, self._adapter = base, adapter
         self._infos = dict(zip(base.keys(), base.infos(base.keys()), strict=True))
         folder = companions.origin(base.context)
-        config = folder / companions.CONFIG if folder else None
+        config = folder / CONFIG if folder else None
         self._config: dict[str, Any] = read_json(config.open()) if config and config.exists() else {}
         self._changes: dict[str, Any] = {}
         self._origins: dict[str, Operand] = {key: (base, key) for key in self._infos}
@@ -238,7 +239,7 @@ class _Folding:
             else:
                 raise UnsupportedError(
                     f"{key!r} is square, and fan_in_fan_out disagrees with other weights, so its "
-                    f"orientation is unknown; put the base's {companions.CONFIG} beside it"
+                    f"orientation is unknown; put the base's {CONFIG} beside it"
                 )
         return found
 

@@ -1,6 +1,5 @@
 """What arithmetic over several checkpoints has in common: which tensors take part, and that they agree."""
 
-from bundle._state.names import plain_values
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from bundle._core.reporting import bullets, listed, notify
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
 from bundle._state.capture import info_of
+from bundle._state.names import plain_values
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._storage import Options
 from bundle.ops import _roles as roles

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from bundle._checkpoint.identify import numbers_in
 from bundle._checkpoint.load import Input
+from bundle._checkpoint.run import numbers_in
 from bundle._core import region
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError
@@ -29,7 +29,7 @@ def union(sources: Iterable[Input], *, storage_options: Options = None) -> Sourc
 
     One that several hold must be equal in them, or be slices that fit together.
     """
-    return Source(joined_by_key(with_slices_joined(open_each(sources, storage_options)), {}))
+    return Source(joined_by_key(open_each(sources, storage_options), {}))
 
 
 def concat(sources: Iterable[Input], axes: Mapping[str, int], *, storage_options: Options = None) -> Source:
@@ -41,19 +41,23 @@ def concat(sources: Iterable[Input], axes: Mapping[str, int], *, storage_options
 
 
 def with_slices_joined(inputs: Sequence[Tensors]) -> list[Tensors]:
-    """With the bundles that hold slices of their tensors, as workers write them, made into one."""
-    sliced = [t for t in inputs if isinstance(t, BundleTensors) and t.has_gaps()]
+    """Gives each bundle that holds only slices of a tensor, as workers write them, the whole tensor."""
+    sliced = {t: keys for t in inputs if isinstance(t, BundleTensors) and (keys := t.sliced_with_gaps())}
     if len(sliced) < 2:
         return list(inputs)
-    whole = joined([tensors.location for tensors in sliced])
-    origins: dict[str, Operand] = {key: (whole, key) for key in whole.keys()}
-    one = Derived([*sliced, whole], origins, _context(sliced, list(origins)))
-    return [one, *(tensors for tensors in inputs if tensors not in sliced)]
+    whole = joined([tensors.location for tensors in sliced], set().union(*sliced.values()))
+
+    def completed(tensors: Tensors, gaps: set[str]) -> Tensors:
+        origins = {key: (whole if key in gaps else tensors, key) for key in tensors.keys()}
+        return Derived([whole, tensors], origins, tensors.context)
+
+    return [completed(t, sliced[t]) if isinstance(t, BundleTensors) and t in sliced else t for t in inputs]
 
 
 def joined_by_key(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors:
     if not inputs:
         raise ValueError("there is nothing to join")
+    inputs = with_slices_joined(inputs)
     origins: dict[str, Operand] = {}
     repeated: dict[tuple[Tensors, Tensors], list[str]] = defaultdict(list)
     for tensors in inputs:
@@ -123,6 +127,7 @@ def _context(inputs: Sequence[Tensors], keys: list[str]) -> Context:
     context = replace(
         contexts[-1],
         metadata={name: text for own in contexts for name, text in own.metadata.items()},
+        metrics=record.common_metrics(own.metrics for own in contexts),
         has_code=any(own.has_code for own in contexts),
         carried={path: found for own in contexts for path, found in own.carried.items()},
     )

@@ -1,16 +1,23 @@
 """`bundle.merge`: by links where everything is a bundle, and otherwise by copying."""
 
+import errno
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from bundle._checkpoint import folders
-from bundle._checkpoint import identify as locate
-from bundle._checkpoint.load import as_tensors
-from bundle._checkpoint.save import Destination, destination, plan_save
+from bundle._checkpoint.destination import Destination, destination
+from bundle._checkpoint.identify import Found
+from bundle._checkpoint.load import as_tensors, find
+from bundle._checkpoint.save import plan_save
 from bundle._formats.base import SaveOptions
-from bundle._formats.bundle.merge import merge_bundles
+from bundle._formats.bundle import FORMAT as BUNDLE
+from bundle._formats.bundle import move_journal
+from bundle._formats.bundle.merge import commit_merge, plan_merge, resume_move
+from bundle._formats.bundle.merge_plan import MergePlan
 from bundle._storage import Location, Options, PathLike, resolve
-from bundle.ops._merging.joining import joined_by_key, with_slices_joined
+from bundle._storage.commit.staging import run_requests
+from bundle.ops._merging.joining import joined_by_key
 
 
 def merge(
@@ -32,27 +39,46 @@ def merge(
     path, sources = resolve(dest, storage_options), [resolve(path, storage_options) for path in inputs]
     if not sources:
         raise ValueError("there is nothing to merge: inputs is empty")
-    if path.name and can_link(sources, target := destination(path, None, None)):
-        merge_bundles(sources, target.location, move, allow_missing, durable)
+    if linking := plan_linking(sources, path, None, move, allow_missing):
+        linking.write(durable)
         return
-    expect_no_linking_options(move, allow_missing)
-    with joined_by_key(with_slices_joined([as_tensors(source) for source in sources]), {}) as tensors:
-        target = target if path.name else destination(path, tensors, None)
+    with joined_by_key([as_tensors(source) for source in sources], {}) as tensors:
+        target = destination(path, tensors.context, None)
         plan_save(target, tensors, SaveOptions(durable)).write(target.location)
 
 
-def can_link(sources: Sequence[Location], target: Destination) -> bool:
-    """An input that is absent counts as a bundle: a move that was interrupted may have removed it."""
-    return not target.folder and target.writer.keeps_graph and all(map(_may_be_bundle, sources))
+class Linking(NamedTuple):
+    target: Destination
+    plan: MergePlan | None  # None if an interrupted move has only its inputs left to remove.
+    write: Callable[[bool], None]  # Takes `durable`.
 
 
-def _may_be_bundle(source: Location) -> bool:
-    try:
-        return locate.has_index(source) or locate.has_index(locate.find(source) or folders.find(source))
-    except FileNotFoundError:
-        return True
-
-
-def expect_no_linking_options(move: bool, allow_missing: bool) -> None:
+def plan_linking(
+    sources: Sequence[Location],
+    path: Location,
+    format_name: str | None,
+    move: bool,
+    allow_missing: bool,
+    is_plain: bool = True,
+) -> Linking | None:
+    """None if the merge has to copy, as it does unless it `is_plain` and joins bundles into a bundle."""
+    target = destination(path, None, format_name) if is_plain and path.name else None
+    if target and target.format is BUNDLE and not target.folder:
+        if move and (removals := move_journal.interrupted(target.location, sources)) is not None:
+            return Linking(target, None, partial(resume_move, target.location, removals))
+        found = run_requests(path, [partial(_found_or_none, source) for source in sources])
+        if absent := [str(source) for source, own in zip(sources, found, strict=True) if own is None]:
+            raise FileNotFoundError(errno.ENOENT, "No bundle at these inputs of the merge", ", ".join(absent))
+        if len(prefixes := [own.location for own in found if own and own.format is BUNDLE]) == len(sources):
+            plan, context = plan_merge(prefixes, allow_missing)
+            return Linking(target, plan, partial(commit_merge, plan, context, target.location, move))
     if move or allow_missing:
         raise ValueError("move and allow_missing are only for a plain merge of bundles into a bundle")
+    return None
+
+
+def _found_or_none(source: Location) -> Found | None:
+    try:
+        return find(source)._replace(opened=None)
+    except FileNotFoundError:
+        return None

@@ -7,7 +7,7 @@ The top block has one record per data block: a key at or above the block's last,
 """
 
 from bundle._formats.bundle.table.builder import build_table
-from bundle._formats.bundle.table.footer import MAGIC
+from bundle._formats.bundle.table.footer import has_magic
 from bundle._formats.bundle.table.reader import Table
 
-__all__ = ["MAGIC", "Table", "build_table"]
+__all__ = ["Table", "build_table", "has_magic"]

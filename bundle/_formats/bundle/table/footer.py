@@ -6,6 +6,7 @@ A handle is a varint offset and a varint size, which leaves out the block's trai
 from typing import NamedTuple
 
 from bundle._formats.bundle.table import varint
+from bundle._storage import ReadFile
 
 MAGIC = bytes.fromhex("57fb808b247547db")
 SIZE = 48
@@ -36,3 +37,7 @@ def decode(footer: bytes) -> Handle:
         raise ValueError("no table footer: the file is cut short, or is not a checkpoint's index")
     _, position = Handle.decode(footer)
     return Handle.decode(footer, position)[0]
+
+
+def has_magic(file: ReadFile) -> bool:
+    return file.size >= len(MAGIC) and file.read(file.size - len(MAGIC), len(MAGIC)) == MAGIC

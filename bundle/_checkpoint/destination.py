@@ -1,0 +1,85 @@
+"""Decides what a write to a path makes. It is allowed only if that path will then read back the result."""
+
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+from bundle import _formats as formats
+from bundle._checkpoint import model_folder
+from bundle._checkpoint.identify import Folder, Found, candidates
+from bundle._checkpoint.model_folder import ModelFolder
+from bundle._core.errors import BundleError
+from bundle._core.tensors import Context
+from bundle._formats.base import Format, Writer
+from bundle._formats.bundle import FORMAT as BUNDLE
+from bundle._formats.weight_maps import INDEX
+from bundle._storage import Location
+
+
+class Destination(NamedTuple):
+    location: Location
+    format: Format
+    replaces: Location | None = None
+    folder: ModelFolder | None = None
+
+    @property
+    def writer(self) -> Writer:
+        writer: Writer = resolve_name(self.format.writer or "")
+        return writer
+
+
+def destination(path: Location, context: Context | None, format_name: str | None) -> Destination:
+    given = formats.named(format_name) if format_name else None
+    found = candidates(path)
+    if not path.name and path.storage.is_store:  # There, a reader of the bare name looks no further.
+        found += [other for other in candidates(path.folder) if isinstance(other, Found)]
+    if len(found) > 1:
+        raise BundleError(f"{path} could be {' or '.join(map(str, found))}; rename one, or write elsewhere")
+    old = found[0] if found else None
+    if isinstance(old, Folder) and (not path.name or model_folder.is_model(path)):
+        folder = ModelFolder(path, context, format_name)
+        return Destination(folder.weights, formats.named(folder.format), folder.occupant(), folder)
+    if path.name in (".", ".."):
+        raise ValueError(f"{path} names a folder; add a name for the checkpoint inside it")
+    if isinstance(old, Folder):
+        raise BundleError(f"{path} is a folder of checkpoints; add a name for the new one inside it")
+    path = old.location if old and old.format is BUNDLE else path
+    named = formats.by_suffix(path.name)
+    kept = old.format if old and old.format and old.format.writer else None
+    if named is None and path.name.lower().endswith(".bin") and kept in (None, BUNDLE):
+        implied: Format | None = formats.named("torch")  # Other programs' files end in .bin too.
+    else:
+        implied = named
+    form = given or (implied if implied and implied.writer else kept or implied) or BUNDLE
+    if not form.writer or (form is BUNDLE and implied and kept is not BUNDLE):
+        raise ValueError(
+            f"the suffix of {path} names a format that this write would not have; end the name in .pt or "
+            ".safetensors, or in no such suffix for a bundle"
+        )
+    _check_occupant(path, form, old, named)
+    return Destination(
+        path, form, old.location if old else path if form is not BUNDLE and path.exists() else None
+    )
+
+
+def _check_occupant(path: Location, form: Format, old: Found | None, named: Format | None) -> None:
+    if old and (old.format is BUNDLE) != (form is BUNDLE):
+        raise BundleError(
+            f"a new {form.name} checkpoint and {old} would hide each other; remove that, or choose another name"
+        )
+    if INDEX.fullmatch(path.name) and named is not form:
+        raise BundleError(f"{path} is the index file of shards; write to its folder, with a final slash")
+    if form is not BUNDLE and path.storage.is_folder(path.path):
+        raise BundleError(f"{path} is a folder; end the path with a slash to write a model folder")
+    file = path + ".index" if form is BUNDLE else path
+    is_ours = old and old.format and old.format.writer
+    if not is_ours and named is not form and (file.version() or (0,))[0]:
+        raise BundleError(
+            f"{file} is not a checkpoint that can be written; remove it, or choose another name"
+        )
+
+
+def sole_destination(path: Location, format_name: str) -> Location:
+    """For a writer that makes one format, and no model folder."""
+    if not path.name or (target := destination(path, None, format_name)).folder:
+        raise ValueError(f"{path} names a folder; add a name for the checkpoint inside it")
+    return target.location

@@ -1,0 +1,83 @@
+"""Chooses the checkpoint that a folder stands for: a model's weights, a run's newest step, or its only one."""
+
+import errno
+import re
+from contextlib import suppress
+
+from bundle._checkpoint import folders, state_file
+from bundle._checkpoint.folders import GRAPH, VARIABLES
+from bundle._checkpoint.identify import not_found
+from bundle._checkpoint.run import OWN_SERIES, Run, series_and_step
+from bundle._core.errors import BundleError
+from bundle._core.reporting import listed
+from bundle._formats.dcp import METADATA
+from bundle._formats.weight_maps import INDEX
+from bundle._storage import Location
+from bundle._storage.base import Listing
+
+# What trainers keep beside a model's weights.
+_SIDE_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|sampler)(_\d+)?\.\w+")
+
+
+def holds_any(folder: Location) -> bool:
+    """Whether it has a checkpoint or a run's steps, readable or not."""
+    listing = folder.listing()
+    if GRAPH in listing.names or folders.checkpoints_in(folder, listing.names):
+        return True
+    with suppress(BundleError):
+        return bool(Run.at(folder, listing).steps) or _has_variables(folder, listing)
+    return True
+
+
+def _has_variables(folder: Location, listing: Listing) -> bool:
+    may_have = "variables" in listing.names or not folder.storage.is_listable
+    return may_have and (folder / f"{VARIABLES}.index").exists()
+
+
+def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
+    """The one that is meant; and for a run, the earlier steps to fall back on, the newest first."""
+    names = listing.names
+    if GRAPH in names and _has_variables(folder, listing):
+        return [folder / VARIABLES]
+    found = folders.checkpoints_in(folder, names)
+    if weights := folders.model_weights(folder, names, found):
+        steps = [name for name in found if series_and_step(name)[0] == OWN_SERIES]
+        return [_only(folder, weights + steps)]
+    run = Run.at(folder, listing)
+    others = [name for name in found if name not in run.steps.values() and not _SIDE_FILE.fullmatch(name)]
+    bundles = [name for name in others if found[name].format.name == "bundle"]
+    latest = next(iter(run.state.names), None)
+    if (
+        latest
+        and latest not in run.steps.values()
+        and series_and_step(latest)[1] is None
+        and (latest in found or latest in names)
+    ):
+        return [folder / latest]
+    is_named = not run.is_foreign and (bool(run.state.names) or not bundles)
+    if run.steps and (is_named or not others):
+        return [run.path(step) for step in run.resumable()]
+    if problems := folders.lone_shards(folder, found):
+        raise BundleError(problems[0])
+    readable = [name for name in others if found[name].format.name != "foreign"]
+    # Beside weights that can only be a model's, a trainer keeps its own state in torch's files.
+    models = [name for name in readable if found[name].format.name != "torch" or INDEX.fullmatch(name)]
+    if choices := [
+        *run.steps.values(),
+        *([METADATA] if METADATA in found else models or readable or others or found),
+    ]:
+        if len(bundles) > 1 and state_file.NAME in names and not state_file.is_foreign(folder):
+            state_file.read(folder)  # If it is unreadable, that is the cause.
+        return [_only(folder, choices if readable or run.steps else choices[:1])]
+    if _has_variables(folder, listing):
+        return [folder / VARIABLES]
+    if inner := folders.folders_of_checkpoints(folder, names):
+        problem = f"There are checkpoints in the folders {listed(inner)}; name one of those. No checkpoint at"
+        raise FileNotFoundError(errno.ENOENT, problem, str(folder))
+    raise not_found(folder)
+
+
+def _only(folder: Location, names: list[str]) -> Location:
+    if len(names) > 1:
+        raise BundleError(f"{folder} holds several checkpoints; name one of {listed(sorted(names), 20)}")
+    return folder / names[0]

@@ -1,0 +1,120 @@
+"""Data loaders that have a state, as torchdata's and accelerate's do, as live objects."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from bundle._core.errors import UnsupportedTypeError
+from bundle._frameworks.base import ANY, Misfit
+from bundle._frameworks.stateful import Stateful
+
+_EPOCH = "_tensorbundle_epoch"  # What the loader's own state leaves out.
+_SHUFFLING = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
+
+
+class Loader(Stateful):
+    """Asking a loader for its state starts it, which draws from torch's global generator."""
+
+    may_reject = False
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self._base = base = getattr(value, "base_dataloader", value)  # accelerate wraps torchdata's.
+        batches = getattr(base.batch_sampler, "batch_sampler", base.batch_sampler)
+        samplers = getattr(batches, "sampler", None), getattr(base.sampler, "sampler", base.sampler)
+        self._sampler: Any = next((own for own in samplers if isinstance(own, _SHUFFLING)), None)
+        if self._sampler is not None and not isinstance(self._sampler, _Watched):
+            self._sampler.__class__ = _watched(self._sampler.__class__)
+            if base.num_workers and getattr(base, "_initial_iter_for_state_dict", False):
+                # Its workers have drawn an order already, of which nothing has been used.
+                base._iterator, base._initial_iter_for_state_dict = None, False
+
+    def template(self, saved: Callable[[], Any]) -> Any:
+        stored = saved()
+        if not isinstance(stored, Mapping) or "_iterator_finished" not in stored:
+            return super().template(saved)
+        workers = stored.get("_snapshot", {}).get("_main_snapshot", {}).get("_num_workers", 0)
+        if workers != self.value.num_workers:
+            raise Misfit(f"has {self.value.num_workers} workers, but a loader with {workers} was saved")
+        return ANY
+
+    def take(self) -> Any:
+        if not getattr(self.value, "use_stateful_dataloader", True):
+            raise UnsupportedTypeError(
+                "accelerate's loader has a state only with use_stateful_dataloader=True"
+            )
+        state, epoch = super().take(), dict[str, Any]()
+        if not isinstance(state, Mapping) or "_iterator_finished" not in state:
+            return state
+        if self._sampler is not None and self._sampler.drawn_from:
+            epoch["drawn_from"] = self._sampler.drawn_from
+        elif self._sampler is not None and _is_inside_epoch(state):
+            raise UnsupportedTypeError(
+                "its sampler keeps no record of this epoch's order; call the manager's "
+                "restore(into=state) before the loop, even in a first run, so that one is kept"
+            )
+        if self._base is not self.value:
+            is_ending = (
+                state["_iterator_finished"] and self.value in self.value.gradient_state.dataloader_references
+            )
+            epoch["number"] = self.value.iteration + is_ending
+        return {**state, _EPOCH: epoch} if epoch else state
+
+    def put(self, state: Any) -> Any:
+        epoch = state.pop(_EPOCH, {}) if isinstance(state, dict) else {}
+        self.value.load_state_dict(state)
+        if self._sampler is not None and "drawn_from" in epoch:
+            self._sampler.drawn_from, self._sampler.repeats = epoch["drawn_from"], True
+        if self._base is not self.value:
+            self.value.iteration = epoch.get("number", self.value.iteration)
+            self.value.dl_state_dict = dict(state)  # Or a save before the next batch would lose the position.
+        if hasattr(self._base, "_get_iterator"):
+            self._base._get_iterator = partial(_resumed_iterator, self._base)
+        return self.value
+
+
+def _is_inside_epoch(state: Mapping[str, Any]) -> bool:
+    has_begun = state.get("_num_yielded") or state.get("_snapshot", {}).get("_snapshot_step")
+    return bool(has_begun and not state["_iterator_finished"])
+
+
+def _resumed_iterator(loader: Any) -> Any:
+    """The run that was saved had drawn this iterator's seed already, so the draw is undone.
+
+    It cannot be made at the restore, since the caller may yet set the sampler's epoch.
+    """
+    del loader._get_iterator
+    with torch.random.fork_rng(devices=[]):
+        return loader._get_iterator()
+
+
+class _Watched:
+    """Added to one of torch's samplers, to note the states from which each epoch's order is drawn."""
+
+    drawn_from: list[Any] | None = None
+    repeats = False  # Whether the next epoch is the one that was saved.
+    generator: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        generators = [own for own in (torch.default_generator, self.generator) if own is not None]
+        repeats, self.repeats = self.repeats, False
+        with torch.random.fork_rng(devices=[], enabled=repeats):
+            for generator, state in zip(generators, self.drawn_from or (), strict=False) if repeats else ():
+                generator.set_state(state)
+            self.drawn_from = [generator.get_state() for generator in generators]
+            order = super().__iter__()  # type: ignore[misc]
+            first = list(islice(order, 1))
+        yield from first
+        yield from order
+
+    def __reduce__(self) -> Any:
+        return object.__new__, (type(self).__bases__[1],), vars(self)
+
+
+@cache
+def _watched(cls: type) -> type:
+    return type(cls.__name__, (_Watched, cls), {})

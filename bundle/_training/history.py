@@ -1,0 +1,131 @@
+"""Decides where a new step stands in its run: what it continues, what it abandons and what expires."""
+
+import re
+from collections.abc import Mapping
+
+from bundle._checkpoint import folders
+from bundle._checkpoint.run import OWN_SERIES, Run
+from bundle._checkpoint.step_note import StepNote
+from bundle._core.errors import BundleError
+from bundle._core.reporting import listed
+from bundle._formats.bundle.transaction import AsStep, Transaction
+from bundle._storage.base import Listing
+from bundle._training.folder import Known, StepFolder
+from bundle._training.lineage import Origin
+from bundle._training.retention import Retention
+
+_RESUMABLE_NAME = re.compile(r"(?i)(?<![a-z])(last|latest|checkpoint|ckpt|resume|snapshot)(?![a-z])")
+
+
+def expect_no_other_run(run: Run) -> None:
+    """For a folder with no step: a run must not start afresh beside a checkpoint that it should go on from."""
+    folder, names = run.location, run.listing.names
+    present = folders.checkpoints_in(folder, names)
+    others = [name for name in run.state.names if name in present or any(n.startswith(name) for n in names)]
+    others += [name for name in present if _RESUMABLE_NAME.search(name.rpartition(".")[0] or name)]
+    others += [n for n in names if _RESUMABLE_NAME.fullmatch(n) and folders.holds_checkpoint(folder / n)]
+    others += reversed(Run.at(folder, run.listing, run.state).steps.values())
+    if others:
+        raise BundleError(
+            f"{folder} holds no step of this manager's, but has the checkpoints "
+            f"{listed(list(dict.fromkeys(others)))}. To go on from one, load it with "
+            "`bundle.load(path, into=...)` and save a step here; to start afresh, use another folder"
+        )
+
+
+def abandoned_by(step: int, origin: Origin, run: Run, folder: StepFolder) -> set[int]:
+    """Every step that is abandoned once this one is saved. Raises if it would overwrite or hide behind one."""
+    abandoned, base = set(run.abandoned), origin.step
+    highest = next((own for own in reversed(run.steps) if own not in abandoned), -1)
+    if base is not None and base <= step and (origin.is_rollback or (origin.is_fallback and step <= highest)):
+        if base in abandoned and (note := folder.look_into(base).note):  # Its own past comes back.
+            later = (
+                own
+                for own in run.steps
+                if (found := folder.look_into(own).note) and found.serial > note.serial
+            )
+            abandoned = {*later, *run.steps.keys() & note.abandoned}
+        abandoned = (abandoned - {base}) | {own for own in run.steps if own > base}
+    elif step < highest or (step in run.steps and (base is None or (step == highest and base != step))):
+        cause = "this run has restored none of them" if base is None else f"this run is at step {base}"
+        raise BundleError(
+            f"cannot save step {step}: {run.location} holds the steps {listed([*run.steps][-8:])}, and {cause}. "
+            "To go on from one, call restore() or restore(step) first; to start afresh, use another folder"
+        )
+    return abandoned - {step}
+
+
+class NewStep:
+    """One step on its way into the folder. Only the first rank has one."""
+
+    def __init__(
+        self,
+        folder: StepFolder,
+        retention: Retention,
+        step: int,
+        origin: Origin,
+        metrics: Mapping[str, float],
+        transaction: Transaction,
+    ) -> None:
+        self._step, self._folder, self._retention, self._transaction = step, folder, retention, transaction
+        old, name = folder.survey(transaction.listing), folder.prefix(step).name
+        abandoned = abandoned_by(step, origin, old, folder)
+        if step in old.steps and origin.step == step and not metrics:
+            metrics = folder.refresh(step).metrics or {}
+        self._metrics = metrics
+        self.levels: Mapping[str, int] | None = None  # For the writer to set, before the commit.
+        self._note = self._next_note(origin, old, abandoned)
+        if step in old.steps and abandoned != set(old.abandoned):
+            # So that after a kill, a reader looks into this step and finds the rollback in its note.
+            folder.write_state(old, [step])
+        steps = {**old.steps, step: name}
+        self._run = old._replace(
+            steps=steps if step >= max(old.steps, default=0) else dict(sorted(steps.items())),
+            abandoned=abandoned,
+            listing=Listing([*old.listing.names, f"{name}.index"], old.listing.versions),
+        )
+        transaction.as_step = AsStep(metrics, lambda: self._note._replace(nonfinite=self.levels).encode())
+
+    def _next_note(self, origin: Origin, old: Run, abandoned: set[int]) -> StepNote:
+        folder, retention, past = self._folder, self._retention, _past(old)
+        newest = next((step for step in past if folder.metrics(step) is not None), None)
+        last = None if newest is None else folder.look_into(newest).note
+        kept = set(last.kept if last else ())
+        if newest is not None and (last is None or last.policy != retention.policy):
+            kept |= retention.inherited(last and last.policy, past, folder)
+        notes = filter(None, (last, *(folder.look_into(step).note for step in old.abandoned)))
+        serial = 1 + max((note.serial for note in notes), default=0)
+        return StepNote(
+            serial, origin.step, sorted(abandoned), retention.policy, sorted(kept & old.steps.keys())
+        )
+
+    def _known(self) -> Known:
+        return Known(self._transaction.version or (), self._metrics, self._note, self.levels)
+
+    def outlook(self) -> tuple[int | None, bool]:
+        """Before the commit: the newest other step that will be kept, and whether this one is kept for good."""
+        folder, step, past = self._folder, self._step, _past(self._run)
+        folder.known[step] = self._known()
+        try:
+            expired = {step, *self._retention.expired(past, folder, self._note.kept), *folder.damaged}
+            is_for_good = self._retention.max_to_keep is None or step in self._retention.kept_for_good(
+                past, folder
+            )
+        finally:
+            del folder.known[step]
+        return next((own for own in past if own not in expired), None), is_for_good
+
+    def finish(self) -> None:
+        """Called once the step is durable."""
+        folder = self._folder
+        folder.damaged.discard(self._step)
+        folder.known[self._step] = self._known()
+        folder.remove(
+            self._run, self._retention.expired(_past(self._run), folder, self._note.kept), only_ours=True
+        )
+
+
+def _past(run: Run) -> list[int]:
+    """The steps that retention considers, in falling order."""
+    named = reversed(run.steps.items())
+    return [step for step, name in named if step not in run.abandoned and name.startswith(OWN_SERIES)]
