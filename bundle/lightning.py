@@ -67,8 +67,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
             if problems:
                 raise CorruptError(problems[0])
             tensors.verify([(key, None, None) for key in keys])
-        stream = io.BufferedReader(Stream(file))
-        return torch.load(stream, map_location=map_location or "cpu", weights_only=weights_only)
+        return torch.load(Stream(file), map_location=map_location or "cpu", weights_only=weights_only)
 
     def remove_checkpoint(self, path: PathLike) -> None:
         (location := resolve(path, self._options)).remove()

@@ -1,32 +1,36 @@
-"""The files that go with a model's weights: its config, its tokenizer, or a SavedModel's graph."""
+"""The files that go with a model's weights: its config, its tokenizer, its code, or a SavedModel's graph."""
 
 import json
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from contextlib import suppress
 
-from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES
+from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES, stem_of
 from bundle._core.errors import BundleError
 from bundle._core.reporting import bullets
 from bundle._core.tensors import Context, Tensors
 from bundle._formats.bundle.reader import BundleTensors
-from bundle._formats.weight_maps import INDEX_SUFFIX
+from bundle._formats.weight_maps import MAX_JSON_SIZE, is_plain_name
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._storage import Location
 
 FINGERPRINT = "fingerprint.pb"  # A hash of the old weights.
-_DTYPE_FIELDS = ("dtype", "torch_dtype")
-_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes", ".py")
-_TRAINERS_OWN = ("trainer_state.json", "all_results.json", "train_results.json", "eval_results.json")
+MODULES = "modules.json"  # sentence-transformers' list of a model's parts.
 _TEMPLATES = "additional_chat_templates"
 # transformers reads every file of a set that it finds, so an old one would alter a new model.
-_SETS = (
-    re.compile(r"(generation_)?config\.json"),
-    re.compile(
-        r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|chat_template)\.json|(vocab|merges)\.txt"
-        rf"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(chat_template|{_TEMPLATES}/.+)\.jinja"
-    ),
+_CONFIGS = re.compile(
+    r"((generation|quantize|quant|quantization|hf_quant|sentence_\w+)_)?config\.json|modules\.json|config_sentence_transformers\.json"
 )
+TOKENIZER = re.compile(
+    r"(tokenizer(_config|\.[\d.]+)?|special_tokens_map|added_tokens|(\w+_)?vocab(-src|-tgt)?|tekken|normalizer|emoji"
+    r"|byte_maps|word_shape|word_pronunciation)\.json|(vocab|merges|dict)\.txt|prophetnet\.tokenizer|bpe\.codes"
+    r"|(\w*tokenizer|\w*spiece|sentencepiece|\w*spm|tiktoken)[\w.]*\.model(\.v\d+)?|[\w-]+\.(spm|tiktoken)"
+    rf"|chat_template\.json|(chat_template|{_TEMPLATES}/.+)\.jinja"
+)
+_PROCESSORS = re.compile(r"((video_)?pre)?processor_config\.json|audio_tokenizer_config\.json")
+_SETS = (_CONFIGS, TOKENIZER, _PROCESSORS)
+_CLASS_IN_FILE = re.compile(r'"(\w+)\.\w+"')
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:(\w+)|\s+import\s+(\w+))", re.MULTILINE)
 
 
 def origin(context: Context | None) -> Location | None:
@@ -39,34 +43,60 @@ def origin(context: Context | None) -> Location | None:
     return home.folder if any((home.folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG)) else None
 
 
-def found_in(folder: Location, is_saved_model: bool) -> list[str]:
+def text_of(location: Location) -> str:
+    if (file := location.open()).size > MAX_JSON_SIZE:
+        raise file.damaged(f"{file.size} bytes of text is past the limit of {MAX_JSON_SIZE}")
+    return file.read(0, file.size).decode("utf-8-sig", "replace")
+
+
+def found_in(folder: Location, is_saved_model: bool = False) -> list[str]:
+    """Only the files that loading the model needs. Anything else beside it may be private."""
+    names = folder.names()
     if is_saved_model:
-        names = [name for name in folder.names() if name.endswith(".pb") and name != FINGERPRINT]
-        inner = ["assets", "assets.extra"]
+        own = [name for name in names if name.endswith(".pb") and name != FINGERPRINT]
+        own += [
+            f"{place}/{name}" for place in ("assets", "assets.extra") for name in (folder / place).names()
+        ]
     else:
-        names = [name for name in folder.names() if name.endswith(_SUFFIXES) and name not in _TRAINERS_OWN]
-        names, inner = [name for name in names if not name.endswith(INDEX_SUFFIX)], [_TEMPLATES]
-    names += [f"{place}/{name}" for place in inner for name in (folder / place).names()]
-    return [name for name in names if (folder / name).exists()]
+        own = [name for name in names if name == ADAPTER_CONFIG or _is_needed(name)]
+        own += [f"{_TEMPLATES}/{name}" for name in (folder / _TEMPLATES).names() if name.endswith(".jinja")]
+        for place in [*module_folders(folder), *(name for name in names if name.endswith("tokenizer"))]:
+            own += [
+                f"{place}/{name}" for name in (folder / place).names() if _is_needed(name) or stem_of(name)
+            ]
+        own += _code(folder, names, [name for name in own if name.endswith(("config.json", MODULES))])
+    return [name for name in dict.fromkeys(own) if (folder / name).exists()]
 
 
-def superseded(folder: Location, brought: Collection[str]) -> list[str]:
-    """The folder's files that would mix with those which are brought."""
+def _is_needed(name: str) -> bool:
+    return any(own.fullmatch(name) for own in _SETS)
+
+
+def module_folders(folder: Location) -> list[str]:
+    with suppress(FileNotFoundError, ValueError, TypeError, KeyError, RecursionError):
+        return [own["path"] for own in json.loads(text_of(folder / MODULES)) if is_plain_name(own["path"])]
+    return []
+
+
+def _code(folder: Location, names: list[str], configs: list[str]) -> list[str]:
+    """The files whose classes the configs name, and the files that those import."""
+    sources = {name for name in names if name.endswith(".py")}
+    named = (own for name in configs if sources for own in _CLASS_IN_FILE.finditer(text_of(folder / name)))
+    found = sorted(sources & {f"{match[1]}.py" for match in named if not match[0].endswith('.py"')})
+    for name in found:  # The list grows as it is walked.
+        imported = {
+            f"{first or second}.py" for first, second in _RELATIVE_IMPORT.findall(text_of(folder / name))
+        }
+        found += sorted(sources & imported - set(found))
+    return found
+
+
+def superseded(present: Collection[str], brought: Collection[str]) -> list[str]:
+    """The files that would mix with those which are brought."""
     sets = [own for own in _SETS if any(map(own.fullmatch, brought))]
-    others = [name for name in found_in(folder, False) if name not in brought] if sets else []
-    return sorted(name for name in others if any(own.fullmatch(name) for own in sets))
-
-
-def changed_config(config: dict[str, Any], changes: Mapping[str, Any]) -> bytes:
-    config |= {name: value for name, value in changes.items() if name != "dtype"}
-    if dtype := changes.get("dtype"):
-        # A composite model's parts each have a config.
-        parts = [part for name, part in config.items() if name.endswith("_config") and isinstance(part, dict)]
-        for section in (config, *parts):
-            section.update({field: dtype for field in _DTYPE_FIELDS if field in section})
-        if config.keys().isdisjoint(_DTYPE_FIELDS):
-            config.update(dict.fromkeys(_DTYPE_FIELDS, dtype))
-    return (json.dumps(config, indent=2) + "\n").encode()
+    return sorted(
+        name for name in present if name not in brought and any(own.fullmatch(name) for own in sets)
+    )
 
 
 def expect_to_fit_graph(tensors: Tensors, saved_model: Location) -> None:

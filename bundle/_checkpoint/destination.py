@@ -1,6 +1,5 @@
 """Decides what a write to a path makes. It is allowed only if that path will then read back the result."""
 
-from pkgutil import resolve_name
 from typing import NamedTuple
 
 from bundle import _formats as formats
@@ -23,8 +22,7 @@ class Destination(NamedTuple):
 
     @property
     def writer(self) -> Writer:
-        writer: Writer = resolve_name(self.format.writer or "")
-        return writer
+        return self.format.writing()
 
 
 def destination(path: Location, context: Context | None, format_name: str | None) -> Destination:

@@ -1,16 +1,16 @@
-"""What a format cannot hold is found here, before anything is written."""
+"""Finds what a save would lose or get wrong, before anything is written."""
 
-from bundle._core.errors import UnsupportedError
-from bundle._core.reporting import bullets, listed, notify
+from bundle._core.reporting import listed, notify, risk
 from bundle._core.tensors import Tensors
 from bundle._formats.base import Writer
+from bundle._formats.weight_maps import SHARD
 from bundle._state.names import plain_values
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.remap import remap
 from bundle._storage import Location
 
 
-def fitted(tensors: Tensors, target: Location, writer: Writer, allow_loss: bool) -> Tensors:
+def fitted(tensors: Tensors, target: Location, writer: Writer) -> Tensors:
     """The tensors, less whatever the writer cannot hold."""
     context, keys = tensors.context, tensors.keys()
     drops_graph = not writer.keeps_graph and OBJECT_GRAPH_KEY in tensors
@@ -26,16 +26,16 @@ def fitted(tensors: Tensors, target: Location, writer: Writer, allow_loss: bool)
     }
     carried = set(writer.carries(tensors))
     omitted = {path: what for path, what in tensors.omitted.items() if path not in carried}
-    if losses := [f"{path!r} is {what}" for path, what in {**unheld, **values, **omitted}.items()]:
-        if not allow_loss:
-            heading = (
-                f"{target} cannot hold all of {tensors.name}; allow_loss (--allow-loss) leaves these out:"
-            )
-            raise UnsupportedError(bullets(heading, losses))
-        notify(bullets(f"left out of {target}:", losses))
+    losses = [
+        f"{target} cannot hold {path!r}, which is {what}"
+        for path, what in {**unheld, **values, **omitted}.items()
+    ]
+    risk(*tensors.traits.risks, *_partial_inputs(tensors, target), *losses)
     if drops_graph:
         notify(f"dropped {OBJECT_GRAPH_KEY}, which has a meaning only in a bundle")
-    if context.has_code:
+    if context.has_code and target.version() in tensors.traits.versions:
+        risk(f"the TorchScript code in {tensors.name} would be lost; write to another name")
+    elif context.has_code:
         notify(f"the TorchScript code in {tensors.name} is not copied")
     if not writer.keeps_metadata and (fields := sorted(set(context.metadata) - {"format"})):
         notify(f"the safetensors metadata {listed(fields)} is not copied")
@@ -43,3 +43,22 @@ def fitted(tensors: Tensors, target: Location, writer: Writer, allow_loss: bool)
         return tensors
     dropped = {*unheld, *values, *omitted, *[OBJECT_GRAPH_KEY] * drops_graph}
     return remap(tensors, lambda name: None if name in dropped else name)
+
+
+def _partial_inputs(tensors: Tensors, target: Location) -> list[str]:
+    """Describes each sign that the input is only a part of a model."""
+    inputs, problems = tensors.traits.locations, []
+    for location in () if SHARD.fullmatch(target.name) else inputs:
+        if (shard := SHARD.fullmatch(location.name)) and int(shard["count"]) > 1:
+            numbers = {m["number"] for own in inputs if (m := SHARD.fullmatch(own.name))}
+            if len(numbers) < int(shard["count"]):
+                problems.append(
+                    f"{location} is only one shard of {int(shard['count'])}; its folder opens the whole"
+                )
+    weights = [key for key in tensors.keys() if key.endswith(".weight")] if inputs else []
+    empty = [key for key, info in zip(weights, tensors.infos(weights), strict=True) if info.shape == (0,)]
+    if 2 * len(empty) > len(weights):
+        problems.append(
+            f"{listed(empty, 3)} are empty, as DeepSpeed's ZeRO leaves them; run its zero_to_fp32.py first"
+        )
+    return problems

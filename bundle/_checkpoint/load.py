@@ -12,6 +12,7 @@ from bundle._core.source import Source, inside
 from bundle._core.tensors import Tensors
 from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle.reader import BundleTensors
+from bundle._formats.weight_maps import SHARD
 from bundle._state.restore import restore
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.base import Listing
@@ -52,6 +53,10 @@ def load(
 
     def read(tensors: Tensors) -> Any:
         with tensors:
+            if (shard := SHARD.fullmatch(tensors.traits.locations[0].name)) and int(shard["count"]) > 1:
+                notify(
+                    f"{tensors.name} is only shard {int(shard['number'])} of {int(shard['count'])}; its folder opens the whole"
+                )
             return restore(tensors, framework, into, strict, verify_first)
 
     return open_with_retry(resolve(path, storage_options), read, falls_back=True)

@@ -1,54 +1,56 @@
 """A model's folder, Hugging Face's or a SavedModel, as the destination of a save."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 
-from bundle._checkpoint import companions
+from bundle import _formats as formats
+from bundle._checkpoint import companions, folders
 from bundle._checkpoint.companions import FINGERPRINT
 from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES, WEIGHT_STEMS, stem_of
+from bundle._checkpoint.load import as_tensors
+from bundle._checkpoint.model_config import edited_config, is_dtype_only
 from bundle._checkpoint.run import OWN_SERIES, series_and_step
-from bundle._core.errors import BundleError, UnsupportedError
-from bundle._core.reporting import listed, notify
-from bundle._core.tensors import Context
-from bundle._formats.base import SavePlan
+from bundle._core.derived import Derived, stored_key
+from bundle._core.errors import BundleError, OverwrittenError, UnsupportedError
+from bundle._core.reporting import listed, notify, risk
+from bundle._core.tensors import Context, Tensors
+from bundle._formats.base import SaveOptions, SavePlan
 from bundle._formats.bundle.index import BundleFiles, bundles_among
-from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD, read_json, read_weight_map
-from bundle._storage import Location
+from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD, read_json, read_weight_map, whole_name
+from bundle._storage import Location, ReadFile
 from bundle._storage.commit import replacing
 from bundle._storage.commit.folder_swap import swapping_files
+from bundle._storage.commit.leases import no_more_readable_than
+
+Content = ReadFile | bytes | SavePlan
 
 _ADAPTER = "adapter_model"
 _OTHER_WEIGHTS = ("tf_model.h5", "flax_model.msgpack")
+_SET_ASIDE = ".replaced"  # Ends the name of a config while the weights that it describes are replaced.
+_RANK = re.compile(r"(?i)(?<=rank)[-_]?\d+|(?<=consolidated)\.\d+")
+_COPIED_AT_ONCE = 8 << 20
 
 
-def _weight_files(names: list[str], stem: str) -> list[str]:
-    """Those that a loader would take for this model's, each index file before its shards."""
-    singles = (
-        f"{stem}.safetensors",
-        f"{WEIGHT_STEMS[stem]}.bin",
-        *(_OTHER_WEIGHTS if stem == "model" else ()),
-    )
-    shards = [m[0] for m in map(SHARD.fullmatch, names) if m and m["stem"] + m["suffix"] in singles]
-    return [name for name in sorted(names) if name.removesuffix(INDEX_SUFFIX) in singles] + shards
-
-
-def _stem(names: list[str]) -> str | None:
-    stems = {found[0] for found in map(stem_of, names) if found} | {
-        "model" for n in names if n in _OTHER_WEIGHTS
-    }
-    return next((stem for stem in WEIGHT_STEMS if stem in stems), None)
+def _stem_of(name: str) -> str | None:
+    return "model" if whole_name(name) in _OTHER_WEIGHTS else found[0] if (found := stem_of(name)) else None
 
 
 def is_model(path: Location) -> bool:
     names = path.names()
-    return GRAPH in names or _stem(names) is not None
+    return (
+        GRAPH in names
+        or any(map(_stem_of, names))
+        or (CONFIG in names and bool(folders.configured_weights(path)))
+    )
 
 
 class ModelFolder:
     def __init__(self, path: Location, context: Context | None, format_name: str | None) -> None:
         self._folder = path if path.name else path.folder
-        self._origin, self._changes = companions.origin(context), context.config if context else {}
-        self._names = self._folder.names()
-        home_name = context.home.name if context and self._origin else ""
+        self._origin, self._names = companions.origin(context), self._folder.names()
+        self._home: Location | None = context.home if context and self._origin else None
         given = self._origin.names() if self._origin else []
         self._is_saved_model = GRAPH in self._names or (GRAPH in given and format_name in (None, "bundle"))
         self.format = format_name or ("bundle" if self._is_saved_model else "safetensors")
@@ -56,76 +58,195 @@ class ModelFolder:
             raise ValueError(
                 f"{self._folder} is a model folder, whose weights cannot be in the format {self.format}"
             )
-        self._stem = _stem([home_name]) or _stem(self._names) or "model"
+        stems = map(_stem_of, [self._home.name if self._home else "", *sorted(self._names, reverse=True)])
+        self._stem = next(filter(None, stems), "model")
         if self._stem != _ADAPTER and ADAPTER_CONFIG in self._names:
             raise BundleError(
                 f"{self._folder} holds an adapter, which would be loaded over a model written there"
             )
-        rivals = [name for name in self._names if (found := stem_of(name)) and found[0] != self._stem]
+        rivals = [name for name in self._names if _stem_of(name) not in (None, self._stem)]
         rivals += [name for name in bundles_among(self._names) if series_and_step(name)[0] == OWN_SERIES]
         if rivals and not self._is_saved_model:
             raise BundleError(
                 f"{self._folder} holds {listed(sorted(rivals))}, which a reader could take for the new "
                 "weights; write to another folder"
             )
-        self._weights_name = {
-            "bundle": VARIABLES,
-            "safetensors": f"{self._stem}.safetensors",
-        }.get(self.format, f"{WEIGHT_STEMS[self._stem]}.bin")
+        self._weights_name = {"bundle": VARIABLES, "safetensors": f"{self._stem}.safetensors"}.get(
+            self.format, f"{WEIGHT_STEMS[self._stem]}.bin"
+        )
         self.weights = self._folder / self._weights_name
+        self._config_name = ADAPTER_CONFIG if self._stem == _ADAPTER else CONFIG
+        self._configured = folders.configured_weights(self._folder) if CONFIG in self._names else None
+        self._spared: set[str] = set()  # Old weights that stay.
         if (GRAPH in given) != self._is_saved_model:
             self._origin = None
         names = companions.found_in(self._origin, self._is_saved_model) if self._origin else []
         # Beside an adapter's config, transformers would look for an adapter.
-        self._brought = [name for name in names if name != ADAPTER_CONFIG or self._stem == _ADAPTER]
+        names = [name for name in names if name != ADAPTER_CONFIG or self._stem == _ADAPTER]
+        own = context.files if context else {}
+        self._brought = {
+            n: self._origin / n for n in names if self._origin and n not in companions.superseded(names, own)
+        } | {**own}
+
+    def _old_weights(self, names: list[str]) -> list[str]:
+        """Those that a loader could take for this model's, each index file before its shards."""
+        named = self._configured and whole_name(self._configured)
+        old = [name for name in names if _stem_of(name) == self._stem or whole_name(name) == named]
+        return sorted(set(old) - self._spared, key=lambda name: (bool(SHARD.fullmatch(name)), name))
+
+    def _superseded(self, place: Location) -> list[str]:
+        return (
+            [] if self._is_saved_model else companions.superseded(companions.found_in(place), self._brought)
+        )
 
     def occupant(self) -> Location | None:
         """A file that the write would replace, or whose meaning it would change."""
-        names = [GRAPH, *(name for stem in WEIGHT_STEMS for name in _weight_files(self._names, stem))]
-        names += [*self._brought, *companions.superseded(self._folder, self._brought)]
+        names = [GRAPH, *self._old_weights(self._names), *self._brought, *self._superseded(self._folder)]
         return next((self._folder / name for name in names if (self._folder / name).exists()), None)
 
-    def around(self, plan: SavePlan, durable: bool) -> SavePlan:
-        source = self._origin or self._folder
-        files: dict[str, Location | bytes] = {name: source / name for name in self._brought}
+    def around(self, plan: SavePlan, options: SaveOptions) -> SavePlan:
+        files: dict[str, Content] = {}
+        for name, own in self._brought.items():
+            if isinstance(own, Tensors):
+                form = formats.named("torch" if name.endswith(".bin") else "safetensors")
+                files[name] = form.writing().plan(own, self._folder / name, SaveOptions(options.durable))
+            elif not own.is_same_file(self._folder / name):
+                files[name] = own.open()
         if self._is_saved_model:
-            companions.expect_to_fit_graph(plan.tensors, source)
+            companions.expect_to_fit_graph(plan.tensors, self._origin or self._folder)
         elif self._stem == _ADAPTER and plan.shards > 1:
             raise UnsupportedError(
                 f"{self._folder} would hold an adapter in shards, which peft does not load"
             )
-        elif (config := (source if CONFIG in files else self._folder) / CONFIG).exists():
-            if self._changes:
-                files[CONFIG] = companions.changed_config(read_json(config.open()), self._changes)
-        elif self._stem != _ADAPTER:
-            notify(f"the input has no {CONFIG} beside it, so {self._folder} needs one before it loads")
-        if names := companions.superseded(self._folder, self._brought):
-            notify(f"these go from {self._folder}, as they would alter the new model: {listed(names)}")
-        return plan._replace(write=lambda _: self._write(plan, files, durable))
-
-    def _write(self, plan: SavePlan, files: Mapping[str, Location | bytes], durable: bool) -> None:
-        with swapping_files(self._folder, [*files, self._weights_name], self._outdated, durable) as place:
-            files = {
-                name: own
-                for name, own in files.items()
-                if isinstance(own, bytes) or not own.is_same_file(place / name)
-            }
-            # In place, the weights are the commit: a missing file goes before them, and a changed one after.
-            later = (
-                {name: files[name] for name in files if (place / name).exists()} if is_model(place) else {}
+        else:
+            self._fit_config(plan.tensors, files)
+            self._spare_unread(plan.tensors)
+        home, traits = self._home, plan.tensors.traits
+        # Last, so that every file which was opened above belongs to the same version as the weights.
+        if home and traits.versions.isdisjoint([home.version(), (home + ".index").version()]):
+            raise OverwrittenError.at(home)
+        for only in traits.locations if len(traits.locations) == 1 else ():
+            peers = (
+                [n for n in only.folder.names() if _RANK.sub("", n) == _RANK.sub("", only.name)]
+                if _RANK.search(only.name)
+                else []
             )
-            _put(place, {name: files[name] for name in files if name not in later}, durable)
-            plan.write(weights := place / self._weights_name)
-            for name in (*self._stale(place, weights), *companions.superseded(place, self._brought)):
-                (place / name).remove()
-            if durable:
-                place.storage.sync_folder(place.path)
-            _put(place, later, durable)
+            if len(peers) > 1:
+                risk(
+                    f"{only} may be one rank's part of a model; join {listed(sorted(peers))} with `merge --concat`"
+                )
+        if names := self._superseded(self._folder):
+            notify(f"these go from {self._folder}, as they would alter the new model: {listed(names)}")
+
+        def write(_: Location) -> None:
+            with no_more_readable_than(own for own in self._brought.values() if isinstance(own, Location)):
+                self._write(plan, files, options.durable)
+
+        return plan._replace(write=write)
+
+    def _fit_config(self, tensors: Tensors, files: dict[str, Content]) -> None:
+        name = self._config_name
+        is_brought = name in self._brought
+        if not (location := self._brought[name] if is_brought else self._folder / name).exists():
+            if self._stem != _ADAPTER:
+                notify(f"the input has no {CONFIG} beside it, so {self._folder} needs one before it loads")
+            return
+        original = read_json(file if isinstance(file := files.get(name), ReadFile) else location.open())
+        if self._stem == _ADAPTER:
+            config = original | {
+                key: value for key, value in tensors.context.config.items() if key != "dtype"
+            }
+            is_renamed = any(stored_key(tensors, key) != key for key in tensors.keys())
+            if is_renamed and (config.get("alpha_pattern") or config.get("rank_pattern")):
+                risk(f"the patterns in {location} go by the adapter's old names; fold it, or edit them too")
+        else:
+            with self._described(location.folder, is_brought) as old:
+                config = edited_config(original, tensors, old)
+        if config != original:
+            files[name] = (json.dumps(config, indent=2) + "\n").encode()
+
+    @contextmanager
+    def _described(self, folder: Location, is_brought: bool) -> Iterator[Tensors | None]:
+        """The weights that the folder's config describes. A training state may lie beside a config too."""
+        old, home = None, self._home
+        with suppress(BundleError, OSError):
+            if not (is_brought and home):
+                old = as_tensors(folder / "") if self._old_weights(self._names) else None
+            elif stem_of(home.name) or home.name == folders.configured_weights(folder):
+                old = as_tensors(folder / whole_name(home.name) if SHARD.fullmatch(home.name) else home)
+            _ = old and old.infos(old.keys())
+        try:
+            yield old
+        finally:
+            if old:
+                old.close()
+
+    def _spare_unread(self, tensors: Tensors) -> None:
+        """An edit in place removes only the weights that it has carried over."""
+        old = self._old_weights(self._names)
+        read = {
+            whole_name(own.name)
+            for own in tensors.traits.locations
+            if own.name in old and own.is_same_file(self._folder / own.name)
+        }
+        others = [name for name in old if read and whole_name(name) != self._weights_name]
+        variants = {name for name in others if whole_name(name) in read and (stem_of(name) or (0, 0))[1]}
+        unread = [name for name in others if whole_name(name) not in read]
+        is_hidden = self.format == "torch" and any(".safetensors" in name for name in unread)
+        if unread and (isinstance(tensors, Derived) or is_hidden):
+            risk(
+                f"{listed(unread)} in {self._folder} would keep the old weights, and so be removed; move them away"
+            )
+            unread = []
+        self._spared = {*variants, *unread}
+
+    def _write(self, plan: SavePlan, files: Mapping[str, Content], durable: bool) -> None:
+        with swapping_files(self._folder, [*files, self._weights_name], self._outdated, durable) as place:
+            changed = {name: own for name, own in files.items() if not _holds(place / name, own)}
+            # In place, the weights are the commit: a missing file goes before them, and a changed one after.
+            later = {n: own for n, own in changed.items() if (place / n).exists()} if is_model(place) else {}
+            _put(place, {name: own for name, own in changed.items() if name not in later}, durable)
+            gone, weights = self._superseded(place), place / self._weights_name
+            with self._unloadable(place, later, gone, durable) as committed:
+                plan.write(weights)
+                committed()
+                for name in (*self._stale(place, weights), *gone):
+                    (place / name).remove()
+                if durable:
+                    place.storage.sync_folder(place.path)
+                _put(place, {name: own for name, own in later.items() if name != self._config_name}, durable)
+
+    @contextmanager
+    def _unloadable(
+        self, place: Location, later: Mapping[str, Content], gone: list[str], durable: bool
+    ) -> Iterator[Callable[[], None]]:
+        """Where files cannot change together, the folder has no config while they do, so it never loads as a mix."""
+        config, name = place / self._config_name, self._config_name
+        aside, old = config + _SET_ASIDE, _bytes(config.open()) if config.exists() else None
+        new, is_hidden = later.get(name, old), old is not None and bool(later or gone)
+        if old and list(later) == [name] and not gone and not isinstance(new, SavePlan | None):
+            with suppress(ValueError, AttributeError):
+                is_hidden = not is_dtype_only(json.loads(old), json.loads(_bytes(new)))
+        has_committed: list[bool] = []
+        if old is not None and is_hidden:
+            _put(place, {aside.name: old}, durable)
+            config.remove()
+        try:
+            yield lambda: has_committed.append(True)
+        except BaseException:
+            if old is not None and is_hidden and not has_committed:
+                with suppress(OSError):
+                    _put(place, {name: old}, durable)
+                    aside.remove()
+            raise
+        if new is not None and (is_hidden or name in later):
+            _put(place, {name: new}, durable)
+        if is_hidden or aside.name in self._names:
+            aside.remove()
 
     def _outdated(self) -> list[str]:
         if not self._is_saved_model:
-            weights = _weight_files(self._folder.names(), self._stem)
-            return [*weights, *companions.superseded(self._folder, self._brought)]
+            return [*self._old_weights(self._folder.names()), *self._superseded(self._folder)]
         data = BundleFiles(self.weights).among(self.weights.folder.names())
         return [*(f"variables/{name}" for name in sorted(data)), f"{VARIABLES}.index", FINGERPRINT]
 
@@ -134,15 +255,30 @@ class ModelFolder:
             return [FINGERPRINT]
         index = weights + INDEX_SUFFIX
         live = {weights.name} if weights.exists() else {index.name, *read_weight_map(index.open()).values()}
-        return [name for name in _weight_files(place.names(), self._stem) if name not in live]
+        return [name for name in self._old_weights(place.names()) if name not in live]
 
 
-def _put(folder: Location, files: Mapping[str, Location | bytes], durable: bool) -> None:
+def _bytes(content: ReadFile | bytes) -> bytes:
+    return content if isinstance(content, bytes) else content.read(0, content.size)
+
+
+def _holds(location: Location, content: Content) -> bool:
+    if isinstance(content, SavePlan) or not (version := location.version()):
+        return False
+    size = len(content) if isinstance(content, bytes) else content.size
+    return bool(version[0] == size <= 8 * _COPIED_AT_ONCE) and _bytes(location.open()) == _bytes(content)
+
+
+def _put(folder: Location, files: Mapping[str, Content], durable: bool) -> None:
     for name, content in files.items():
-        if isinstance(content, Location):
-            source = content.open()
-            if source.is_lfs_pointer():
-                raise source.damaged("")
-            content = source.read(0, source.size)
+        if isinstance(content, SavePlan):
+            content.write(folder / name)
+            continue
+        if isinstance(content, ReadFile) and content.is_lfs_pointer():
+            raise content.damaged("")
         with replacing(folder / name, durable) as file:
-            file.write_at(0, memoryview(content))
+            if isinstance(content, bytes):
+                file.write_at(0, memoryview(content))
+                continue
+            for at in range(0, content.size, _COPIED_AT_ONCE):
+                file.write_at(at, memoryview(content.read(at, min(_COPIED_AT_ONCE, content.size - at))))

@@ -1,17 +1,25 @@
 """Plans a save from metadata, and then carries it out."""
 
 import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.fitting import fitted
+from bundle._core.derived import Derived
+from bundle._core.errors import BundleError, RiskError
+from bundle._core.reporting import bullets, listening, notify, on_risk, risk
 from bundle._core.source import Source, inside
 from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions, SavePlan
 from bundle._state.capture import Captured
 from bundle._state.memory import MemoryTensors, local_parts
 from bundle._storage import Options, PathLike, resolve
+from bundle._storage.commit.leases import no_more_readable_than
+from bundle._transfer.appender import in_batches
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -67,7 +75,37 @@ def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> Sa
     if size is not None and not (isinstance(size, Integral) and size > 0):
         raise ValueError(f"max_shard_size must be a positive number of bytes, not {size!r}")
     options = options._replace(max_shard_size=size and int(size))
-    tensors = fitted(tensors, target.location, target.writer, options.allow_loss)
-    tensors.check(tensors.keys())
-    plan = target.writer.plan(tensors, target.location, options)
-    return target.folder.around(plan, options.durable) if target.folder else plan
+    reasons: list[str] = []
+    with listening(on_risk, reasons.append):
+        tensors = fitted(tensors, target.location, target.writer)
+        tensors.check(tensors.keys())
+        plan = target.writer.plan(tensors, target.location, options)
+        plan = target.folder.around(plan, options) if target.folder else plan
+    if not options.allow_loss:
+        risk(*dict.fromkeys([*reasons, *(_risks_of_reading(tensors) if reasons else ())]))
+    elif reasons:
+        notify(bullets("accepted by allow_loss:", reasons))
+
+    def write(location: Location) -> None:
+        try:
+            with (
+                listening(on_risk, notify if options.allow_loss else None),
+                no_more_readable_than(tensors.traits.locations),
+            ):
+                plan.write(location)
+        except RiskError:
+            risk(*_risks_of_reading(tensors))
+            raise
+
+    return plan._replace(write=write)
+
+
+def _risks_of_reading(tensors: Tensors) -> list[str]:
+    """Some risks show only in the values. A write stops at the first, and this finds them all."""
+    reasons: list[str] = []
+    if isinstance(tensors, Derived):
+        with listening(on_risk, reasons.append), suppress(BundleError, OSError):
+            for batch in in_batches(tensors, tensors.computed_keys()):
+                for values in batch.values:
+                    deque(values if isinstance(values, Iterator) else (), maxlen=0)
+    return reasons

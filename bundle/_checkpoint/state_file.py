@@ -5,6 +5,7 @@ The manager keeps a note of its own in a comment, which TensorFlow passes over:
     # tensorbundle: {"version": 1, "abandoned": [STEP...], "deleting": [STEP...]}
 """
 
+import codecs
 import json
 import re
 from collections.abc import Collection
@@ -39,7 +40,8 @@ def is_foreign(folder: Location) -> bool:
 
 def _is_binary(file: ReadFile) -> bool:
     start = file.read(0, min(file.size, 64))
-    return b"\0" in start and any(start)  # A power loss can leave a state file full of zeros.
+    is_text = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return b"\0" in start and any(start) and not is_text  # A power loss can leave a state file full of zeros.
 
 
 def read(folder: Location) -> State:
@@ -70,15 +72,16 @@ def _read(location: Location) -> State:
     from google.protobuf import text_format
 
     if _is_binary(file):
-        raise file.damaged("not a checkpoint state file in UTF-8: it is binary, or text saved as UTF-16")
+        raise file.damaged("not a checkpoint state file: it is binary")
     if file.size > _MAX_SIZE:
         raise CorruptError(f"{location}: a state file of {file.size} bytes is past the limit of {_MAX_SIZE}")
+    data = file.read(0, file.size)
     try:
-        text = _BACKSLASH.sub(lambda match: match[1] or "/", file.read(0, file.size).decode("utf-8-sig"))
+        text = _BACKSLASH.sub(lambda match: match[1] or "/", data.decode(json.detect_encoding(data)))
         note = _note(text, location)
         state = text_format.Parse(text, pb.CheckpointState(), allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:
-        raise file.damaged(f"not a checkpoint state file in UTF-8: {error}") from None
+        raise file.damaged(f"not a checkpoint state file: {error}") from None
     paths = [state.model_checkpoint_path, *reversed(state.all_model_checkpoint_paths)]
     names = list(dict.fromkeys(filter(None, (path.rpartition("/")[2] for path in paths))))
     return State(names, *note)

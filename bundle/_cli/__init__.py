@@ -27,6 +27,20 @@ class _Verbs(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return getattr(import_module(f"bundle._cli.{cmd_name}"), cmd_name) if cmd_name in _VERBS else None
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        """click would keep only the last value of an option that is given twice."""
+        name, verb, rest = super().resolve_command(ctx, args)
+        if verb:
+            given = verb.make_parser(click.Context(verb, resilient_parsing=True)).parse_args(rest.copy())[2]
+            for option in given:
+                if (
+                    isinstance(option, click.Option)
+                    and not (option.multiple or option.is_flag)
+                    and given.count(option) > 1
+                ):
+                    raise click.UsageError(f"{option.opts[-1]} is given more than once, but takes one value")
+        return name, verb, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with notices():

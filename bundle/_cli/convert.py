@@ -18,10 +18,10 @@ from bundle.ops._lora.folding import folded
 def convert(path: str, lora: str | None, edits: editing.Edits, **writing: Any) -> None:
     """Edit, reshard or change the format of a checkpoint.
 
-    DEST's suffix picks the format: .pt, .pth, .safetensors, or else a bundle. DEST/ is a model
+    DEST's suffix picks the format: .pt, .pth, .bin, .safetensors, or else a bundle. DEST/ is a model
     folder. Edits apply in the order listed below.
     """
     tensors = opening.as_tensors(path, writing["storage_options"])
     if lora is not None:
-        tensors = folded(tensors, open_adapter(lora, writing["storage_options"]))
+        tensors = folded(tensors, open_adapter(lora, writing["storage_options"]), bool(edits.cast))
     write(edits.of_result(*edits.of_inputs([tensors])), **writing)

@@ -4,6 +4,7 @@ import click
 
 from bundle._cli import editing, options, output
 from bundle._cli.writing import refuse_existing, write
+from bundle._core.reporting import without_secrets
 from bundle._storage import resolve
 from bundle.ops._merging.joining import joined_by_key, with_slices_joined
 from bundle.ops._merging.merge import plan_linking
@@ -55,7 +56,7 @@ def merge(
         opened = with_slices_joined(editing.open_each(inputs, writing["storage_options"]))
         write(edits.of_result(joined_by_key(edits.of_inputs(opened), axes)), **writing)
         return
-    dest, plan = writing["dest"], linking.plan
+    dest, plan = without_secrets(writing["dest"]), linking.plan
     refuse_existing(linking.target, writing["force"] or plan is None)
     if not writing["dry_run"]:
         with output.progress("merging", None):

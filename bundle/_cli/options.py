@@ -22,6 +22,8 @@ def _storage_options(_: object, __: object, pairs: tuple[str, ...]) -> dict[str,
     for key, has_value, value in (pair.partition("=") for pair in pairs):
         if not has_value:
             raise click.BadParameter("expected KEY=VALUE")
+        if key in options:
+            raise click.BadParameter(f"{key} is given more than once")
         try:
             is_json = value in ("true", "false", "null") or value.startswith(("{", "[", '"'))
             options[key] = json.loads(value) if is_json else value
@@ -53,7 +55,9 @@ dest = click.option("-o", "--output", "dest", required=True, metavar="DEST", hel
 force = click.option("--force", is_flag=True, help="Replace DEST if it exists.")
 dry_run = click.option("--dry-run", is_flag=True, help="Check and describe the result, but write nothing.")
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
-allow_loss = click.option("--allow-loss", is_flag=True, help="Leave out what DEST's format cannot hold.")
+allow_loss = click.option(
+    "--allow-loss", is_flag=True, help="Accept the losses and risks that would refuse the write."
+)
 max_shard_size = click.option(
     "--max-shard-size", metavar="SIZE", callback=_size, help="Write shards of at most this size, such as 2GB."
 )

@@ -8,10 +8,11 @@ from bundle._checkpoint.load import as_tensors
 from bundle._checkpoint.run import Run
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
+from bundle._core.finite import NAN
 from bundle._core.reporting import listed
 from bundle._formats.bundle.index import data_files_among
 from bundle._storage import Location, Options, resolve
-from bundle._training.divergence import NAN, levels_in
+from bundle._training.divergence import levels_in
 
 _BAR_WIDTH = 8
 

@@ -5,6 +5,7 @@ import click
 
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
+from bundle._core.reporting import without_secrets
 from bundle._storage import Options
 from bundle.ops import _verify
 
@@ -21,8 +22,9 @@ def verify(paths: tuple[str, ...], as_json: bool, scheduler: str | None, storage
     """Check every checksum and every tensor's coverage; in a folder, of every checkpoint."""
     reports = {}
     with options.executor_at(scheduler) as executor:
-        for path in paths:
-            reports[path] = _check(path, executor, storage_options)
+        for given in paths:
+            path = without_secrets(given) if given.startswith("http") or "@" in given else given
+            reports[path] = _check(given, executor, storage_options)
             if not as_json:
                 _print(path, reports[path])
     if as_json:

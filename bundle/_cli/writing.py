@@ -6,6 +6,7 @@ from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.save import plan_save
 from bundle._cli import options, output
 from bundle._cli.ls import list_tensors
+from bundle._core.reporting import without_secrets
 from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions
 from bundle._storage import Options, resolve
@@ -51,4 +52,4 @@ def write(
     summary = (
         f"{output.counted(len(keys), 'tensor')}, {output.size(total)}, {output.counted(plan.shards, 'shard')}"
     )
-    output.say(f"{'would write' if dry_run else 'wrote'} {dest}: {summary}")
+    output.say(f"{'would write' if dry_run else 'wrote'} {without_secrets(dest)}: {summary}")

@@ -15,10 +15,13 @@ import numpy as np
 from bundle._core import region
 from bundle._core.batching import ElementStream, batches, collector_paused
 from bundle._core.dtypes import Array
+from bundle._core.finite import level_of
 from bundle._core.region import Box
+from bundle._core.reporting import listed, risk
 from bundle._core.tensors import Audit, Context, Request, TensorInfo, Tensors, Traits, delivered
 
 _HEAP_KEPT = 16 << 20
+_COMPARED = 1 << 16
 
 T = TypeVar("T")
 Operand = tuple[Tensors, str]
@@ -38,6 +41,7 @@ class Recipe(NamedTuple):
     consulted: Sequence[Operand] = ()  # What the function reads for itself, whatever the chunk.
     places: Sequence[Box] = ()  # Where each operand lies in the result, for one that has no function.
     is_whole: bool = False  # Whether the function needs its operands whole.
+    stays_finite: bool = False  # Whether the result must be finite wherever an operand is.
 
     def needs(self, box: Box | None) -> list[tuple[Operand, Box | None]]:
         """The part of each operand that goes into a box of the result."""
@@ -72,6 +76,7 @@ class Derived(Tensors):
         edit: Edit | None = None,
         omitted: Mapping[str, str] | None = None,
         name: str | None = None,
+        risks: Sequence[str] = (),
     ) -> None:
         """By default it has the last input's name, and omits what any input does."""
         self._inputs, self._origins, self._context, self._edit = inputs, origins, context, edit
@@ -83,7 +88,9 @@ class Derived(Tensors):
             all(t.is_portable for t in traits),
             all(t.is_resident for t in traits) and edit is None,
             frozenset().union(*(t.versions for t in traits)),
-            tuple(dict.fromkeys(risk for t in traits for risk in t.risks)),
+            tuple({id(own): own for t in traits for own in t.locations}.values()),
+            tuple(dict.fromkeys([*(reason for t in traits for reason in t.risks), *risks])),
+            all(t.suits_any_thread for t in traits),
         )
 
     @classmethod
@@ -101,6 +108,20 @@ class Derived(Tensors):
 
     def keys(self) -> list[str]:
         return list(self._origins)
+
+    def stored_key(self, key: str) -> str:
+        """What the tensor was called before any renaming."""
+        tensors, name = self._origins[key]
+        return stored_key(tensors, name)
+
+    def computed_keys(self) -> list[str]:
+        """The keys of the tensors that are not mere copies of stored ones."""
+        inner = {own: set(own.computed_keys()) for own in self._inputs if isinstance(own, Derived)}
+        return [
+            key
+            for key, recipe in zip(self._origins, self._recipes(self.keys()), strict=True)
+            if recipe.function or any(name in inner.get(own, ()) for own, name in recipe.operands)
+        ]
 
     def _each(self, operands: Sequence[Operand], ask: Callable[[Tensors, list[int]], Sequence[T]]) -> list[T]:
         """Ask each input once, about its positions among `operands`. Return the answers in their order."""
@@ -257,6 +278,10 @@ class Derived(Tensors):
             tensors.close()
 
 
+def stored_key(tensors: Tensors, key: str) -> str:
+    return tensors.stored_key(key) if isinstance(tensors, Derived) else key
+
+
 def _result(request: Request, recipe: Recipe, arrays: Iterator[Array]) -> Array:
     key, box, out = request
     computed = region.whole(recipe.info.shape) if box is None or recipe.is_whole else box
@@ -265,7 +290,7 @@ def _result(request: Request, recipe: Recipe, arrays: Iterator[Array]) -> Array:
 
 
 def _end_to_end(requests: list[Request], recipes: list[Recipe]) -> list[Array] | None:
-    """None if one input has these tensors in several dtypes."""
+    """None if one input has these tensors in several dtypes, or if each needs a closer look."""
     columns = [
         (own[0][0], [key for _, key in own]) for own in zip(*[r.operands for r in recipes], strict=True)
     ]
@@ -274,7 +299,11 @@ def _end_to_end(requests: list[Request], recipes: list[Recipe]) -> list[Array] |
     shapes = [recipe.info.shape for recipe in recipes]
     edges = list(accumulate(map(math.prod, shapes), initial=0))
     drawn = (tensors.end_to_end(keys) for tensors, keys in columns)
-    joined = _result((requests[0][0], ((0, edges[-1]),), None), recipes[0], drawn)
+    joined = _result(
+        (requests[0][0], ((0, edges[-1]),), None), recipes[0]._replace(stays_finite=False), drawn
+    )
+    if recipes[0].stays_finite and level_of(joined):
+        return None
     parts = map(np.ndarray.reshape, map(joined.__getitem__, map(slice, edges, edges[1:])), shapes)
     return list(map(delivered, parts, [request[2] for request in requests]))
 
@@ -304,7 +333,7 @@ def _joined(recipe: Recipe, streams: list[ElementStream], boxes: Iterable[Box]) 
 
 def _computed(key: str, recipe: Recipe, chunks: Iterable[Chunk]) -> Iterator[Array]:
     assert recipe.function is not None
-    current: list[Chunk] = []
+    current, is_doubted = list[Chunk](), recipe.stays_finite and bool(recipe.info.shape)
 
     def watched() -> Iterator[Chunk]:
         for chunk in chunks:
@@ -319,4 +348,23 @@ def _computed(key: str, recipe: Recipe, chunks: Iterable[Chunk]) -> Iterator[Arr
                 f"tensor {key!r}: the edit gave {result.dtype} {result.shape} "
                 f"for {recipe.info.dtype} {region.shape_of(box)}"
             )
+        if is_doubted and level_of(result):
+            is_doubted = False
+            _explain_nonfinite(key, recipe)
         yield np.asarray(result)
+
+
+def _explain_nonfinite(key: str, recipe: Recipe) -> None:
+    """It is no risk if every operand is not finite at the same places, as a mask is."""
+    is_in_operands = False
+    for arrays in zip(*(tensors.stream(name, _COMPARED) for tensors, name in recipe.operands), strict=True):
+        finite = [np.isfinite(array) for array in arrays]
+        if not all(np.array_equal(finite[0], other) for other in finite):
+            names = [t.name for (t, _), own in zip(recipe.operands, finite, strict=True) if not own.all()]
+            risk(
+                f"tensor {key!r} has diverged to NaN or infinity in {listed(names)}, but not alike in every input"
+            )
+            return
+        is_in_operands = is_in_operands or not finite[0].all()
+    if not is_in_operands:
+        risk(f"tensor {key!r} is finite in the inputs, but not in the result, as {recipe.info.dtype_name}")

@@ -64,3 +64,7 @@ class MismatchError(BundleError, ValueError):
     ) -> None:
         super().__init__(message)
         self.missing, self.unexpected, self.mismatched = list(missing), list(unexpected), list(mismatched)
+
+
+class RiskError(UnsupportedError):
+    """The result would lose something, or may be wrong. `allow_loss` accepts it."""

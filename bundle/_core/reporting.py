@@ -1,10 +1,13 @@
-"""Notices and progress, sent from deep inside an operation to whoever started it."""
+"""Notices, risks and progress, sent from deep inside an operation to whoever started it."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
+
+from bundle._core.errors import RiskError
 
 T = TypeVar("T")
 
@@ -16,6 +19,7 @@ class Notice(UserWarning):
 
 
 on_notice: ContextVar[Callable[[str], object] | None] = ContextVar("on_notice", default=None)
+on_risk: ContextVar[Callable[[str], object] | None] = ContextVar("on_risk", default=None)
 on_progress: ContextVar[Callable[[int], object] | None] = ContextVar("on_progress", default=None)
 
 
@@ -33,6 +37,27 @@ def notify(text: str) -> None:
         listener(text)
     else:
         warnings.warn(printable(text, keep="\n"), Notice, stacklevel=2)
+
+
+def risk(*reasons: str) -> None:
+    """Refuses a result that may be wrong, unless whoever asked for it has allowed that."""
+    if listener := on_risk.get():
+        for reason in reasons:
+            listener(reason)
+    elif reasons:
+        heading = (
+            "the result would lose something or be wrong; a save with allow_loss (--allow-loss) accepts that:"
+        )
+        raise RiskError(bullets(heading, reasons))
+
+
+def without_secrets(text: str) -> str:
+    """Takes the password and the query out of each URL."""
+    return re.sub(
+        r"(\w://[^\s?'\"]*)\?[^\s'\"]*",
+        r"\1",
+        re.sub(r"://[^/\s@:]*:[^/\s]*@|(?<=http)(s?)://[^/\s]*@", r"\1://", text),
+    )
 
 
 def advance(nbytes: int) -> None:

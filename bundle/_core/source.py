@@ -8,6 +8,7 @@ import numpy as np
 from bundle._core import region as regions
 from bundle._core.dtypes import Array
 from bundle._core.region import Region, Shape
+from bundle._core.reporting import risk
 from bundle._core.tensors import TensorInfo, Tensors
 
 
@@ -37,6 +38,7 @@ class Source(Mapping[str, Array]):
         """The whole tensor, in `out` if that is given."""
         info = self.info(key)
         _check_out(key, out, info, info.shape)
+        risk(*self._tensors.traits.risks)
         return self._tensors.read([(key, None, out)], as_opened=True)[0]
 
     def lookup_slice(self, key: str, region: Region, out: Array | None = None) -> Array:
@@ -44,6 +46,7 @@ class Source(Mapping[str, Array]):
         info = self.info(key)
         box, shape = regions.resolve(region, info.shape, key)
         _check_out(key, out, info, shape)
+        risk(*self._tensors.traits.risks)
         target = None if out is None else out.reshape(regions.shape_of(box))  # Axes of size 1 never copy.
         (values,) = self._tensors.read([(key, box, target)], as_opened=True)
         return values.reshape(shape) if out is None else out

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from bundle._core.parallel import run_all
-from bundle._core.reporting import advance, listening, notify, on_notice, on_progress
+from bundle._core.reporting import advance, listening, notify, on_notice, on_progress, on_risk
 from bundle._core.tensors import Tensors
 
 if TYPE_CHECKING:
@@ -38,11 +38,13 @@ def run_tasks(
     from concurrent.futures import as_completed, wait
 
     recipe = pickle.dumps(tensors)
-    futures = {}
+    futures, allows_risks = {}, on_risk.get() is not None
     try:
         for task, size in zip(tasks, sizes, strict=True):
             # Dask would otherwise answer with the result of an earlier task that had equal arguments.
-            futures[executor.submit(_run, pickle.dumps(task), recipe, os.urandom(16).hex())] = size
+            futures[executor.submit(_run, pickle.dumps(task), recipe, allows_risks, os.urandom(16).hex())] = (
+                size
+            )
         for future in as_completed(futures):
             for notice in future.result()[1]:
                 notify(notice)
@@ -57,7 +59,12 @@ def run_tasks(
     return [future.result()[0] for future in futures]
 
 
-def _run(task: bytes, recipe: bytes, _unique: str) -> tuple[Any, list[str]]:
+def _run(task: bytes, recipe: bytes, allows_risks: bool, _unique: str) -> tuple[Any, list[str]]:
     notices: list[str] = []
-    with pickle.loads(recipe) as tensors, listening(on_notice, notices.append), listening(on_progress, None):
+    with (
+        pickle.loads(recipe) as tensors,
+        listening(on_notice, notices.append),
+        listening(on_progress, None),
+        listening(on_risk, notices.append if allows_risks else None),
+    ):
         return pickle.loads(task)(tensors), notices

@@ -57,6 +57,10 @@ class Context:
     has_code: bool = False  # TorchScript methods, which no writer copies.
     home: Any = None  # The location that it was read from, beside which a model's other files lie.
     config: Mapping[str, Any] = field(default_factory=dict)  # What edits have changed in that model's config.
+    files: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # Other files for that model: locations or tensors.
+    folded: tuple[str, ...] = ()  # A hash of each adapter that has been folded into it.
     carried: Mapping[tuple[Any, ...], Any] = field(default_factory=dict)  # A pickle's unopened objects.
     transient: frozenset[str] = frozenset()  # A pickled module's buffers that its state dict leaves out.
 
@@ -66,7 +70,11 @@ class Traits(NamedTuple):
     is_portable: bool = False  # A pickle of it is small, and opens in another process.
     is_resident: bool = False  # A read hands over the caller's own arrays, so streaming would gain nothing.
     versions: frozenset[Hashable] = frozenset()  # Of the checkpoints that it reads from.
+    locations: tuple[Any, ...] = ()  # Of those same checkpoints.
     risks: tuple[str, ...] = ()  # Why the edits that made it may have given a wrong result.
+    suits_any_thread: bool = (
+        True  # False for an accelerator's tensors, whose stream is the caller's thread's.
+    )
 
 
 class Audit(NamedTuple):

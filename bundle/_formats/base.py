@@ -73,6 +73,10 @@ class Format(NamedTuple):
     suffixes: tuple[str, ...] = ()  # A destination with one of these names this format.
     writer: str | None = None
 
+    def writing(self) -> Writer:
+        writer: Writer = resolve_name(self.writer or "")
+        return writer
+
     def open(self, location: Location) -> Tensors:
         tensors: Tensors = resolve_name(self.reader)(location)
         return tensors

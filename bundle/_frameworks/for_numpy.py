@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from bundle._core import dtypes
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import UnsupportedTypeError
 from bundle._core.region import Shape
-from bundle._frameworks.base import Adapter, Footprint, Live, Misfit
+from bundle._frameworks.base import Adapter, Footprint, Live, Misfit, Named
 
 
 class _Generator(Live):
@@ -49,6 +50,12 @@ class _NumPy(Adapter):
         if array.dtype.names:
             return array[array.dtype.names[0]].view(dtypes.from_numpy(array.dtype).numpy)
         return array
+
+    def revive(self, named: Named) -> Any:
+        dtype = dtypes.BY_NAME.get(named.kind.removeprefix("numpy."))
+        with suppress(TypeError, ValueError, OverflowError):
+            return dtype.numpy.type(named.value) if dtype and dtype.itemsize else named.value
+        return named.value
 
     def from_numpy(self, array: Array, detail: str) -> Any:
         if detail == "text" and array.dtype == object:

@@ -17,7 +17,7 @@ from bundle._frameworks import Adapter, adapter, adapter_for, in_use
 from bundle._frameworks.base import Links, Live, Named
 from bundle._state import ranked
 from bundle._state import tree as trees
-from bundle._state.kinds import MAX_FIELDS, Kind, kind_of
+from bundle._state.kinds import MAX_FIELDS, Kind, Unread, kind_of
 from bundle._state.live import live_for
 from bundle._state.record import RECORD_KEY
 from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, PLAIN, KeyMaker, Leaf, Path, where
@@ -105,6 +105,10 @@ class Captured:
             value = self._live(live, path)
         elif kind := kind_of(node):
             value = self._container(node, kind, path) if kind.children else self._value(node, path)
+        elif type(node) is Unread:
+            raise UnsupportedTypeError(
+                f"cannot save {where(path)}: it stands for {node.what}, which was not read"
+            )
         else:
             raise UnsupportedTypeError(
                 f"cannot save {where(path)}: a {type(node).__module__}.{type(node).__qualname__} is not a "

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bundle._core.errors import UnsupportedTypeError
+from bundle._core.reporting import risk
 from bundle._core.source import Source, inside
 from bundle._frameworks import adapter_for, convert, in_use
 from bundle._frameworks.base import ANY, Live, Misfit
@@ -33,6 +34,7 @@ class _Source(Live):
             raise UnsupportedTypeError(
                 f"{tensors.name} holds values that cannot be read: {list(tensors.omitted)}"
             )
+        risk(*tensors.traits.risks)
         root = trees.root_of(tensors)
         keys = [leaf.key for leaf in trees.leaves(root)]
         arrays = dict(zip(keys, tensors.read_whole(keys), strict=True))

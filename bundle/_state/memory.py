@@ -95,6 +95,8 @@ class MemoryTensors(Tensors):
         infos: Mapping[str, TensorInfo] | None = None,
     ) -> None:
         self.tensors, self._context = tensors, Context(tree)
+        if isinstance(tensors, dict) and not set(map(type, tensors.values())) <= {np.ndarray}:
+            self.traits = self.traits._replace(suits_any_thread=False)
         self._infos = (
             {key: describe(key, tensor) for key, tensor in tensors.items()} if infos is None else infos
         )

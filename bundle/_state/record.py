@@ -37,11 +37,12 @@ class Record(NamedTuple):
     root: Any
     metrics: Mapping[str, float] = {}
     is_step: bool = False  # Whether a manager wrote it, and so may delete it.
+    folded: tuple[str, ...] = ()
 
 
 def of_context(context: Context, has_ties: bool = False, is_step: bool = False) -> bytes:
     assert context.tree is not None
-    return encode(Record(context.tree.root, context.metrics, is_step), has_ties)
+    return encode(Record(context.tree.root, context.metrics, is_step, context.folded), has_ties)
 
 
 def encode(record: Record, has_ties: bool = False) -> bytes:
@@ -64,6 +65,8 @@ def encode(record: Record, has_ties: bool = False) -> bytes:
     document = {"tree": encoded(record.root)}
     if record.is_step or record.metrics:
         document["metrics" if record.is_step else "copied_metrics"] = encoded(dict(record.metrics))
+    if record.folded:
+        document["folded"] = list(record.folded)
     text = json.dumps({"version": version, **document}, ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="surrogatepass")
 
@@ -79,7 +82,12 @@ def decode(data: bytes, where: str) -> Record:
                 )
             stored = _DECODERS[0](document.get("metrics") or document.get("copied_metrics", {"dict": []}))
             metrics = {name: float(value) for name, value in stored.items()}
-            return Record(_DECODERS[0](document["tree"]), metrics, "metrics" in document)
+            return Record(
+                _DECODERS[0](document["tree"]),
+                metrics,
+                "metrics" in document,
+                tuple(map(str, document.get("folded", ()))),
+            )
     except _MALFORMED as error:
         raise CorruptError(f"{where}: the nested-state record {RECORD_KEY!r} is malformed: {error}") from None
 

@@ -82,7 +82,7 @@ def remap(
     carried = {
         places.get(path, path): found._replace(label=labels.get(found.label, found.label))
         for path, found in context.carried.items()
-        if (found.label in labels or found.tensors) and path not in stirred
+        if (found.label in labels or found.tensors or found.items is not None) and path not in stirred
     }
     transient = frozenset(renames[key] for key in context.transient if key in renames)
     context = replace(

@@ -15,6 +15,7 @@ PLAIN = (type(None), bool, int, float, str, bytes)
 Path = tuple[Any, ...]
 # Plain values that are stored as tensors: numbers, for TensorFlow's sake, and large bytes.
 NUMBER, BYTES = "numpy:python", "numpy:bytes"
+SCALAR = "numpy:scalar"
 
 DROP = object()  # Returned by the function given to `transform`, to remove a value.
 
@@ -163,10 +164,10 @@ def root_of(tensors: Tensors) -> Any:
     return dict(zip(keys := tensors.keys(), leaves_of(keys, context.kind), strict=True))
 
 
-def python_numbers(tensors: Tensors) -> set[str]:
+def python_numbers(tensors: Tensors, kinds: tuple[str, ...] = (NUMBER,)) -> set[str]:
     """The keys of plain values that were stored as tensors for TensorFlow's sake."""
     tree = tensors.context.tree
-    return {leaf.key for leaf in leaves(tree.root) if leaf.kind == NUMBER} if tree else set()
+    return {leaf.key for leaf in leaves(tree.root) if leaf.kind in kinds} if tree else set()
 
 
 class KeyMaker:

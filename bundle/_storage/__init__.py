@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from bundle._core.reporting import without_secrets
 from bundle._storage.backends.local import LocalStorage
 from bundle._storage.base import Location, ReadFile, Storage, WriteFile
 
@@ -24,7 +25,9 @@ def resolve(path: PathLike, options: Options = None) -> Location:
     if not text:
         raise ValueError("the path is empty")
     if _CHAIN.match(text) and not _URL.match(text):
-        raise ValueError(f"{text} chains file systems; give the URL after the last '::' by itself")
+        raise ValueError(
+            f"{without_secrets(text)} chains file systems; give the URL after the last '::' by itself"
+        )
     if url := _URL.match(text):
         from bundle._storage.backends.stores import resolve_url
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -160,22 +160,28 @@ class Storage(ABC):
         """When the file last changed, or 0 if that is unknown."""
         return 0
 
-    # What only a store is asked. One that cannot make a request conditional looks first.
+    # What only a store is asked. One that cannot make a request conditional looks first, under a guard.
+
+    def guard(self, path: str) -> AbstractContextManager[None]:
+        """Keeps other writers from the file for a moment."""
+        return nullcontext()
 
     def create_if(self, path: str, expected: Version | None) -> WriteFile:
         """Its `finish` raises ConflictError unless that version is there; or nothing, for None."""
-        return _CheckThenWrite(self.create(path, True), Location(self, path), expected)
+        raise NotImplementedError
 
     def clone_if_absent(self, source: str, target: str) -> Version | None:
         """The copy's version, or None if it cannot be made without reading the file."""
-        Location(self, target).expect(None)
-        return self.version(target) if self.clone(source, target, True) else None
+        with self.guard(target):
+            Location(self, target).expect(None)
+            return self.version(target) if self.clone(source, target, True) else None
 
     def remove_if(self, path: str, expected: Version) -> bool:
         """False if another version is there, which stays."""
-        if self.version(path) not in (None, expected):
-            return False
-        self.remove(path)
+        with self.guard(path):
+            if self.version(path) not in (None, expected):
+                return False
+            self.remove(path)
         return True
 
     # What only a file system is asked.
@@ -263,7 +269,7 @@ class Location:
 
     def is_same_file(self, other: "Location") -> bool:
         if self.storage.is_store or other.storage.is_store:  # There, equal versions mean only equal bytes.
-            return self.path == other.path
+            return self == other
         return self.version() == other.version()
 
     def expect(self, version: Version | None) -> None:
@@ -304,20 +310,3 @@ def conflict(location: Location) -> ConflictError:
         f"another writer changed {location} during this save, which is dropped; a checkpoint takes one "
         "writer at a time"
     )
-
-
-class _CheckThenWrite(WriteFile):
-    def __init__(self, file: WriteFile, location: Location, expected: Version | None) -> None:
-        self._file, self._location, self._expected = file, location, expected
-        self.positional = file.positional
-
-    def write_at(self, offset: int, data: memoryview) -> None:
-        self._file.write_at(offset, data)
-
-    def finish(self) -> None:
-        self._location.expect(self._expected)
-        self._file.finish()
-        self.version = self._location.version()
-
-    def discard(self) -> None:
-        self._file.discard()

@@ -42,6 +42,12 @@ class Stream(io.RawIOBase):
         self._position += size
         return self._window[start : start + size]
 
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer).cast("B")[: max(0, self._file.size - self._position)]
+        self._file.read_into(self._position, wanted)
+        self._position += len(wanted)
+        return len(wanted)
+
     def readline(self, size: int | None = -1) -> bytes:
         """Bounded, so that a damaged file is not searched to its end."""
         start = self._position

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from bundle._core import dtypes
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
+from bundle._core.finite import level_of
 from bundle._core.parallel import run_all
 from bundle._core.region import Box, Shape
 from bundle._core.reporting import notify
@@ -25,7 +26,6 @@ from bundle._state.memory import describe, identity, to_array
 from bundle._state.ties import find_ties
 from bundle._storage import Location
 from bundle._storage.base import Version
-from bundle._training.divergence import level_of
 
 _MAX_LINKED = 32
 _MAX_UNCHECKED = 8  # Steps that may build on a file before it is read again.

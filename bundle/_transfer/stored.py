@@ -48,7 +48,9 @@ class StoredTensors(Tensors):
         self, location: Location, version: Version, crc: Crc | None, threads: int | None = None
     ) -> None:
         self.location, self.version, self.name = location, version, str(location)
-        self.traits = Traits(max(CHUNK_BYTES, location.storage.read_size), True, False, frozenset([version]))
+        self.traits = Traits(
+            max(CHUNK_BYTES, location.storage.read_size), True, False, frozenset([version]), (location,)
+        )
         self._crc = crc
         self._threads = thread_count(threads) if threads is not None else location.storage.threads
 

@@ -1,6 +1,9 @@
+import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.resources import files
 from math import prod
 from typing import Any
 
@@ -11,24 +14,25 @@ from bundle._core import dtypes
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import BundleError
-from bundle._core.reporting import listed, notify
+from bundle._core.finite import level_of
+from bundle._core.reporting import listed, risk
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
 from bundle._storage import Options
 from bundle.ops import _roles as roles
-from bundle.ops._rounding import rounded
+from bundle.ops._configs import config_of
+from bundle.ops._rounding import Rounded, rounded
 
 FLOATS = [name for name, dtype in dtypes.BY_NAME.items() if dtype.family == "float"]
 _FLOAT4_MAX = 6  # It has neither infinity nor NaN, so it saturates.
-_FEW = 1000  # Any weights have a value or two so small. One in this many is worth a notice.
+# A tensor is wiped out if nearly all of it becomes 0, or much of it that is not negligible beside the rest.
+_NEARLY_ALL, _MUCH, _NEGLIGIBLE = 0.9, 0.1, 1e-3
+_ROUTING_BIASES = ("e_score_correction_bias", "expert_bias")
 
 
 def cast(source: Input, dtype: Any, *, storage_options: Options = None) -> Source:
-    """Give every real floating-point tensor but a step counter this dtype.
-
-    A notice names each that suffers.
-    """
+    """Give this dtype to every real floating-point tensor but those that need their precision."""
     target = float_named(dtype)
     return Source(converted(as_tensors(source, storage_options), target))
 
@@ -41,30 +45,49 @@ def float_named(dtype: Any) -> DType:
 
 
 def converted(tensors: Tensors, dtype: DType) -> Tensors:
-    keys, context = tensors.keys(), tensors.context
+    tensors = tensors.unrounded() if isinstance(tensors, Rounded) else tensors
+    keys, context, risks = tensors.keys(), tensors.context, []
     with suppress(BundleError, OSError):  # Damage is for whatever reads the result to report.
         if quantized := roles.quantized(dict(zip(keys, tensors.infos(keys), strict=True))):
-            notify(
+            risks.append(
                 f"these weights are quantized, and a cast does not apply their scales: {listed(quantized)}"
             )
     if dtype.itemsize > 1:
         context = replace(context, config={**context.config, "dtype": dtype.name})
-    edit = _Cast(dtype, frozenset(trees.python_numbers(tensors)))
-    return Derived([tensors], {key: (tensors, key) for key in keys}, context, edit)
+    plain = trees.python_numbers(tensors, (trees.NUMBER, trees.SCALAR))
+    edit = _Cast(dtype, frozenset(plain), _kept_in_float32(tensors, dtype))
+    return Derived([tensors], {key: (tensors, key) for key in keys}, context, edit, risks=risks)
+
+
+def _kept_in_float32(tensors: Tensors, dtype: DType) -> frozenset[str]:
+    """The keys that transformers would load as float32, in a model of that dtype."""
+    config = config_of(tensors) if dtype.itemsize < 4 else {}
+    if not config:
+        return frozenset()
+    table = json.loads(files("bundle.ops").joinpath("_float32_modules.json").read_text())
+    kinds = [own.get("model_type") for own in (config, *config.values()) if isinstance(own, dict)]
+    lists = ["always", *["below_bfloat16"] * (dtype.name != "bfloat16")]
+    names = [name for kind in kinds for own in lists for name in table[own].get(str(kind), ())]
+    pattern = re.compile(rf"(^|\.)({'|'.join(map(re.escape, [*_ROUTING_BIASES, *names]))})($|\.)")
+    return frozenset(filter(pattern.search, tensors.keys()))
 
 
 @dataclass(frozen=True)
 class _Cast:
     dtype: DType
     plain: frozenset[str]
+    precise: frozenset[str]
 
     def __call__(self, key: str, origin: Operand, info: TensorInfo) -> Recipe | None:
-        if info.dtype_name not in FLOATS or info.dtype_name == self.dtype.name:
+        dtype = self.dtype
+        if key in self.precise:
+            dtype = dtypes.BY_NAME["float32" if info.dtype_name == "float64" else info.dtype_name]
+        if info.dtype_name not in FLOATS or info.dtype_name == dtype.name:
             return None
         if key in self.plain or roles.is_counter(key, info):
             return None
-        changed = replace(info, dtype_name=self.dtype.name, nbytes=prod(info.shape) * self.dtype.itemsize)
-        return Recipe(changed, [origin], _Conversion(key, self.dtype))
+        changed = replace(info, dtype_name=dtype.name, nbytes=prod(info.shape) * dtype.itemsize)
+        return Recipe(changed, [origin], _Conversion(key, dtype))
 
 
 class _Conversion:
@@ -72,22 +95,31 @@ class _Conversion:
         self._key, self._dtype, self.identity = key, dtype, dtype
 
     def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
-        dtype, overflows, flushed, total = self._dtype, 0, 0, 0
+        dtype, overflows, flushed, nonzero, is_faint = self._dtype, 0, 0, 0, True
         for _, (values,), is_last in chunks:
             result = rounded(values, dtype)
             with np.errstate(invalid="ignore"):
-                lost = abs(values) > _FLOAT4_MAX if dtype.name == "float4_e2m1fn" else ~np.isfinite(result)
-                overflows += int(np.count_nonzero(lost & np.isfinite(values))) if lost.any() else 0
+                if dtype.name == "float4_e2m1fn" or level_of(result):
+                    lost = (
+                        abs(values) > _FLOAT4_MAX if dtype.name == "float4_e2m1fn" else ~np.isfinite(result)
+                    )
+                    if "mask" in self._key:  # There, minus infinity means what any huge negative number does.
+                        lost &= ~(result == -np.inf)
+                    overflows += int(np.count_nonzero(lost & np.isfinite(values)))
+                nonzero += values.size
                 if dtype.itemsize <= values.itemsize and (zeros := _zeros(result)).any():
-                    flushed += int(np.count_nonzero(zeros & (values != 0)))
-            total += values.size
+                    tiny = abs(values[zeros])
+                    flushed += (count := int(np.count_nonzero(tiny)))
+                    nonzero -= tiny.size - count
+                    is_faint = is_faint and not (
+                        count and float(tiny.max()) < _NEGLIGIBLE * float(abs(values).max())
+                    )
             if is_last and overflows:
                 beyond = rounded(np.array(np.inf), dtype)
-                notify(f"tensor {self._key!r}: {overflows} values overflow {dtype.name} to {beyond}")
-            if is_last and flushed * _FEW > total:
-                notify(
-                    f"tensor {self._key!r}: {flushed} of {total} values are too small for {dtype.name}, "
-                    f"and become 0"
+                risk(f"tensor {self._key!r}: {overflows} values overflow {dtype.name} to {beyond}")
+            if is_last and flushed > nonzero * (_MUCH if is_faint else _NEARLY_ALL):
+                risk(
+                    f"tensor {self._key!r}: {flushed} of {nonzero} values are too small for {dtype.name}, and become 0"
                 )
             yield result
 

@@ -104,7 +104,8 @@ def _compare(
         for run in [run for run in runs if not is_streamed(run[0][1])]:
             results.update(_compare_batch(first, second, run, tolerance))
     jobs = [partial(_compare_streams, first, second, pair, tolerance) for pair in large]
-    results.update(zip([key for key, _, _ in large], run_all(jobs, thread_count()), strict=True))
+    threads = thread_count() if first.traits.suits_any_thread and second.traits.suits_any_thread else 1
+    results.update(zip([key for key, _, _ in large], run_all(jobs, threads), strict=True))
     return {key: results[key] for key in keys}
 
 

@@ -1,8 +1,12 @@
 """Conversion between floating-point types, with one rounding."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from bundle._core.derived import Derived
 from bundle._core.dtypes import Array, DType, from_numpy
+from bundle._core.tensors import Tensors
 
 
 def rounded(values: Array, dtype: DType) -> Array:
@@ -24,3 +28,9 @@ def round_into(values: Array, out: Array) -> None:
     dtype = from_numpy(out.dtype)
     with np.errstate(all="ignore"):
         out[...] = rounded(values, dtype) if dtype.from_ml_dtypes else values
+
+
+class Rounded(Derived):
+    """A result that can be had in float64 too, so that a cast of it rounds only once."""
+
+    unrounded: Callable[[], Tensors]

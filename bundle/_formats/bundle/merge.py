@@ -13,6 +13,7 @@ from bundle._state import record
 from bundle._state import tree as trees
 from bundle._state.tree import where
 from bundle._storage import Location
+from bundle._storage.commit.leases import no_more_readable_than
 
 
 def plan_merge(prefixes: Sequence[Location], allow_missing: bool) -> tuple[MergePlan, Context]:
@@ -25,6 +26,7 @@ def plan_merge(prefixes: Sequence[Location], allow_missing: bool) -> tuple[Merge
         return plan, Context()
     if plan.big_endian:
         raise UnsupportedError(f"{plan.recorded[0]} is big-endian and holds nested state; convert it first")
+    folded: dict[str, None] = {}
     root, holders, metrics = None, dict[trees.Path, Location](), list[Mapping[str, float]]()
     for prefix in plan.recorded:
         with BundleTensors(prefix) as tensors:
@@ -36,16 +38,21 @@ def plan_merge(prefixes: Sequence[Location], allow_missing: bool) -> tuple[Merge
 
         root = trees.union(root, own.root, conflict) if metrics else own.root
         metrics.append(own.metrics)
+        folded |= dict.fromkeys(own.folded)
         for path, _ in trees.terminals(own.root):
             holders.setdefault(path, prefix)
     awaited = [leaf.key for leaf in trees.leaves(root) if allow_missing]
     record.reconcile(root, {*plan.tensor_keys(), *awaited}, "the merged bundle")
-    return plan, Context(Tree(root), metrics=record.common_metrics(metrics))
+    return plan, Context(Tree(root), metrics=record.common_metrics(metrics), folded=tuple(folded))
 
 
 def commit_merge(plan: MergePlan, context: Context, target: Location, move: bool, durable: bool) -> None:
     journal = partial(move_journal.begin, target, plan.bundles, durable) if move else lambda: None
-    with Transaction(target, durable, inputs={version for _, version in plan.bundles}) as transaction:
+    inputs = dict(plan.bundles)
+    with (
+        no_more_readable_than(inputs),
+        Transaction(target, durable, inputs=set(inputs.values())) as transaction,
+    ):
         transaction.commit_plan(plan, context, journal)
     if move:
         move_journal.finish(target, plan.bundles, durable)

@@ -20,6 +20,10 @@ from bundle._storage.commit.staging import Data, run_requests
 _COMPARED_AT_ONCE = 4 << 20
 
 
+class WholeAndSlicedError(SliceError):
+    """Only a merge that reads the two could tell whether they are equal."""
+
+
 class MergeInput(NamedTuple):
     name: str
     shards: Sequence[Data]
@@ -133,7 +137,7 @@ class MergePlan:
         sliced = self._sliced.get(key)
         if sliced is None or parent is None:
             whole, parts = (self._holders[key], source) if sliced is None else (source, self._holders[key])
-            raise SliceError(
+            raise WholeAndSlicedError(
                 f"tensor {decode_key(key)!r} is whole in {whole.name}, but sliced in {parts.name}"
             )
         ours, theirs = sliced.parent.form, parent.form

@@ -214,7 +214,7 @@ class BundleTensors(StoredTensors):
         if (found := self.record) is None:
             return Context(home=self.location)
         tree = record.reconcile(found.root, self.keys(), self.name)
-        return Context(tree, metrics=found.metrics, home=self.location)
+        return Context(tree, metrics=found.metrics, folded=found.folded, home=self.location)
 
 
 def _open(prefix: Location) -> tuple[Index, OpenFiles]:

@@ -14,7 +14,7 @@ def _plan(tensors: Tensors, prefix: Location, options: SaveOptions) -> SavePlan:
     context, versions = tensors.context, tensors.traits.versions
     # Ties need a record, and a flat mapping of a caller's arrays must give TensorFlow's own bytes.
     twins = ties_among(tensors) if context.tree or versions else {}
-    has_record, shards = bool(context.tree or context.metrics or twins), None
+    has_record, shards = bool(context.tree or context.metrics or context.folded or twins), None
     if options.max_shard_size or (options.executor and tensors.traits.is_portable):
         shards = sharding.plan_shards(tensors, twins, options.max_shard_size, options.split_any_dtype)
     blocks = has_record if options.block_checksums is None else options.block_checksums

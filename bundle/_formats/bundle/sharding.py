@@ -119,7 +119,8 @@ def write(
     write_group = partial(_write_group, transaction.ticket(), transaction.prefix, twins)
     sizes = [sum(item.nbytes for shard in group for item in shard) for group in groups]
     # Uploads of small shards wait on the network, and take little memory, so they go side by side.
-    threads = transaction.prefix.storage.min_threads if max(sizes, default=0) <= _SMALL_SHARD else 1
+    is_small = max(sizes, default=0) <= _SMALL_SHARD and tensors.traits.suits_any_thread
+    threads = transaction.prefix.storage.min_threads if is_small else 1
     written = run_tasks([partial(write_group, group) for group in groups], tensors, sizes, executor, threads)
     transaction.commit_parts([part for own in written for part in own], tensors.context)
 

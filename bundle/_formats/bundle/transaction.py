@@ -127,10 +127,10 @@ class Transaction:
     def _record(self, context: Context, keys: Callable[[], list[str]], has_ties: bool) -> bytes | None:
         """None if there is nothing to record, and the bundle is then TensorFlow's own."""
         metrics = self.as_step.metrics if self.as_step else context.metrics
-        if not (context.tree or metrics or self.as_step or has_ties):
+        if not (context.tree or metrics or context.folded or self.as_step or has_ties):
             return None
         root = context.tree.root if context.tree else {key: Leaf(key, context.kind) for key in keys()}
-        return record.encode(Record(root, metrics, self.as_step is not None), has_ties)
+        return record.encode(Record(root, metrics, self.as_step is not None, context.folded), has_ties)
 
     def _add(self, plan: MergePlan, written: Written, name: str) -> None:
         borrowed = [(Location(self.prefix.storage, path), version) for path, version in written.borrowed]

@@ -12,6 +12,7 @@ from bundle._storage import Location, ReadFile
 from bundle._storage.commit.staging import FileSet
 
 METADATA_KEY = "__metadata__"
+FOLDED_FIELD = "tensorbundle.folded.v1"
 RECORD_FIELD = "tensorbundle"
 
 # fmt: off

@@ -1,12 +1,13 @@
 """Reads one safetensors file, or a sharded checkpoint through its index file."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from bundle._core import dtypes, region
-from bundle._core.errors import CorruptError
+from bundle._core.errors import CorruptError, UnsupportedError
 from bundle._core.tensors import Audit, Context, TensorInfo
 from bundle._formats.safetensors import has_header, layout
 from bundle._formats.safetensors.layout import RECORD_FIELD, Header
@@ -36,6 +37,8 @@ class SafetensorsTensors(StoredTensors):
         else:
             self._files.hold(location.name, file)
             shards = dict.fromkeys(self._header(location.name).tensors, location.name)
+        if not self._index:
+            _refuse_part_of_rank(location, self._header(location.name).metadata)
         self._omitted = {
             key: what for header in self._headers.values() for key, what in header.omitted.items()
         }
@@ -90,7 +93,8 @@ class SafetensorsTensors(StoredTensors):
             # One shard alone, or a file that another tool edited, is not what the record describes.
             if {leaf.key for leaf in trees.leaves(found.root)} == set(self._shards):
                 tree, metrics = record.reconcile(found.root, self._shards, self.name), dict(found.metrics)
-        return Context(tree, metrics=metrics, metadata=metadata, home=self.location)
+        folded = tuple(metadata.pop(layout.FOLDED_FIELD, "").split())
+        return Context(tree, metrics=metrics, metadata=metadata, folded=folded, home=self.location)
 
     def audit(self) -> Audit:
         return Audit(
@@ -98,3 +102,15 @@ class SafetensorsTensors(StoredTensors):
             (),
             ["safetensors has no checksums: only the header and the file's size could be checked"],
         )
+
+
+def _refuse_part_of_rank(location: Location, metadata: Mapping[str, str]) -> None:
+    """torch.distributed.checkpoint can write each rank's parts of tensors as if they were whole ones."""
+    if offsets := metadata.get("DCP_SHARDING_INFO"):
+        beside = location.folder.names() if location.name.startswith("shard-") else []
+        ranks = {name[:12] for name in beside if name.startswith("shard-")}
+        if len(ranks) > 1 or re.search(r'"saved_offsets": *\[[0, ]*[1-9]', offsets):
+            raise UnsupportedError(
+                f"{location} holds one rank's parts of tensors; join them first, with torch's "
+                "consolidate_safetensors_files"
+            )

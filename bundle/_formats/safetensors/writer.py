@@ -14,7 +14,7 @@ from bundle._core.parallel import thread_count
 from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions, SavePlan, Writer
-from bundle._formats.safetensors.layout import CODES, METADATA_KEY, RECORD_FIELD, ShardFiles
+from bundle._formats.safetensors.layout import CODES, FOLDED_FIELD, METADATA_KEY, RECORD_FIELD, ShardFiles
 from bundle._formats.weight_maps import INDEX_SUFFIX, MAX_JSON_SIZE
 from bundle._state import record
 from bundle._storage import Location, WriteFile
@@ -42,6 +42,7 @@ def _plan(tensors: Tensors, target: Location, options: SaveOptions) -> SavePlan:
     if isinstance(tensors, Derived) and (hashes := list(filter(_CONTENT_HASH.fullmatch, metadata))):
         notify(f"the metadata {listed(hashes)} is dropped, as it is a hash of the input")
         metadata = {name: text for name, text in metadata.items() if name not in hashes}
+    metadata |= {FOLDED_FIELD: " ".join(tensors.context.folded)} if tensors.context.folded else {}
     state = record.of_context(tensors.context) if tensors.context.tree else None
     first = metadata | ({RECORD_FIELD: state.decode(errors="surrogatepass")} if state else {})
     files = [_laid_out(tensors, keys, metadata if at else first) for at, keys in enumerate(shards)]

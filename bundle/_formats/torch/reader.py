@@ -76,13 +76,13 @@ class TorchTensors(StoredTensors):
         found = self._container.find(STATE_RECORD)
         if found is None:
             return None
-        root, metrics, _ = record.decode(bytes(self._container.read(found)), self.name)
+        root, metrics, _, folded = record.decode(bytes(self._container.read(found)), self.name)
         ours, theirs = trees.leaves(root), trees.leaves(pickled)
         if len(ours) != len(theirs):
             raise CorruptError(f"{self.name}: the record {STATE_RECORD!r} does not describe its pickle")
         self._tensors = {leaf.key: self._tensors[other.key] for leaf, other in zip(ours, theirs, strict=True)}
         is_flat = type(root) is dict and _is_flat(root, "numpy") and not metrics
-        return Context(None if is_flat else Tree(root), metrics=metrics)
+        return Context(None if is_flat else Tree(root), metrics=metrics, folded=folded)
 
     @property
     def _container(self) -> Container:

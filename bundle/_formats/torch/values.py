@@ -20,7 +20,7 @@ from bundle._state.tree import DROP, MAX_DEPTH, PLAIN, KeyMaker, Leaf, Path
 from bundle._storage import ReadFile
 
 # A pickle may refer to one value many times, and so describe a tree far larger than itself.
-_BASE_BUDGET = 64 << 20
+_BASE_BUDGET = 8 << 20
 _BUDGET_PER_BYTE = 128
 _NODE_COST = 64
 
@@ -62,6 +62,15 @@ class Carried(NamedTuple):
     node: Call | Global
     label: str  # Under which it is omitted.
     tensors: list[Call]  # Those inside it, in the order of the leaves that took its place.
+    items: Any = None  # For a subclass of dict, which is read: its items, as they were.
+
+    def is_like(self, node: Any) -> bool:
+        """Whether writing it again would undo no edit of its plain values."""
+
+        def plain(root: Any) -> str:
+            return repr([(path, type(own) is Leaf or own) for path, own in trees.terminals(root)])
+
+        return self.items is None or plain(self.items) == plain(node)
 
 
 class Unpacker:
@@ -204,6 +213,13 @@ class Unpacker:
             case _, parts if name.startswith("pathlib.") and all(type(part) is str for part in parts):
                 if make := _PATHS.get(name.rpartition(".")[2]):
                     return make(*self._visit(parts, path))
+        is_dict = call.adder.startswith("SETITEM") if call.items else name.endswith("Dict")
+        if is_dict and not call.arguments and _state_names(call) <= set(filter(_is_simple, call.items[::2])):
+            mapping = self._mapping(Call("builtins.dict", items=call.items), path)
+            if not self._inside_unknown:
+                self._carry(call, path, mapping)
+                self.carried[path] = self.carried[path]._replace(items=mapping)
+            return mapping
         return self._unknown(call, path)
 
     def _mapping(self, call: Call, path: Path) -> Any:
@@ -256,6 +272,13 @@ class Unpacker:
             )
         self._carry(call, path, value)
         return value
+
+
+def _state_names(call: Call) -> set[Any]:
+    """An object's attributes. A dict that offers its items as attributes has them there again."""
+    if not isinstance(call.state, Call):
+        return {None} if call.state else set()
+    return {name if _is_simple(name) else None for name in call.state.items[::2]}
 
 
 def _only_leaves(_: Path, value: Any) -> Any:

@@ -15,11 +15,13 @@ from bundle._formats.torch.emit import MAX_INT_BITS, Pickled
 from bundle._formats.torch.reader import STATE_RECORD
 from bundle._formats.torch.values import Unpacker
 from bundle._formats.torch.zip_writer import ALIGNMENT, ZipWriter
+from bundle._frameworks.base import Named
 from bundle._state import record
 from bundle._state import tree as trees
+from bundle._state.kinds import Unread
 from bundle._state.remap import rekeyed
 from bundle._state.ties import ties_among
-from bundle._state.tree import BYTES, MAX_DEPTH, Leaf, Path
+from bundle._state.tree import BYTES, MAX_DEPTH, SCALAR, Leaf, Path
 from bundle._storage import Location, WriteFile
 from bundle._storage.commit import replacing
 
@@ -27,7 +29,7 @@ from bundle._storage.commit import replacing
 def _plan(tensors: Tensors, target: Location, options: SaveOptions) -> SavePlan:
     if options.max_shard_size:
         raise ValueError(f"{target} is a single file, so it cannot take a shard size")
-    inlined = _with_bytes_inlined(tensors)
+    inlined = _with_plain_values_inlined(tensors)
     context, keys, ties = inlined.context, inlined.keys(), ties_among(inlined, min_size=1)
     infos = dict(zip(keys, inlined.infos(keys), strict=True))
     numbers: dict[str, int] = {}
@@ -45,7 +47,7 @@ def _plan(tensors: Tensors, target: Location, options: SaveOptions) -> SavePlan:
         except ValueError as error:
             raise ValueError(f"{target} could not be read back: {error}") from None
     # The record could not describe an object that is carried.
-    has_record = (context.tree or context.kind != "torch") and not carried
+    has_record = (context.tree or context.folded or context.kind != "torch") and not carried
     state = record.of_context(replace(context, tree=Tree(trees.root_of(inlined)))) if has_record else None
 
     def write(location: Location) -> None:
@@ -67,7 +69,13 @@ def _pickled(tensors: Tensors, tensor: Callable[[Leaf], Pickled], carried: list[
     objects, carrier = tensors.context.carried, Carrier()
 
     def with_objects(node: Any, path: Path) -> Any:
-        if (found := objects.get(path)) and len(leaves := trees.leaves(node)) == len(found.tensors):
+        if type(node) is Leaf and path not in objects:
+            return node
+        if (
+            (found := objects.get(path))
+            and len(leaves := trees.leaves(node)) == len(found.tensors)
+            and found.is_like(node)
+        ):
             try:
                 Carrier().pickled(found.node, dict.fromkeys(map(id, found.tensors), Pickled()))
             except Uncarriable:
@@ -79,6 +87,8 @@ def _pickled(tensors: Tensors, tensor: Callable[[Leaf], Pickled], carried: list[
                 return carrier.pickled(
                     found.node, {id(c): tensor(leaf) for c, leaf in inside if leaf.kind == "torch"}
                 )
+        if type(node) is Named and node.kind.startswith("numpy."):
+            return node.value
         items = trees.children(node)
         return (
             trees.rebuild(node, [(key, with_objects(child, (*path, key))) for key, child in items])
@@ -87,26 +97,37 @@ def _pickled(tensors: Tensors, tensor: Callable[[Leaf], Pickled], carried: list[
         )
 
     root = trees.root_of(tensors)
-    return pickles.emit(with_objects(root, ()) if objects else root, tensor)
+    return pickles.emit(with_objects(root, ()), tensor)
 
 
 def _carries(tensors: Tensors) -> list[str]:
     carried: list[str] = []
     if tensors.context.carried:
-        plain = trees.map_terminals(trees.root_of(tensors), lambda value: None if _refuses(value) else value)
+        plain = trees.map_terminals(
+            trees.root_of(tensors), lambda value: None if type(value) is Unread or _refuses(value) else value
+        )
         _pickled(
             rekeyed(tensors, {}, replace(tensors.context, tree=Tree(plain))), lambda _: Pickled(), carried
         )
     return carried
 
 
-def _with_bytes_inlined(tensors: Tensors) -> Tensors:
-    """Large `bytes` are tensors only in our other formats."""
-    tree = tensors.context.tree
-    keys = [leaf.key for leaf in trees.leaves(tree.root) if leaf.kind == BYTES] if tree else []
-    if not (tree and keys):
+def _with_plain_values_inlined(tensors: Tensors) -> Tensors:
+    """Large `bytes` and NumPy's scalars are tensors only in our other formats."""
+    tree, carried = tensors.context.tree, tensors.context.carried
+    if not tree or not any(leaf.kind in (BYTES, SCALAR) for leaf in trees.leaves(tree.root)):
         return tensors
-    values = {key: array.tobytes() for key, array in zip(keys, tensors.read_whole(keys), strict=True)}
+    kinds = {
+        leaf.key: leaf.kind
+        for path, leaf in trees.terminals(tree.root)
+        if type(leaf) is Leaf and leaf.kind in (BYTES, SCALAR)
+        if not any(path[:depth] in carried for depth in range(len(path) + 1))
+    }
+    values = {
+        key: array.tobytes() if kinds[key] == BYTES else Named(f"numpy.{array.dtype.name}", array.item())
+        for key, array in zip(kinds, tensors.read_whole(list(kinds)), strict=True)
+        if kinds[key] == BYTES or (array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1)
+    }
     root = trees.map_leaves(tree.root, lambda leaf: values.get(leaf.key, leaf))
     kept = {key: key for key in tensors.keys() if key not in values}
     return rekeyed(tensors, kept, replace(tensors.context, tree=Tree(root)))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bundle._core.batching import collector_paused
-from bundle._core.reporting import bullets, notify
+from bundle._core.reporting import bullets, notify, risk
 from bundle._core.tensors import Tensors
 from bundle._frameworks import FRAMEWORKS, convert, is_installed
 from bundle._state import tree as trees
@@ -30,6 +30,7 @@ def restore(
             )
         if not is_installed(framework):
             raise ModuleNotFoundError(f"framework={framework!r} needs {framework}, which is not installed")
+    risk(*tensors.traits.risks)
     if (tree := tensors.context.tree) and isinstance(tree.root, Mapping) and RANKS_KEY in tree.root:
         from bundle._state.differences import for_this_rank
 

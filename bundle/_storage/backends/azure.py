@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from azure.core import MatchConditions
@@ -10,10 +11,11 @@ from azure.core.exceptions import ResourceExistsError, ResourceModifiedError, Re
 from fsspec.asyn import sync
 
 from bundle._core.errors import OverwrittenError
-from bundle._storage.backends.remote import PartUpload, RemoteStorage
+from bundle._storage.backends.remote import WRITER_FIELD, PartUpload, RemoteStorage
 from bundle._storage.base import Location, Version, WriteFile, conflict
 
 _ABSENT = {"match_condition": MatchConditions.IfMissing}
+_WRITER = WRITER_FIELD.replace("-", "_")  # Azure takes only identifiers.
 _COPY_POLL_SECONDS = 0.2
 
 
@@ -77,8 +79,14 @@ class AzureStorage(RemoteStorage):
         return self._copy(source, target, _ABSENT)
 
     def _copy(self, source: str, target: str, condition: dict[str, Any]) -> Version:
+        token = os.urandom(8).hex()
+
         async def copy(blob: Any) -> Version:
-            await blob.start_copy_from_url(self._blob(source).url, **condition)
+            try:
+                await blob.start_copy_from_url(self._blob(source).url, metadata={_WRITER: token}, **condition)
+            except (ResourceExistsError, ResourceModifiedError):
+                if (await blob.get_blob_properties()).metadata.get(_WRITER) != token:
+                    raise
             # The request only begins a copy, and until it has ended the blob is empty.
             while (found := await blob.get_blob_properties()).copy.status == "pending":
                 await asyncio.sleep(_COPY_POLL_SECONDS)
@@ -91,6 +99,15 @@ class AzureStorage(RemoteStorage):
         if version is None:
             raise conflict(Location(self, target))
         return version
+
+    def own_version(self, path: str, token: str) -> Version:
+        """After a failed condition. The client retries, so the blob may be this very request's."""
+        with suppress(FileNotFoundError):
+            if (found := self.call(path, lambda blob: blob.get_blob_properties())).metadata.get(
+                _WRITER
+            ) == token:
+                return found.size, found.etag
+        raise conflict(Location(self, path))
 
     def remove(self, path: str) -> None:
         self._delete(path, {})
@@ -124,13 +141,15 @@ class _Upload(PartUpload):
         return name
 
     def _complete(self, whole: bytearray | None) -> Version:
+        options = {"metadata": {_WRITER: self._token}, **self._condition}
+
         def publish(blob: Any) -> Any:
             if whole is None:
-                return blob.commit_block_list(self._sent, **self._condition)
-            return blob.upload_blob(bytes(whole), overwrite=True, **self._condition)
+                return blob.commit_block_list(self._sent, **options)
+            return blob.upload_blob(bytes(whole), overwrite=True, **options)
 
         if (response := self._storage.call(self._path, publish)) is None:
-            raise conflict(Location(self._storage, self._path))
+            return self._storage.own_version(self._path, self._token)
         return self._size, response["etag"]
 
     def discard(self) -> None:

@@ -1,22 +1,30 @@
 """Files on a web server, read by ranges that each prove to be of one version."""
 
+import asyncio
+import base64
 import errno
+import string
 import tempfile
 from collections.abc import Awaitable, Callable
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
+import aiohttp
+import fsspec
 from fsspec.asyn import sync
+from yarl import URL
 
 from bundle._core.errors import OverwrittenError
 from bundle._core.reporting import notify
 from bundle._storage.backends.remote import RemoteReadFile, RemoteStorage
-from bundle._storage.base import ReadFile, Version, WriteFile
+from bundle._storage.base import Location, ReadFile, Version, WriteFile
 from bundle._storage.stream import StreamReadFile
 
 T = TypeVar("T")
 
-_PARTIAL, _NO_SUCH_RANGE = 206, 416
+_WHOLE, _PARTIAL, _NO_SUCH_RANGE = 200, 206, 416
+_BUSY, _WAITS, _MAX_WAIT = (408, 429, 500, 502, 503, 504), (0.1, 0.5, 2, 5), 60
 _GONE, _DENIED = (404, 410), (401, 403)
 _QUIET_DOWNLOAD_SIZE = 64 << 20
 _SETTLED_SECONDS = 2  # Last-Modified cannot tell apart two writes within one second.
@@ -25,6 +33,23 @@ _SETTLED_SECONDS = 2  # Last-Modified cannot tell apart two writes within one se
 class _Probe(NamedTuple):
     version: Version
     is_rangeable: bool  # Whether ranges work, and a change between two of them would show.
+
+
+class _Busy(Exception):
+    """Its argument is the server's Retry-After."""
+
+
+def web_location(url: str, protocol: str, options: dict[str, Any]) -> Location:
+    address, mark, query = url.partition("?")
+    user, has_user, host = (parts := urlsplit(address)).netloc.rpartition("@")
+    if has_user:  # It is kept out of the path, which messages show.
+        credentials = base64.b64encode(unquote_to_bytes(user if ":" in user else f"{user}:")).decode()
+        options["headers"] = {"Authorization": f"Basic {credentials}", **options.get("headers", {})}
+        address = parts._replace(netloc=host).geturl()
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=300)
+    client = {"trust_env": True, "requote_redirect_url": False, "timeout": timeout}
+    options["client_kwargs"] = client | options.get("client_kwargs", {})
+    return Location(HttpStorage(fsspec.filesystem(protocol, **options), protocol, mark + query), address)
 
 
 class HttpStorage(RemoteStorage):
@@ -41,19 +66,31 @@ class HttpStorage(RemoteStorage):
     __hash__ = RemoteStorage.__hash__
 
     def _get(self, path: str, span: str | None, receive: Callable[[Any], Awaitable[T]]) -> T:
-        async def run() -> T:
-            filesystem = self.filesystem
-            options = dict(filesystem.kwargs)
-            headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
-            url, session = filesystem.encode_url(path + self._query), await filesystem.set_session()
-            async with session.get(
-                url, headers=headers | ({"Range": span} if span else {}), **options
-            ) as reply:
+        async def attempt(is_last: bool) -> T:
+            options = dict(self.filesystem.kwargs)
+            headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"} | (
+                {"Range": span} if span else {}
+            )
+            # As it was given, since a signature covers the very bytes.
+            url = URL(quote(path + self._query, safe=string.punctuation), encoded=True)
+            async with (await self.filesystem.set_session()).get(url, headers=headers, **options) as reply:
+                if reply.status in _BUSY and not is_last:
+                    raise _Busy(reply.headers.get("Retry-After", ""))
                 if reply.status >= 400 and reply.status != _NO_SUCH_RANGE:
                     gone, denied = reply.status in _GONE, reply.status in _DENIED
                     kind = FileNotFoundError if gone else PermissionError if denied else OSError
                     raise kind(f"The server answered {reply.status} {reply.reason}")
                 return await receive(reply)
+
+        async def run() -> T:
+            for wait in _WAITS:
+                try:
+                    return await attempt(False)
+                except _Busy as busy:
+                    await asyncio.sleep(min(int(str(busy)), _MAX_WAIT) if str(busy).isdecimal() else wait)
+                except (aiohttp.ClientPayloadError, aiohttp.ServerDisconnectedError):
+                    await asyncio.sleep(wait)
+            return await attempt(True)
 
         with self.requesting(path):
             result: T = sync(self.filesystem.loop, run)
@@ -66,7 +103,11 @@ class HttpStorage(RemoteStorage):
             if reply.url.path.endswith("/"):
                 return None
             version = _version(reply)
-            return _Probe(version, reply.status == _PARTIAL and version[0] is not None and _is_telling(reply))
+            # The ranges of a file that is stored compressed are not those of its content.
+            is_ranged = (
+                reply.status == _PARTIAL and reply.headers.get("Content-Encoding", "identity") == "identity"
+            )
+            return _Probe(version, is_ranged and version[0] is not None and _is_telling(reply))
 
         try:
             return self._get(path, "bytes=0-0", look)
@@ -88,6 +129,7 @@ class HttpStorage(RemoteStorage):
         copy = tempfile.TemporaryFile()  # noqa: SIM115
 
         async def download(reply: Any) -> Version:
+            copy.truncate(copy.seek(0))
             async for chunk in reply.content.iter_chunked(1 << 20):
                 copy.write(chunk)
             return _version(reply)
@@ -101,9 +143,16 @@ class HttpStorage(RemoteStorage):
         async def receive(reply: Any) -> int:
             if _version(reply) != version:
                 raise OverwrittenError.at(path)
-            if not reply.headers.get("Content-Range", "").startswith(f"bytes {offset}-"):
+            if reply.status == _WHOLE:  # A server may ignore any one range.
+                for start in range(0, offset, 1 << 20):
+                    await reply.content.readexactly(min(1 << 20, offset - start))
+            elif not reply.headers.get("Content-Range", "").startswith(f"bytes {offset}-"):
                 raise OSError("the server does not honour range requests")
-            data = (await reply.read())[: len(buffer)]
+            data = (
+                await reply.content.readexactly(len(buffer))
+                if reply.status == _WHOLE
+                else (await reply.read())[: len(buffer)]
+            )
             buffer[: len(data)] = data
             return len(data)
 

@@ -1,11 +1,12 @@
 """A Hugging Face repository, read at one commit."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from huggingface_hub import HfApi, constants
 
 from bundle._storage.backends.remote import RemoteReadFile, RemoteStorage
-from bundle._storage.base import Listing, ReadFile, Version
+from bundle._storage.base import Listing, Location, ReadFile, Version
 
 
 class HubStorage(RemoteStorage):
@@ -16,7 +17,11 @@ class HubStorage(RemoteStorage):
         self._commits: dict[tuple[str, ...], str] = {}
 
     def _pinned(self, path: str) -> str:
-        found = self.filesystem.resolve_path(path)
+        try:
+            found = self.filesystem.resolve_path(path)
+        except FileNotFoundError:  # The client remembers a miss, though a tag may be made later.
+            getattr(self.filesystem, "_repo_and_revision_exists_cache", {}).clear()
+            raise
         branch = found.repo_type, found.repo_id, found.revision
         if branch not in self._commits:
             hub = HfApi(endpoint=self.filesystem.endpoint, token=self.filesystem.token)
@@ -52,6 +57,14 @@ class HubStorage(RemoteStorage):
             data = file.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
+
+    def guard(self, path: str) -> AbstractContextManager[None]:
+        """None, since each claim would be a commit in the repository's history."""
+        return nullcontext()
+
+    def put_if(self, local: str, path: str, expected: Version | None) -> None:
+        Location(self, path).expect(expected)
+        self.put(local, path)
 
     def put(self, local: str, path: str) -> None:
         super().put(local, path)

@@ -4,18 +4,21 @@ import errno
 import os
 import tempfile
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from bundle._core.errors import BundleError, OverwrittenError
 from bundle._core.parallel import run_all
+from bundle._core.reporting import without_secrets
 from bundle._storage.backends.local import LocalStorage
-from bundle._storage.base import ReadFile, Storage, Version, WriteFile
+from bundle._storage.base import Location, ReadFile, Storage, Version, WriteFile
+from bundle._storage.commit.leases import guarding, take_lease
 
 _FIRST_PART_SIZE = 8 << 20
 _PARTS_PER_DOUBLING = 1000  # The 10,000th part is 4 GiB, and the file by then 7.8 TiB.
+WRITER_FIELD = "tensorbundle-writer"  # Metadata by which a request that was sent twice knows its own work.
 _BYTES_IN_FLIGHT = 32 << 20
 _VERSION_FIELDS = (
     *("ETag", "generation", "etag", "blob_id", "xet_hash"),
@@ -58,7 +61,10 @@ class RemoteStorage(Storage):
             raise FileNotFoundError(errno.ENOENT, "No such file or bucket", self.display(path)) from error
         except Exception as error:
             code = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
-            raise OSError(code, str(error) or type(error).__name__, self.display(path)) from error
+            message = without_secrets(str(error))
+            # A traceback would show the cause, and any signature in it.
+            cause = error if message == str(error) else None
+            raise OSError(code, message or type(error).__name__, self.display(path)) from cause
 
     def open(self, path: str) -> ReadFile:
         version = self.version(path)
@@ -108,7 +114,31 @@ class RemoteStorage(Storage):
         return [self.split(path)[1] for path in paths if path.strip("/") != folder.strip("/")]
 
     def create(self, path: str, durable: bool) -> WriteFile:
-        return SpooledUpload(self, path)
+        return SpooledUpload(self, path, self.put)
+
+    def guard(self, path: str) -> AbstractContextManager[None]:
+        return guarding(Location(self, path))
+
+    def put_if(self, local: str, path: str, expected: Version | None) -> None:
+        """A long upload goes to a name of its own, so that the guard is held only for a copy on the server."""
+        target = Location(self, path)
+        staged = (
+            take_lease(target, False)[0].fresh_name() if os.path.getsize(local) > _FIRST_PART_SIZE else None
+        )
+        try:
+            if staged:
+                self.put(local, staged.path)
+            with self.guard(path):
+                target.expect(expected)
+                if not (staged and self.clone(staged.path, path, True)):
+                    self.put(local, path)
+        finally:
+            if staged:
+                with suppress(OSError):
+                    staged.remove()
+
+    def create_if(self, path: str, expected: Version | None) -> WriteFile:
+        return SpooledUpload(self, path, partial(self.put_if, expected=expected))
 
     def put(self, local: str, path: str) -> None:
         with self.requesting(path):
@@ -130,7 +160,8 @@ class RemoteStorage(Storage):
         return True
 
     def display(self, path: str) -> str:
-        return path if "://" in path else f"{self.protocol}://{path}"
+        url = path if "://" in path else f"{self.protocol}://{path}"
+        return without_secrets(url) if "@" in url else url
 
 
 class RemoteReadFile(ReadFile):
@@ -155,8 +186,8 @@ class RemoteReadFile(ReadFile):
 class SpooledUpload(WriteFile):
     """Collects the file on local disk. fsspec's own files publish whatever they hold when collected."""
 
-    def __init__(self, storage: RemoteStorage, path: str) -> None:
-        self._storage, self._path = storage, path
+    def __init__(self, storage: RemoteStorage, path: str, put: Callable[[str, str], None]) -> None:
+        self._storage, self._path, self._put = storage, path, put
         self._scratch = tempfile.TemporaryDirectory(prefix="tensorbundle-", ignore_cleanup_errors=True)
         self._spool = LocalStorage().join(self._scratch.name, "upload")
         self._file = LocalStorage().create(self._spool, durable=False)
@@ -167,7 +198,8 @@ class SpooledUpload(WriteFile):
 
     def finish(self) -> None:
         self._file.finish()
-        self._storage.put(self._spool, self._path)
+        self._put(self._spool, self._path)
+        self.version = self._storage.version(self._path)
         self.discard()
 
     def discard(self) -> None:

@@ -7,8 +7,9 @@ S3 allows 10,000 parts in an upload, each from 5 MiB (but the last) to 5 GiB, an
 import asyncio
 import errno
 import os
+import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from aiohttp import ClientError
@@ -16,13 +17,14 @@ from botocore.exceptions import BotoCoreError
 from fsspec.asyn import sync
 
 from bundle._core.errors import OverwrittenError
-from bundle._storage.backends.remote import PartUpload, RemoteReadFile, RemoteStorage
+from bundle._storage.backends.remote import WRITER_FIELD, PartUpload, RemoteReadFile, RemoteStorage
 from bundle._storage.base import Listing, Location, ReadFile, Version, WriteFile, conflict, finishing
+from bundle._storage.commit.leases import take_lease
 
 _COPY_PART_SIZE = 1 << 30
 _MAX_PARTS = 10_000
-_WRITER = "tensorbundle-writer"  # Metadata by which a request that was sent twice knows its own work.
-_CONDITION_FAILED, _NOT_IMPLEMENTED = (409, 412), 501
+_BUSY, _CONDITION_FAILED, _NOT_IMPLEMENTED = 409, 412, 501
+_heeding: dict[tuple[str, str], bool] = {}  # By endpoint and bucket.
 
 Condition = dict[str, str]
 
@@ -51,20 +53,56 @@ class S3Storage(RemoteStorage):
             )
 
     def call_if(self, condition: Condition, method: str, path: str, **arguments: Any) -> Any:
-        """None if the condition fails. Where the server has no conditions, it is looked at just before."""
-        if condition and method not in self._unconditional:
+        """None if the condition fails. Where it would not be heeded, it is looked at under a guard."""
+        if (
+            condition
+            and method not in self._unconditional
+            and self.can_send(condition, method)
+            and self._heeds(path)
+        ):
             try:
-                return self.call(method, path, **condition, **arguments)
+                return self._call_again_if_busy(method, path, **condition, **arguments)
             except OSError as error:
                 is_gone = isinstance(error, FileNotFoundError) and "IfMatch" in condition
-                if _status(error) in _CONDITION_FAILED or is_gone:
+                if _status(error) in (_BUSY, _CONDITION_FAILED) or is_gone:
                     return None
                 if _status(error) != _NOT_IMPLEMENTED:
                     raise
                 self._unconditional.add(method)
-        if condition and (self.version(path) or (0, None))[1] != condition.get("IfMatch"):
-            return None
+        with self.guard(path) if condition else nullcontext():
+            if condition and (self.version(path) or (0, None))[1] != condition.get("IfMatch"):
+                return None
+            return self._call_again_if_busy(method, path, **arguments)
+
+    def _call_again_if_busy(self, method: str, path: str, **arguments: Any) -> Any:
+        """409 means that another request for the key was under way, which may yet have failed."""
+        for wait in (0.05, 0.2, 1):
+            try:
+                return self.call(method, path, **arguments)
+            except OSError as error:
+                if _status(error) != _BUSY:
+                    raise
+                time.sleep(wait)
         return self.call(method, path, **arguments)
+
+    def can_send(self, condition: Condition, method: str) -> bool:
+        """s3fs silently drops whatever the installed botocore does not know."""
+        operation = self.filesystem.s3.meta.service_model.operation_model(method.title().replace("_", ""))
+        return bool(condition.keys() <= operation.input_shape.members.keys())
+
+    def _heeds(self, path: str) -> bool:
+        """Some servers ignore conditions. One request that must fail tells, once for each bucket."""
+        bucket = self.filesystem.s3.meta.endpoint_url, self.address(path)["Bucket"]
+        if bucket not in _heeding:
+            probe = take_lease(Location(self, path), False)[0].fresh_name()
+            try:
+                self.call("put_object", probe.path, Body=b"", IfMatch='"0"')
+            except OSError:
+                _heeding[bucket] = True
+            else:
+                _heeding[bucket] = False
+                probe.remove()
+        return _heeding[bucket]
 
     def head(self, path: str) -> Any:
         if not self.address(path)["Key"] or path.endswith("/"):
@@ -171,7 +209,7 @@ class _Upload(PartUpload):
         super().__init__(storage)
         self._storage, self._path, self._condition = storage, path, condition
         self._given = storage.filesystem.s3_additional_kwargs
-        self._metadata = {**self._given.get("Metadata", {}), _WRITER: os.urandom(8).hex()}
+        self._metadata = {**self._given.get("Metadata", {}), WRITER_FIELD: os.urandom(8).hex()}
         self._upload_id: str | None = None
         self._size = 0
 
@@ -218,17 +256,23 @@ class _Upload(PartUpload):
         return version
 
     def _publish(self, method: str, **arguments: Any) -> Version:
-        response = self._storage.call_if(self._condition, method, self._path, **arguments)
+        failure: Exception = conflict(Location(self._storage, self._path))
+        try:
+            response = self._storage.call_if(self._condition, method, self._path, **arguments)
+        except FileNotFoundError as error:  # A completion that is sent again finds its upload gone.
+            response, failure = None, error
         if response is None:
             response = self._storage.head(self._path) or {}
             metadata = {name.lower(): value for name, value in response.get("Metadata", {}).items()}
-            if metadata.get(_WRITER) != self._metadata[_WRITER]:
-                raise conflict(Location(self._storage, self._path))
+            if metadata.get(WRITER_FIELD) != self._metadata[WRITER_FIELD]:
+                raise failure
         tag = response.get("CopyObjectResult", response)["ETag"].strip('"')
         return self._size, f'"{tag}"'
 
     def copy(self, source: str) -> Version | None:
         origin, self._size = self._storage.address(source), self._storage.open(source).size
+        if self._size <= _COPY_PART_SIZE and not self._storage.can_send(self._condition, "copy_object"):
+            return None
         if self._size <= _COPY_PART_SIZE:
             return self._publish(
                 "copy_object", CopySource=origin, Metadata=self._metadata, MetadataDirective="REPLACE"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import fsspec
 
 from bundle._core.errors import UnsupportedError
+from bundle._core.reporting import without_secrets
 from bundle._storage.backends.remote import RemoteStorage
 from bundle._storage.base import Location
 
@@ -33,21 +34,20 @@ def resolve_url(url: str, protocol: str, options: dict[str, Any]) -> Location:
     for mark in service.reserved if service else ():
         if mark in url:
             raise ValueError(
-                f"{url}: a {protocol}:// path cannot hold {mark!r}; only current versions are read"
+                f"{without_secrets(url)}: a {protocol}:// path cannot hold {mark!r}; only current versions are read"
             )
     is_web = protocol in ("http", "https")
-    address, mark, query = url.partition("?") if is_web else (url, "", "")
     try:
-        filesystem, path = fsspec.core.url_to_fs(address, **options)
+        if is_web:
+            from bundle._storage.backends.http import web_location
+
+            return web_location(url, protocol, options)
+        filesystem, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
         advice = (
             f"install the extra tensorbundle[{service.extra}]" if service and service.extra else str(error)
         )
         raise UnsupportedError(f"{protocol}:// needs a package that is missing: {advice}") from error
-    if is_web:
-        from bundle._storage.backends.http import HttpStorage
-
-        return Location(HttpStorage(filesystem, protocol, mark + query), path)
     kind = (
         getattr(import_module(f"bundle._storage.backends.{service.module}"), service.storage)
         if service

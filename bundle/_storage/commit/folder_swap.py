@@ -88,14 +88,18 @@ class _Switch:
             dict.fromkeys([*gone, *(n for n in new if not _are_equal(folder / n, work / "new" / n))])
         )
         for name in names:
-            self._like(work / "new" / name, name, *gone)
+            olds = (self._storage.access(str(folder / own)) for own in (name, *gone))
+            if name in new:
+                self._staging.share().grant(
+                    Location(self._storage, str(work / "new" / name)), next(filter(None, olds), None)
+                )
             self._keep(name)
         places = [work, *(path for path in work.rglob("*") if path.is_dir() and not path.is_symlink())]
         for place in places:
             self._like(place, Path())
         self._sync([folder, *places])
         for name in names:
-            (place := (folder / name).parent).mkdir(exist_ok=True)
+            (place := (folder / name).parent).mkdir(parents=True, exist_ok=True)
             self._point(folder / name, os.path.relpath(work / "current" / name, place.resolve()))
         self._sync([folder, *((folder / name).parent for name in names)])
         self._point(work / "current", "new")

@@ -13,12 +13,14 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from bundle._core.errors import ConflictError
 from bundle._core.parallel import stop_if_cancelled
+from bundle._core.reporting import listening
 from bundle._storage.base import Access, Location, WriteFile, names_containing
 
 _STAGED = re.compile(
@@ -31,6 +33,8 @@ LEASE_SECONDS = 24 * 3600
 _CLAIM_SECONDS = 15 * 60  # By its maker's clock, which may differ from ours.
 _WATCHED_CLAIM_SECONDS = 60
 _SETTLING_SECONDS = 2
+_ANY_MODE = 0o777
+_max_mode = ContextVar("max_mode", default=_ANY_MODE)
 
 
 def is_staged(name: str) -> bool:
@@ -48,15 +52,33 @@ class Lease(NamedTuple):
     domain: str
     durable: bool
     access: Access | None = None  # That of the data which is being replaced.
+    max_mode: int = _ANY_MODE
 
     def fresh_name(self) -> Location:
         return self.location + f".{os.urandom(6).hex()}"
 
     def create(self, name: Location, access: Access | None = None) -> WriteFile:
         file = name.storage.create(name.path, self.durable)
-        if access := access or self.access:
-            name.storage.grant(name.path, access)
+        self.grant(name, access or self.access)
         return file
+
+    def grant(self, name: Location, access: Access | None) -> None:
+        if access is None and self.max_mode != _ANY_MODE:
+            access = name.storage.access(name.path)
+        if access:
+            name.storage.grant(name.path, (access[0] & self.max_mode, access[1]))
+
+
+@contextmanager
+def no_more_readable_than(inputs: Iterable[Location]) -> Iterator[None]:
+    """Whoever may not read one of these files or bundles may not read what is written inside the block."""
+    mode = _max_mode.get()
+    for own in inputs:
+        for suffix in () if own.storage.is_store else ("", ".index", ".data-00000-of-00001"):
+            if access := own.storage.access(own.path + suffix):
+                mode &= 0o700 | (0o070 if access[0] & 0o044 else 0) | (0o007 if access[0] & 0o004 else 0)
+    with listening(_max_mode, mode):
+        yield
 
 
 def take_lease(target: Location, durable: bool) -> tuple[Lease, Callable[[], None] | None]:
@@ -65,8 +87,8 @@ def take_lease(target: Location, durable: bool) -> tuple[Lease, Callable[[], Non
     if not storage.is_store:
         domain = storage.lock_domain(target.folder.path)
         if release := storage.lock((location := stem + f"{domain}.tmp").path):
-            return Lease(location, domain, durable), release
-    return Lease(stem + f"{_NO_DOMAIN}.tmp", _NO_DOMAIN, durable), None
+            return Lease(location, domain, durable, None, _max_mode.get()), release
+    return Lease(stem + f"{_NO_DOMAIN}.tmp", _NO_DOMAIN, durable, None, _max_mode.get()), None
 
 
 def _is_neighbour(match: re.Match[str], own: Lease) -> bool:
@@ -173,3 +195,10 @@ def _stands(match: re.Match[str], own: Lease, seen: dict[str, float]) -> bool:
         (folder / match[0]).remove()
         time.sleep(_SETTLING_SECONDS)  # For a change that its holder began just before.
     return True  # Even then, as the folder must be listed again.
+
+
+@contextmanager
+def guarding(target: Location) -> Iterator[None]:
+    """On a store with no conditional requests, this makes a look and a short write one step."""
+    with claiming(take_lease(target, False)[0], target, wait=True):
+        yield

@@ -6,8 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_128
+
 from bundle._checkpoint.folders import ADAPTER_CONFIG
 from bundle._checkpoint.load import Input, as_tensors
+from bundle._core.derived import stored_key
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.tensors import Tensors
 from bundle._formats.weight_maps import read_json
@@ -50,7 +53,7 @@ class LoraAdapter:
             raise BundleError(f"{tensors.name} is not a peft adapter: there is no {ADAPTER_CONFIG} beside it")
         self._name, self.config = (
             str(home.folder / ADAPTER_CONFIG),
-            read_json((home.folder / ADAPTER_CONFIG).open()),
+            read_json((home.folder / ADAPTER_CONFIG).open()) | dict(tensors.context.config),
         )
         self._refuse_variants()
         self.whole: dict[str, str] = {}  # The adapter's key, by the model's.
@@ -96,9 +99,11 @@ class LoraAdapter:
             )
         if ("magnitude_vector" in parts) != bool(self.config.get("use_dora")):
             raise BundleError(f"{self._name}: use_dora disagrees with the tensors of {module!r}")
+        # The config's patterns go by the name that the module had before any renaming.
+        named = _PART.fullmatch(stored_key(self.tensors, parts[names[0]]).removeprefix("base_model.model."))
         rank, alpha = (
-            self._setting(module, "r", "rank_pattern"),
-            self._setting(module, "lora_alpha", "alpha_pattern"),
+            self._setting(named["module"] if named else module, "r", "rank_pattern"),
+            self._setting(named["module"] if named else module, "lora_alpha", "alpha_pattern"),
         )
         if (shape := self.tensors.info(parts[names[0]]).shape)[:1] != (rank,) or not rank:
             raise BundleError(
@@ -124,6 +129,17 @@ class LoraAdapter:
         if type(value) not in (int, float) or not math.isfinite(value):
             raise BundleError(f"{self._name}: {name} must be a number, not {value!r}")
         return float(value)
+
+    def fingerprint(self) -> str:
+        """A hash of its updates, which its keys do not affect."""
+        hashes = []
+        for factors in self.modules.values():
+            hashed = xxh3_128(repr(factors.scale).encode())
+            for key in factors[:2]:
+                for chunk in self.tensors.stream(key, 1 << 18):
+                    hashed.update(chunk.astype("<f4").tobytes())
+            hashes.append(hashed.digest())
+        return xxh3_128(b"".join(sorted(hashes))).hexdigest()
 
     def is_copy(self, key: str) -> bool:
         """Whether that whole tensor belongs to a module that peft trained as a copy, and so untied."""

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bundle._checkpoint import companions
@@ -11,23 +12,30 @@ from bundle._checkpoint.load import Input, as_tensors
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError, UnsupportedError
-from bundle._core.reporting import listed, notify
+from bundle._core.reporting import listed
 from bundle._core.source import Source
 from bundle._core.tensors import Context, TensorInfo, Tensors
-from bundle._formats.weight_maps import read_json
 from bundle._state import record
 from bundle._state.capture import info_of
 from bundle._storage import Options
 from bundle.ops import _roles as roles
+from bundle.ops._configs import config_of
 from bundle.ops._diff import unequal
 from bundle.ops._lora.adapters import Factors, LoraAdapter, open_adapter
 from bundle.ops._lora.updates import Shift, Update
 from bundle.ops._merging.joining import Recipes
+from bundle.ops._rounding import Rounded
 
 _HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(
     r"(?:.*\.)?(?:wte|embed_tokens|word_embeddings|embed_in|shared|tokens_embed|embeddings)\.weight"
 )
+_LABEL_HEAD = re.compile(r"(score|classifier|qa_outputs|logits_proj)\.weight|\w+\.out_proj\.weight")
+_TASK_CLASSES = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 # The causal models of transformers that tie their embedding to something other than `_HEAD` alone.
 # fmt: off
@@ -48,17 +56,18 @@ def fold_lora(base: Input, adapter: Input, *, storage_options: Options = None) -
     return Source(folded(as_tensors(base, storage_options), open_adapter(adapter, storage_options)))
 
 
-def folded(base: Tensors, adapter: Tensors) -> Tensors:
-    return _Folding(base, LoraAdapter(adapter)).result()
+def folded(base: Tensors, adapter: Tensors, widened: bool = False) -> Tensors:
+    """If `widened`, the tensors that change are in float64, for a cast to round once."""
+    result = _Folding(base, LoraAdapter(adapter), widened).result()
+    result.unrounded = partial(folded, base, adapter, True)
+    return result
 
 
 class _Folding:
-    def __init__(self, base: Tensors, adapter: LoraAdapter) -> None:
-        self._base, self._adapter = base, adapter
+    def __init__(self, base: Tensors, adapter: LoraAdapter, widened: bool) -> None:
+        self._base, self._adapter, self._widened = base, adapter, widened
         self._infos = dict(zip(base.keys(), base.infos(base.keys()), strict=True))
-        folder = companions.origin(base.context)
-        config = folder / CONFIG if folder else None
-        self._config: dict[str, Any] = read_json(config.open()) if config and config.exists() else {}
+        self._config, self._risks = config_of(base), list[str]()
         self._changes: dict[str, Any] = {}
         self._origins: dict[str, Operand] = {key: (base, key) for key in self._infos}
         self._whole = {self._key(name): key for name, key in adapter.whole.items()}
@@ -80,7 +89,7 @@ class _Folding:
         shorter = name.partition(".")[2]
         return shorter if name not in self._infos and shorter in self._infos else name
 
-    def result(self) -> Tensors:
+    def result(self) -> Rounded:
         is_tied = self._untie()
         for key, own in self._whole.items():
             self._replace(key, own)
@@ -95,12 +104,28 @@ class _Folding:
             recipes.update(self._folded(key, factors, transposed[key]))
         if is_tied and self._embedding:
             self._tie_if_equal(recipes, self._embedding)
-        return Derived([self._adapter.tensors, self._base], self._origins, self._context(), recipes)
+        context = self._context()
+        return Rounded(
+            [self._adapter.tensors, self._base], self._origins, context, recipes, risks=self._risks
+        )
 
     def _context(self) -> Context:
-        context = self._base.context
+        context, mark = self._base.context, self._adapter.fingerprint()
+        if mark in context.folded:
+            self._risks.append(f"{self._adapter.tensors.name} has been folded into {self._base.name} already")
         tree = context.tree and record.reconcile(context.tree.root, self._origins, self._base.name)
-        return replace(context, tree=tree, config={**context.config, **self._changes})
+        # An adapter that was saved with a tokenizer was trained with it. A chat template alone adds to the base's.
+        folder = self._adapter.tensors.context.home.folder
+        own = {
+            name: folder / name
+            for name in companions.found_in(folder)
+            if companions.TOKENIZER.fullmatch(name)
+        }
+        if (source := companions.origin(context)) and all("chat_template" in name for name in own):
+            names = filter(companions.TOKENIZER.fullmatch, companions.found_in(source)) if own else ()
+            own = {name: source / name for name in names if "chat_template" not in name} | own
+        changes, files = {**context.config, **self._changes}, {**context.files, **own}
+        return replace(context, tree=tree, config=changes, files=files, folded=(*context.folded, mark))
 
     def _info(self, key: str) -> TensorInfo:
         """With the shape that the adapter leaves, and the base's dtype."""
@@ -108,6 +133,7 @@ class _Folding:
         info = tensors.info(name)
         like = self._infos.get(key) or (self._infos.get(self._embedding or "") if key == _HEAD else None)
         wanted = dtypes.BY_NAME[(like or info).dtype_name]
+        wanted = dtypes.BY_NAME["float64"] if self._widened and wanted.family == "float" else wanted
         return (
             info_of(wanted, info.shape)
             if wanted.family == dtypes.BY_NAME[info.dtype_name].family == "float"
@@ -167,10 +193,6 @@ class _Folding:
     def _tie_if_equal(self, recipes: Recipes, embedding: str) -> None:
         if self._differs_from_head(embedding, recipes):
             self._changes["tie_word_embeddings"] = False
-            notify(
-                f"{_HEAD} now differs from {embedding}, so tie_word_embeddings must be false; "
-                "a model folder that is written from this has it so"
-            )
         elif _HEAD not in self._infos:
             del self._origins[_HEAD]
 
@@ -186,12 +208,25 @@ class _Folding:
             raise BundleError(f"the adapter's {own!r} matches nothing in {self._base.name}")
         is_new = key not in self._origins or self._info(key).shape != shape
         if is_new and key.endswith("weight") and key not in (_HEAD, self._embedding):
-            notify(
-                f"the adapter brings {key!r} of shape {shape}, which the base's config does not describe; "
-                f"load "
-                "the result with the adapted model's class and settings, such as num_labels"
-            )
+            self._describe_head(key, shape)
         self._origins[key] = self._adapter.tensors, own
+
+    def _describe_head(self, key: str, shape: tuple[int, ...]) -> None:
+        task = _TASK_CLASSES.get(str(self._adapter.config.get("task_type")))
+        stems = [
+            re.sub(r"(For[A-Z]\w*|LMHeadModel|Model)$", "", str(n))
+            for n in self._config.get("architectures") or ()
+        ]
+        if task and stems:
+            self._changes["architectures"] = [stems[0] + task]
+            if _LABEL_HEAD.fullmatch(key) and shape[0] != len(self._config.get("id2label") or ()):
+                labels = [f"LABEL_{number}" for number in range(shape[0])]
+                self._changes["id2label"] = {str(at): label for at, label in enumerate(labels)}
+                self._changes["label2id"] = {label: at for at, label in enumerate(labels)}
+        elif self._config:
+            self._risks.append(
+                f"the adapter brings {key!r} of shape {shape}, which the base's config cannot describe"
+            )
 
     def _orientations(self) -> dict[str, bool]:
         """Whether each weight takes the transposed product. Its shape tells, unless it is square."""
@@ -253,7 +288,7 @@ class _Folding:
                     f"the adapter's {factors.magnitude!r} does not have one value for each output of {key!r}"
                 )
         update = Update(info, self._origins[key], adapter, factors, transposed)
-        recipes = {key: Recipe(info, [self._origins[key]], update, consulted)}
+        recipes = {key: Recipe(info, [self._origins[key]], update, consulted, stays_finite=True)}
         if factors.bias:
             bias = key.removesuffix("weight") + "bias"
             if bias not in self._origins or self._info(bias).shape != adapter.info(factors.bias).shape:

@@ -1,17 +1,20 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 
 import numpy as np
 
 from bundle._checkpoint.load import Input
+from bundle._checkpoint.run import numbers_in
 from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Pointwise, Recipe
 from bundle._core.dtypes import Array, DType
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._storage import Options
-from bundle.ops._merging.blending import blended, open_each
+from bundle.ops._lora.means import mean_of_adapters
+from bundle.ops._merging.blending import blended, in_shell_order, open_each
 from bundle.ops._rounding import round_into
 
 _WIDE = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}
@@ -37,7 +40,14 @@ def average(
 def averaged(
     inputs: Sequence[Tensors], weights: Sequence[float] | None, ema: float | None, widened: bool = False
 ) -> Tensors:
-    return blended(inputs, _Means(inputs, _shares(len(inputs), weights, ema)), "averaged", widened)
+    shares, risks = _shares(len(inputs), weights, ema), in_shell_order(inputs)
+    if risks and len(set(shares)) == 1:  # Then the order only says which is the newest.
+        inputs, risks = sorted(inputs, key=lambda tensors: numbers_in(tensors.name)), []
+
+    def mean(tensors: Sequence[Tensors]) -> Tensors:
+        return blended(tensors, partial(_Means, shares=shares), "averaged", widened, risks=risks)
+
+    return mean_of_adapters(inputs, shares, mean) or mean(inputs)
 
 
 def _shares(count: int, weights: Sequence[float] | None, ema: float | None) -> list[float]:
@@ -68,7 +78,8 @@ class _Means:
         }
 
     def __call__(self, key: str, info: TensorInfo) -> Recipe:
-        return Recipe(info, [(tensors, key) for tensors in self._inputs], self._functions[info.dtype_name])
+        operands = [(tensors, key) for tensors in self._inputs]
+        return Recipe(info, operands, self._functions[info.dtype_name], stays_finite=True)
 
 
 class _Mean(Pointwise):

@@ -1,23 +1,27 @@
 """What arithmetic over several checkpoints has in common: which tensors take part, and that they agree."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from bundle._checkpoint.companions import module_folders, origin
+from bundle._checkpoint.folders import stem_of
 from bundle._checkpoint.load import Input, as_tensors
+from bundle._checkpoint.run import numbers_in
 from bundle._core import dtypes
 from bundle._core.batching import collector_paused
 from bundle._core.derived import Derived, Operand, Recipe
-from bundle._core.errors import BundleError, UnsupportedError
-from bundle._core.reporting import bullets, listed, notify
-from bundle._core.tensors import TensorInfo, Tensors
+from bundle._core.errors import BundleError
+from bundle._core.reporting import bullets, listed
+from bundle._core.tensors import Context, TensorInfo, Tensors
 from bundle._state import tree as trees
 from bundle._state.capture import info_of
-from bundle._state.names import plain_values
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._storage import Options
 from bundle.ops import _roles as roles
+from bundle.ops._configs import config_of, config_risks, tokenizer_risks
 from bundle.ops._diff import unequal
 
 
@@ -27,30 +31,68 @@ def open_each(sources: Iterable[Input], storage_options: Options) -> list[Tensor
     return [as_tensors(source, storage_options) for source in sources]
 
 
+def in_shell_order(inputs: Sequence[Tensors]) -> list[str]:
+    """Describes inputs that a shell's pattern has sorted as 1, 10, 2."""
+    names = [tensors.name for tensors in inputs]
+    is_series = len({re.sub(r"\d+", "", name) for name in names}) == 1
+    if is_series and names == sorted(names) != sorted(names, key=numbers_in):
+        return [
+            f"order matters here, and the inputs are sorted as text, not by their numbers: {listed(names, 20)}"
+        ]
+    return []
+
+
 def blended(
-    inputs: Sequence[Tensors], recipe: Callable[[str, TensorInfo], Recipe], verb: str, widened: bool
+    inputs: Sequence[Tensors],
+    make_recipes: Callable[[Sequence[Tensors]], Callable[[str, TensorInfo], Recipe]],
+    verb: str,
+    widened: bool,
+    has_base: bool = False,
+    risks: Sequence[str] = (),
 ) -> Derived:
-    """The last input, with `recipe` for each floating-point tensor.
+    """The last input, with a recipe for each floating-point tensor. A base comes first, and gives the config.
 
     If `widened`, the inputs' dtypes may differ, and the result is in float64 for a cast to round once.
     """
-    last = inputs[-1]
+    last, risks = inputs[-1], list(risks)
     keys = [key for key in last.keys() if key != OBJECT_GRAPH_KEY]
     with collector_paused(len(keys)):
         infos = dict(zip(keys, last.infos(keys), strict=True))
-        if packed := [
-            key for key, info in infos.items() if dtypes.BY_NAME[info.dtype_name].family == "packed"
-        ]:
-            raise UnsupportedError(
-                f"{last.name}: tensors of a packed dtype cannot be {verb}: {listed(packed)}"
-            )
         tables = roles.table_halves(infos)
         unshared = _expect_alike(inputs, infos, tables, verb, widened)
         counters = {key for key, info in infos.items() if not info.shape and roles.is_counter(key, info)}
         copied = tables | unshared | counters | trees.python_numbers(last) | {OBJECT_GRAPH_KEY}
         if len(inputs) > 1:
-            _warn(inputs, infos, tables, copied - tables, verb)
-    return Derived.of(last, _Blend(recipe, frozenset(copied), widened), inputs[:-1])
+            risks += [*_meaning_risks(inputs, infos, tables, copied - tables, verb), *tokenizer_risks(inputs)]
+            risks += [] if has_base and config_of(inputs[0]) else config_risks(inputs)
+    model = (inputs[0] if has_base and origin(inputs[0].context) else last).context
+    # A score that the inputs differ in is not the result's.
+    metrics = {
+        name: own
+        for name, own in last.context.metrics.items()
+        if all(t.context.metrics.get(name) == own for t in inputs)
+    }
+    parts = {
+        name: blended(own, make_recipes, verb, False, has_base)
+        for name, own in _weights_of_modules(inputs, model).items()
+    }
+    risks += [reason for part in parts.values() for reason in part.traits.risks]
+    context = replace(
+        last.context, home=model.home, config=model.config, files={**model.files, **parts}, metrics=metrics
+    )
+    edit = _Blend(make_recipes(inputs), frozenset(copied), widened)
+    return Derived(inputs, {key: (last, key) for key in last.keys()}, context, edit, risks=risks)
+
+
+def _weights_of_modules(inputs: Sequence[Tensors], model: Context) -> dict[str, list[Tensors]]:
+    """Each input's tensors for each subfolder that a sentence-transformers model keeps weights in."""
+    folder, homes = origin(model), [origin(tensors.context) for tensors in inputs]
+    found = {}
+    for place in module_folders(folder) if folder and all(homes) else ():
+        if folder and (names := sorted(filter(stem_of, (folder / place).names()))):
+            parts = [as_tensors(home / place / "") for home in homes if home]
+            found |= {f"{place}/{name}": parts for name in names}
+    return found
 
 
 class _Blend:
@@ -73,8 +115,6 @@ def _expect_alike(
 ) -> set[str]:
     """Returns the scalars that not every input has."""
     last, problems, unshared = inputs[-1], [], set()
-    values = plain_values(last).keys()
-    partial_values: set[str] = set()
     for tensors in inputs[:-1]:
         keys = [key for key in tensors.keys() if key != OBJECT_GRAPH_KEY]
         own = dict(zip(keys, tensors.infos(keys), strict=True))
@@ -100,41 +140,32 @@ def _expect_alike(
                     else ""
                 )
                 problems.append(f"{key!r} is {first} in {tensors.name}, but {second} in {last.name}{advice}")
-        partial_values |= values ^ plain_values(tensors).keys()
     if not problems and infos and unshared >= infos.keys():
         problems.append(f"no tensor of {last.name} is in all the others: {listed(sorted(unshared))}")
     if problems:
         raise BundleError(bullets(f"the inputs cannot be {verb}:", problems))
-    if names := sorted(unshared | partial_values):
-        notify(f"only some inputs hold these, so the result has them as {last.name} does: {listed(names)}")
     return unshared
 
 
-def _warn(
+def _meaning_risks(
     inputs: Sequence[Tensors], infos: dict[str, TensorInfo], tables: set[str], expected: set[str], verb: str
-) -> None:
-    last = inputs[-1]
-    if quantized := roles.quantized(infos):
-        notify(
-            f"these weights are quantized, and are {verb} apart from their scales, which spoils them: "
-            f"{listed(quantized)}"
-        )
-    if factors := roles.lora_factors(infos):
-        notify(
-            f"LoRA factors are {verb} one by one, which is not the same as for their products; fold each "
-            f"adapter "
-            f"into its base first: {listed(factors, 4)}"
-        )
-    # An integer scalar is a counter, which is meant to differ.
-    copied = [
+) -> list[str]:
+    """Numbers can be combined by position only if whatever gives them their meaning is alike in all inputs."""
+    last, quantized, factors = inputs[-1], set(roles.quantized(infos)), roles.lora_factors(infos)
+    floats = {name for name, dtype in dtypes.BY_NAME.items() if dtype.family in ("float", "complex")}
+    indices = {
         key
         for key, info in infos.items()
-        if (family := dtypes.BY_NAME[info.dtype_name].family) not in ("float", "complex") or key in tables
-        if (info.shape or family == "bytes") and key not in expected
-    ]
+        if (info.dtype_name not in floats or key in tables) and not roles.is_bookkeeping(key, info)
+    }
+    compared, differing = sorted({*quantized, *indices, *factors} - expected), set()
     with suppress(BundleError, OSError):  # Damage is for whatever reads the result to report.
-        if differing := sorted({key for tensors in inputs[:-1] for key in unequal(tensors, last, copied)}):
-            notify(
-                f"these differ between the inputs but cannot be {verb}, and come from {last.name}: "
-                f"{listed(differing)}"
-            )
+        differing = {key for tensors in inputs[:-1] if compared for key in unequal(tensors, last, compared)}
+    reasons = {
+        f"these weights are quantized, and their codes cannot be {verb}": quantized,
+        f"these tensors differ between the inputs, and are indices or text that cannot be {verb}": indices
+        - quantized,
+        f"LoRA factors that are {verb} one by one give another update than their products would; fold each "
+        "adapter into its base first": set(factors),
+    }
+    return [f"{why}: {listed(sorted(keys & differing))}" for why, keys in reasons.items() if keys & differing]

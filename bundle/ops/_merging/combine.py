@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ from bundle._core.region import Box, Shape
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._storage import Options
-from bundle.ops._merging.blending import blended, open_each
-from bundle.ops._merging.reductions import difference, kth_largest, products
+from bundle.ops._merging.blending import blended, in_shell_order, open_each
+from bundle.ops._merging.reductions import Cut, cut_at, difference, draws, products
 from bundle.ops._rounding import round_into
 
 _TASK = ("base", "weights", "scale")
@@ -69,7 +69,7 @@ def combined(
     if method == "slerp":
         if len(models) != 2:
             raise ValueError(f"slerp takes two models, not {len(models)}")
-        return blended(models, _Slerp(models, _finite("t", given.get("t", 0.5))), "combined", widened)
+        return blended(models, partial(_Slerp, t=_finite("t", given.get("t", 0.5))), "combined", widened)
     if base is None or not models:
         raise ValueError(f"{method} needs a base, and at least one model")
     weights = [_finite("a weight", weight) for weight in given.get("weights", [1] * len(models))]
@@ -79,12 +79,15 @@ def combined(
         raise ValueError(f"{method} takes no negative weight, since its division would cancel the sign")
     if not 0 < (density := float(given.get("density", 1))) <= 1:
         raise ValueError(f"density must be above 0 and at most 1, not {density}")
-    # A model of weight zero is left out, or an infinity in it would make a NaN.
-    terms = [_Term(number, *term) for number, term in enumerate(zip(models, weights, strict=True)) if term[1]]
     scale, seed = _finite("scale", given.get("scale", 1)), operator.index(given.get("seed", 0))
-    return blended(
-        [base, *models], _TaskVectors(method, base, terms, density, scale, seed), "combined", widened
-    )
+
+    def recipes(inputs: Sequence[Tensors]) -> _TaskVectors:
+        # A model of weight zero is left out, or an infinity in it would make a NaN.
+        terms = [_Term(at, *term) for at, term in enumerate(zip(inputs[1:], weights, strict=True)) if term[1]]
+        return _TaskVectors(method, inputs[0], terms, density, scale, seed)
+
+    risks = in_shell_order(models) if len(set(weights)) > 1 else []
+    return blended([base, *models], recipes, "combined", widened, has_base=True, risks=risks)
 
 
 def _finite(name: str, value: float) -> float:
@@ -124,14 +127,14 @@ class _TaskVectors:
     density: float
     scale: float
     seed: int
-    _thresholds: dict[str, list[float]] = field(default_factory=dict)  # Kept for later regions of a tensor.
+    _thresholds: dict[str, list[Cut]] = field(default_factory=dict)  # Kept for later regions of a tensor.
 
     def __call__(self, key: str, info: TensorInfo) -> Recipe:
         operands = [(self.base, key), *((term.model, key) for term in self.terms)]
         function = partial(self._apply, key, _real(key, info))
         if not self.method.startswith("dare") or self.density == 1:  # Tied tensors then stay tied.
             function.identity = id(self), info.dtype_name  # type: ignore[attr-defined]
-        return Recipe(info, operands, function, operands if self._trims else ())
+        return Recipe(info, operands, function, operands if self._trims else (), stays_finite=True)
 
     @property
     def _trims(self) -> bool:
@@ -140,22 +143,24 @@ class _TaskVectors:
     def _apply(self, key: str, info: TensorInfo, chunks: Iterable[Chunk]) -> Iterator[Array]:
         if self._trims and key not in self._thresholds and (size := math.prod(info.shape)):
             rank = max(1, int(self.density * size))
-            self._thresholds[key] = [
-                kth_largest((t.model, key), (self.base, key), rank, size) for t in self.terms
-            ]
+            self._thresholds[key] = [cut_at((t.model, key), (self.base, key), rank, size) for t in self.terms]
         drops = self.method.startswith("dare") and self.density < 1
         for chunk in chunks:
             result, steps = _steps(chunk, info)
-            positions = _positions(chunk.box, info.shape) if drops else None
+            positions = cache(partial(_positions, chunk.box, info.shape))
             for span, (base, *models), out in steps:
                 with np.errstate(all="ignore"):
                     base, votes = base.astype(np.float64), []
                     for at, (term, model) in enumerate(zip(self.terms, models, strict=True)):
                         change = difference(model, base)
                         if self._trims:
-                            change = _kept(change, ~(abs(change) < self._thresholds[key][at]))
-                        elif positions is not None:
-                            change = _kept(change / self.density, self._draws(term, key, positions[span]))
+                            cut, sizes = self._thresholds[key][at], abs(change)
+                            change = _kept(change, ~(sizes < cut.size))
+                            if cut.last_draw is not None:
+                                equal = np.flatnonzero(sizes == cut.size)
+                                change[equal[draws(positions()[span][equal]) > cut.last_draw]] = 0
+                        elif drops:
+                            change = _kept(change / self.density, self._draws(term, key, positions()[span]))
                         votes.append(change * term.weight if term.weight != 1 else change)
                     total = (
                         self._elected(votes) if self.method.endswith("ties") else sum(votes[1:], *votes[:1])
@@ -167,12 +172,7 @@ class _TaskVectors:
         """Whether the top 53 bits of SplitMix64 at each position, as a fraction, are below the density."""
         name = f"{self.seed}/{term.number}/{key}".encode(errors="surrogatepass")
         state = np.uint64(int.from_bytes(hashlib.blake2b(name, digest_size=8).digest(), "little"))
-        mixed = (positions + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + state
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            mixed ^= mixed >> np.uint64(shift)
-            mixed *= np.uint64(factor)
-        mixed ^= mixed >> np.uint64(31)
-        kept: Array = mixed < np.uint64(math.ceil(self.density * 2**53) << 11)
+        kept: Array = draws(positions, state) < np.uint64(math.ceil(self.density * 2**53) << 11)
         return kept
 
     def _elected(self, votes: list[Array]) -> Any:
@@ -214,7 +214,7 @@ class _Slerp:
         operands = [(model, key) for model in self.models]
         function = partial(self._apply, key, _real(key, info), operands)
         function.identity = id(self), info.dtype_name  # type: ignore[attr-defined]
-        return Recipe(info, operands, function, operands)
+        return Recipe(info, operands, function, operands, stays_finite=True)
 
     def _apply(
         self, key: str, info: TensorInfo, operands: list[Operand], chunks: Iterable[Chunk]

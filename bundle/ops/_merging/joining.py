@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
+from bundle._checkpoint.companions import origin
 from bundle._checkpoint.load import Input
-from bundle._checkpoint.run import numbers_in
 from bundle._core import region
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError
-from bundle._core.reporting import bullets, listed, notify
+from bundle._core.reporting import bullets, listed
 from bundle._core.source import Source
 from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
 from bundle._formats.bundle.joined import joined
@@ -20,7 +20,7 @@ from bundle._state import record
 from bundle._state import tree as trees
 from bundle._storage import Options
 from bundle.ops._diff import unequal
-from bundle.ops._merging.blending import open_each
+from bundle.ops._merging.blending import in_shell_order, open_each
 from bundle.ops._select import matching
 
 
@@ -64,11 +64,6 @@ def joined_by_key(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors
         for key in tensors.keys():
             if (first := origins.setdefault(key, (tensors, key))[0]) is not tensors:
                 repeated[first, tensors].append(key)
-    numbers = [numbers_in(tensors.name) for tensors in inputs]
-    if axes and numbers != sorted(numbers) and (names := [t.name for t in inputs]) == sorted(names):
-        notify(
-            f"the inputs are joined in the order given, which is not that of their numbers: {listed(names, 20)}"
-        )
     along: dict[str, int] = {}
     for pattern, axis in axes.items():
         for key in matching([pattern], origins, inputs[-1]):
@@ -76,7 +71,7 @@ def joined_by_key(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors
                 raise ValueError(f"the patterns give {key!r} both axis {along[key]} and axis {axis}")
     problems: list[str] = []
     recipes = {
-        key: recipe for key in sorted(along) if (recipe := _concatenated(inputs, key, along[key], problems))
+        key: recipe for key in sorted(along) if (recipe := concatenated(inputs, key, along[key], problems))
     }
     for (first, other), keys in repeated.items():
         if differing := unequal(first, other, [key for key in keys if key not in along]):
@@ -85,7 +80,13 @@ def joined_by_key(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors
             )
     if problems:
         raise BundleError(bullets("the inputs cannot be joined:", problems))
-    return Derived(inputs, origins, _context(inputs, list(origins)), Recipes(recipes) if recipes else None)
+    return Derived(
+        inputs,
+        origins,
+        _context(inputs, list(origins)),
+        Recipes(recipes) if recipes else None,
+        risks=in_shell_order(inputs) if axes else (),
+    )
 
 
 class Recipes(dict[str, Recipe]):
@@ -95,7 +96,7 @@ class Recipes(dict[str, Recipe]):
         return self.get(key)
 
 
-def _concatenated(inputs: Sequence[Tensors], key: str, axis: int, problems: list[str]) -> Recipe | None:
+def concatenated(inputs: Sequence[Tensors], key: str, axis: int, problems: list[str]) -> Recipe | None:
     if lacking := [tensors.name for tensors in inputs if key not in tensors]:
         problems.append(f"{key!r} is not in {listed(lacking)}")
         return None
@@ -125,9 +126,11 @@ def _concatenated(inputs: Sequence[Tensors], key: str, axis: int, problems: list
 def _context(inputs: Sequence[Tensors], keys: list[str]) -> Context:
     contexts = [tensors.context for tensors in inputs]
     context = replace(
-        contexts[-1],
+        next((own for own in reversed(contexts) if origin(own)), contexts[-1]),
+        tree=None,
         metadata={name: text for own in contexts for name, text in own.metadata.items()},
         metrics=record.common_metrics(own.metrics for own in contexts),
+        folded=tuple(dict.fromkeys(mark for own in contexts for mark in own.folded)),
         has_code=any(own.has_code for own in contexts),
         carried={path: found for own in contexts for path, found in own.carried.items()},
     )

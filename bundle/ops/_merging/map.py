@@ -11,7 +11,7 @@ from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
-from bundle._core.reporting import bullets, listed, notify
+from bundle._core.reporting import bullets, listed
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
@@ -59,11 +59,12 @@ def map(
     if problems:
         raise BundleError(bullets("the inputs cannot be mapped:", problems))
     everything = dict(zip(last.keys(), last.infos(last.keys()), strict=True))
-    if len(inputs) > 1 and (quantized := [key for key in roles.quantized(everything) if key in wanted]):
-        notify(
-            f"these weights are quantized, and the function gets them without their scales: {listed(quantized)}"
-        )
-    return Source(Derived.of(last, _Mapping(fn, inputs, results, elementwise), inputs[:-1]))
+    quantized = [key for key in roles.quantized(everything) if key in wanted] if len(inputs) > 1 else []
+    risks = [
+        f"these weights are quantized, and the function gets them without their scales: {listed(quantized)}"
+    ]
+    origins, edit = {key: (last, key) for key in everything}, _Mapping(fn, inputs, results, elementwise)
+    return Source(Derived(inputs, origins, last.context, edit, risks=risks if quantized else ()))
 
 
 def _result(key: str, infos: Sequence[TensorInfo], describe: Callable[..., Any] | None) -> TensorInfo:

@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.identify import Found
 from bundle._checkpoint.load import as_tensors, find
 from bundle._checkpoint.save import plan_save
+from bundle._core.errors import BundleError
 from bundle._formats.base import SaveOptions
 from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle import move_journal
 from bundle._formats.bundle.merge import commit_merge, plan_merge, resume_move
-from bundle._formats.bundle.merge_plan import MergePlan
+from bundle._formats.bundle.merge_plan import MergePlan, WholeAndSlicedError
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.commit.staging import run_requests
 from bundle.ops._merging.joining import joined_by_key
@@ -70,11 +72,22 @@ def plan_linking(
         if absent := [str(source) for source, own in zip(sources, found, strict=True) if own is None]:
             raise FileNotFoundError(errno.ENOENT, "No bundle at these inputs of the merge", ", ".join(absent))
         if len(prefixes := [own.location for own in found if own and own.format is BUNDLE]) == len(sources):
-            plan, context = plan_merge(prefixes, allow_missing)
+            try:
+                plan, context = plan_merge(prefixes, allow_missing)
+            except WholeAndSlicedError:
+                if move or allow_missing or not _can_join(prefixes):
+                    raise
+                return None
             return Linking(target, plan, partial(commit_merge, plan, context, target.location, move))
     if move or allow_missing:
         raise ValueError("move and allow_missing are only for a plain merge of bundles into a bundle")
     return None
+
+
+def _can_join(prefixes: Sequence[Location]) -> bool:
+    with suppress(BundleError), joined_by_key(list(map(as_tensors, prefixes)), {}):
+        return True
+    return False
 
 
 def _found_or_none(source: Location) -> Found | None:

@@ -1,6 +1,7 @@
 """Figures of whole tensors, in bounded memory. None depends on how a tensor is stored."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from bundle._core.parallel import stop_if_cancelled
 _CHUNK, _STEP = 1 << 18, 1 << 16
 _MAX_COLLECTED = 1 << 20
 _DIGIT = 16
+_MAX_TIES_SORTED = 1 << 12
 
 
 def in_steps(*operands: Operand) -> Iterator[list[Array]]:
@@ -43,10 +45,39 @@ def products(first: Operand, second: Operand) -> list[float]:
     return list(map(float, totals))
 
 
-def kth_largest(model: Operand, base: Operand, rank: int, size: int) -> float:
-    """Of the magnitudes of their differences, exactly.
+def draws(positions: Array, state: np.uint64 | int = 0) -> Array:
+    """SplitMix64 at each position."""
+    mixed: Array = (positions + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + state
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
 
-    Those sort as their bits do, so each pass fixes a digit.
+
+class Cut(NamedTuple):
+    size: float  # Of the smallest difference that is kept.
+    last_draw: np.uint64 | None  # If more are of that size than may be kept, those with a higher draw go.
+
+
+def cut_at(model: Operand, base: Operand, rank: int, size: int) -> Cut:
+    """What keeps the `rank` largest differences. Narrow dtypes give many that are equal."""
+    least, wanted, equal = _kth_largest(model, base, rank, size)
+    if wanted == equal or not least > 0:
+        return Cut(least, None)
+    if equal > _MAX_TIES_SORTED:  # Among so many, a share by chance is close enough, and saves a pass.
+        return Cut(least, np.uint64((wanted << 64) // equal))
+    found, start = [], 0
+    for values, origin in in_steps(model, base):
+        found.append(start + np.flatnonzero(abs(difference(values, origin.astype(np.float64))) == least))
+        start += len(values)
+    return Cut(least, np.sort(draws(np.concatenate(found).astype(np.uint64)))[wanted - 1])
+
+
+def _kth_largest(model: Operand, base: Operand, rank: int, size: int) -> tuple[float, int, int]:
+    """That magnitude of their differences; how many equal ones are within the rank; and how many there are.
+
+    Magnitudes sort as their bits do, so each pass fixes a digit.
     """
     prefix, shift = 0, 64
 
@@ -71,4 +102,8 @@ def kth_largest(model: Operand, base: Operand, rank: int, size: int) -> float:
         collected = np.concatenate(list(candidates()))
         collected.partition(size - rank)
         prefix = int(collected[size - rank])
-    return float(np.int64(prefix).view(np.float64))
+        rank, size = (
+            rank - int(np.count_nonzero(collected > prefix)),
+            int(np.count_nonzero(collected == prefix)),
+        )
+    return float(np.int64(prefix).view(np.float64)), rank, size

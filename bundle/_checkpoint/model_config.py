@@ -1,0 +1,174 @@
+"""Keeps a model's config true to its edited weights, and says where that cannot be done."""
+
+import copy
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from bundle._core import dtypes
+from bundle._core.derived import stored_key
+from bundle._core.reporting import listed, risk
+from bundle._core.tensors import TensorInfo, Tensors
+
+Config = dict[str, Any]
+
+_DTYPE_FIELDS = ("dtype", "torch_dtype")
+_IN_STACK = re.compile(r"(?P<stack>.*?\w)\.(?P<number>\d+)\..+")
+_LAYER_COUNT = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_)?(layers?|blocks)|depth")
+_TOWERS = (("decoder",), ("vision", "visual"), ("audio",))
+# A model computes these afresh, whatever its file says.
+_RECOMPUTED = re.compile(r"(.*\.)?(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias)")
+
+
+def edited_config(original: Config, tensors: Tensors, old: Tensors | None) -> Config:
+    """`old` has the weights that the original describes, if those are known."""
+    config, changes = copy.deepcopy(original), dict(tensors.context.config)
+    config.pop("transformers_weights", None)  # The new weights have the usual name.
+    infos, dtype = _infos(tensors), changes.pop("dtype", None)
+    config |= changes
+    if old is not None and not config.keys().isdisjoint(("model_type", "architectures", "_class_name")):
+        olds = _infos(old)
+        dtype = dtype or (main if (main := _main_dtype(infos)) != _main_dtype(olds) else None)
+        origins = {key: key if key in olds else stored_key(tensors, key) for key in infos}
+        restacked = _count_layers(config, origins, olds)
+        _expect_same_tensors(config, original, infos, origins, olds, restacked)
+    if dtype:
+        for _, section in _sections(config):
+            section.update({field: dtype for field in _DTYPE_FIELDS if field in section})
+        if config.keys().isdisjoint(_DTYPE_FIELDS):
+            config.update(dict.fromkeys(_DTYPE_FIELDS, dtype))
+    return config
+
+
+def is_dtype_only(old: Config, new: Config) -> bool:
+    """Whether two configs differ in nothing but the dtype to load in."""
+
+    def without_dtype(config: Config) -> Config:
+        return {
+            k: without_dtype(v) if type(v) is dict else v for k, v in config.items() if k not in _DTYPE_FIELDS
+        }
+
+    return without_dtype(old) == without_dtype(new)
+
+
+def _infos(tensors: Tensors) -> dict[str, TensorInfo]:
+    return dict(zip(keys := tensors.keys(), tensors.infos(keys), strict=True))
+
+
+def _main_dtype(infos: Mapping[str, TensorInfo]) -> str | None:
+    sizes = Counter[str]()
+    for info in infos.values():
+        if (dtype := dtypes.BY_NAME[info.dtype_name]).family == "float" and dtype.itemsize > 1:
+            sizes[dtype.name] += info.nbytes
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _sections(config: Config, path: str = "") -> Iterator[tuple[str, Config]]:
+    """A composite model's parts each have a config."""
+    yield path, config
+    for name, part in config.items():
+        if name.endswith("_config") and name != "quantization_config" and type(part) is dict:
+            yield from _sections(part, f"{path}{name}.")
+
+
+def _stacks(keys: Iterable[str]) -> dict[str, set[int]]:
+    stacks = defaultdict[str, set[int]](set)
+    for match in filter(None, map(_IN_STACK.fullmatch, keys)):
+        stacks[match["stack"]].add(int(match["number"]))
+    return stacks
+
+
+def _tower(name: str) -> list[bool]:
+    return [any(word in name for word in words) for words in _TOWERS]
+
+
+def _count_layers(config: Config, origins: Mapping[str, str], olds: Iterable[str]) -> dict[str, set[int]]:
+    """Updates the count of each stack of layers that has changed. Returns their new numbers, by old name."""
+    before, now, changed = _stacks(olds), _stacks(origins), {}
+    pairs = ((_IN_STACK.fullmatch(key), _IN_STACK.fullmatch(old)) for key, old in origins.items())
+    counts = [
+        (path + n, part, n, part[n])
+        for path, part in _sections(config)
+        for n in part
+        if _LAYER_COUNT.fullmatch(n)
+    ]
+    for stack, old_stack in {new["stack"]: old["stack"] for new, old in pairs if new and old}.items():
+        if old_stack not in before or (numbers := now[stack]) == before[old_stack]:
+            continue
+        changed[old_stack], count = numbers, len(before[old_stack])
+        fields = [field for field in counts if field[3] == count]
+        fields = [field for field in fields if len(fields) == 1 or _tower(field[0]) == _tower(old_stack)]
+        if numbers != set(range(len(numbers))):
+            risk(
+                f"the layers of {stack!r} are numbered {listed(sorted(numbers), 20)}; rename them to count from 0"
+            )
+        elif len(fields) != 1:
+            risk(
+                f"{stack!r} now has {len(numbers)} layers, not {count}, and no one field of the config counts them"
+            )
+        else:
+            _, section, name, _ = fields[0]
+            section[name] = len(numbers)
+            sources = {
+                int(new["number"]): int(old["number"])
+                for key, origin in origins.items()
+                if (new := _IN_STACK.fullmatch(key))
+                and (old := _IN_STACK.fullmatch(origin))
+                and new["stack"] == stack
+            }
+            for field, values in section.items():  # Such as layer_types, which has an entry for each layer.
+                if type(values) is list and len(values) == count and re.search("layer|block", field):
+                    section[field] = [
+                        values[min(sources.get(at, at), count - 1)] for at in range(len(numbers))
+                    ]
+    return changed
+
+
+def _expect_same_tensors(
+    config: Config,
+    original: Config,
+    infos: Mapping[str, TensorInfo],
+    origins: Mapping[str, str],
+    olds: Mapping[str, TensorInfo],
+    restacked: Mapping[str, set[int]],
+) -> None:
+    kept = set(origins.values())
+    kept_layers = _stacks(kept)
+    missing = [
+        key
+        for key in olds
+        if key not in kept and not _RECOMPUTED.fullmatch(key)
+        if not (key == "lm_head.weight" and config.get("tie_word_embeddings"))
+        if not (
+            (m := _IN_STACK.fullmatch(key))
+            and m["stack"] in restacked
+            and int(m["number"]) not in kept_layers[m["stack"]]
+        )
+    ]
+    if missing:
+        risk(f"the config describes {listed(missing)}, which would be left out, and so load as random values")
+    resized = {
+        key: (old.shape, info.shape)
+        for key, info in infos.items()
+        if (old := olds.get(origins[key])) and old.shape != info.shape
+    }
+    if "id2label" in config and config["id2label"] != original.get("id2label"):
+        resized = {
+            key: shapes for key, shapes in resized.items() if shapes[1][:1] != (len(config["id2label"]),)
+        }
+    for (_, section), (_, before) in zip(_sections(config), _sections(original), strict=False):
+        rows = {
+            k: new[0]
+            for k, (old, new) in resized.items()
+            if old[:1] == (before.get("vocab_size"),) and new and old[1:] == new[1:]
+        }
+        if len(set(rows.values())) == 1:
+            section["vocab_size"] = rows.popitem()[1]
+            resized = {
+                k: s
+                for k, s in resized.items()
+                if (s[0][:1], s[1][:1]) != ((before["vocab_size"],), (section["vocab_size"],))
+            }
+    if resized:
+        risk(f"the config gives other shapes to {listed(list(resized))}")

@@ -1,0 +1,29 @@
+"""Finds infinities and NaN, at about the speed of memory."""
+
+from functools import partial
+
+import numpy as np
+
+from bundle._core import dtypes, region
+from bundle._core.dtypes import Array
+from bundle._core.parallel import run_all, thread_count
+
+FINITE, INFINITE, NAN = 0, 1, 2  # How far from finite a tensor is: its level.
+_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
+_JOB_SIZE = 4 << 20
+
+
+def level_of(array: Array) -> int:
+    dtype = dtypes.from_numpy(array.dtype)
+    if dtype.family not in ("float", "complex") or not array.size:
+        return FINITE
+    if array.nbytes > _JOB_SIZE:
+        boxes = region.chunks(region.whole(array.shape), _JOB_SIZE // array.itemsize)
+        return max(run_all([partial(level_of, array[region.index(box)]) for box in boxes], thread_count()))
+    if dtype.name in _INFINITY_BITS and array.dtype.isnative:  # NumPy's own arithmetic on these is slow.
+        largest = max(int(array.view(np.int16).max()), int(array.view(np.uint16).max()) - 0x8000)
+        return (largest >= _INFINITY_BITS[dtype.name]) + (largest > _INFINITY_BITS[dtype.name])
+    with np.errstate(invalid="ignore"):
+        if dtype.family == "float" and not dtype.from_ml_dtypes:
+            array = np.array([array.min(), array.max()])
+        return FINITE if np.isfinite(array).all() else NAN if np.isnan(array).any() else INFINITE

@@ -1,0 +1,81 @@
+"""The mean of LoRA adapters. Their factors are stacked, so that its update is the mean of their updates."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bundle._checkpoint.folders import ADAPTER_CONFIG
+from bundle._core import dtypes
+from bundle._core.derived import Chunk, Derived, Recipe
+from bundle._core.dtypes import Array
+from bundle._core.errors import BundleError, UnsupportedError
+from bundle._core.reporting import listed
+from bundle._core.tensors import Tensors
+from bundle._state.capture import info_of
+from bundle._state.remap import remap
+from bundle.ops._lora.adapters import LoraAdapter
+from bundle.ops._merging.joining import Recipes, concatenated
+
+
+def mean_of_adapters(
+    inputs: Sequence[Tensors], shares: Sequence[float], mean: Callable[[Sequence[Tensors]], Tensors]
+) -> Tensors | None:
+    """None unless all are plain LoRA adapters. `mean` averages the tensors that are not factors."""
+    if len(inputs) < 2 or not all(
+        own.context.home and (own.context.home.folder / ADAPTER_CONFIG).exists() for own in inputs
+    ):
+        return None
+    try:
+        adapters = list(map(LoraAdapter, inputs))
+    except UnsupportedError:
+        return None
+    if any(own.magnitude or own.bias for adapter in adapters for own in adapter.modules.values()):
+        return None
+    last = adapters[-1]
+    if unshared := {name for adapter in adapters for name in adapter.modules.keys() ^ last.modules.keys()}:
+        raise BundleError(
+            f"only some of the adapters change {listed(sorted(unshared))}; fold each into its base first"
+        )
+    downs, ups = ({factors[side] for factors in last.modules.values()} for side in (0, 1))
+    rest = mean([remap(own, lambda key: None if key in downs or key in ups else key) for own in inputs])
+    scaled = [_scaled(own, share / sum(shares)) for own, share in zip(adapters, shares, strict=True) if share]
+    problems: list[str] = []
+    recipes = {
+        key: own for key in downs | ups if (own := concatenated(scaled, key, int(key in ups), problems))
+    }
+    if problems:
+        raise BundleError(f"the adapters cannot be averaged: {listed(problems, spell=str)}")
+    ranks = {re.escape(name): recipes[own.down].info.shape[0] for name, own in last.modules.items()}
+    ((rank, _),) = Counter(ranks.values()).most_common(1)
+    others = {name: own for name, own in ranks.items() if own != rank}
+    changes = {
+        "r": rank,
+        "lora_alpha": rank,
+        "rank_pattern": others,
+        "alpha_pattern": others,
+        "use_rslora": False,
+    }
+    origins = {key: (scaled[-1] if key in recipes else rest, key) for key in inputs[-1].keys()}
+    context = replace(rest.context, tree=inputs[-1].context.tree, config={**rest.context.config, **changes})
+    return Derived([*scaled, rest], origins, context, Recipes(recipes))
+
+
+def _scaled(adapter: LoraAdapter, share: float) -> Tensors:
+    """With the factors in float32, and with the share and the adapter's own scale in the second of them."""
+    tensors, recipes = adapter.tensors, Recipes()
+    for factors in adapter.modules.values():
+        for key, scale in ((factors.down, 1.0), (factors.up, share * factors.scale)):
+            info = info_of(dtypes.BY_NAME["float32"], tensors.info(key).shape)
+            recipes[key] = Recipe(info, [(tensors, key)], _Times(scale))
+    return Derived.of(tensors, recipes)
+
+
+@dataclass(frozen=True)
+class _Times:
+    scale: float
+
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
+        return ((values.astype(np.float64) * self.scale).astype(np.float32) for _, (values,), _ in chunks)
