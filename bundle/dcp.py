@@ -295,7 +295,10 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         return _done(None)
 
     def _pickled(self, value: Any, now: Any) -> io.BytesIO:
-        """The planner takes a pickle. This one is made here: of plain data, or of the object that is there."""
+        """The planner takes a pickle.
+
+        This one is made here: of plain data, or of the object that is there.
+        """
         root = trees.map_terminals(value, lambda node: getattr(node, "leaf", node))
         view = rekeyed(
             self._tensors,
@@ -339,7 +342,8 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         )
         if unloaded := sorted(empty & saved):
             raise MismatchError(
-                f"{listed(list(map(trees.where, unloaded)), spell=str)} is empty, so torch would load nothing "
+                f"{listed(list(map(trees.where, unloaded)), spell=str)} is empty, "
+                "so torch would load nothing "
                 "of what was saved there; for an optimizer, use torch's get_state_dict, or "
                 "`bundle.load(path, into=...)`",
                 unexpected=unloaded,

@@ -62,7 +62,8 @@ def destination(path: Location, context: Context | None, format_name: str | None
 def _check_occupant(path: Location, form: Format, old: Found | None, named: Format | None) -> None:
     if old and (old.format is BUNDLE) != (form is BUNDLE):
         raise BundleError(
-            f"a new {form.name} checkpoint and {old} would hide each other; remove that, or choose another name"
+            f"a new {form.name} checkpoint and {old} would hide each other; remove that, "
+            "or choose another name"
         )
     if INDEX.fullmatch(path.name) and named is not form:
         raise BundleError(f"{path} is the index file of shards; write to its folder, with a final slash")

@@ -55,7 +55,8 @@ def load(
         with tensors:
             if (shard := SHARD.fullmatch(tensors.traits.locations[0].name)) and int(shard["count"]) > 1:
                 notify(
-                    f"{tensors.name} is only shard {int(shard['number'])} of {int(shard['count'])}; its folder opens the whole"
+                    f"{tensors.name} is only shard {int(shard['number'])} of {int(shard['count'])}; "
+                    "its folder opens the whole"
                 )
             return restore(tensors, framework, into, strict, verify_first)
 

@@ -101,11 +101,13 @@ def _count_layers(config: Config, origins: Mapping[str, str], olds: Iterable[str
         fields = [field for field in fields if len(fields) == 1 or _tower(field[0]) == _tower(old_stack)]
         if numbers != set(range(len(numbers))):
             risk(
-                f"the layers of {stack!r} are numbered {listed(sorted(numbers), 20)}; rename them to count from 0"
+                f"the layers of {stack!r} are numbered {listed(sorted(numbers), 20)}; "
+                "rename them to count from 0"
             )
         elif len(fields) != 1:
             risk(
-                f"{stack!r} now has {len(numbers)} layers, not {count}, and no one field of the config counts them"
+                f"{stack!r} now has {len(numbers)} layers, not {count}, "
+                "and no one field of the config counts them"
             )
         else:
             _, section, name, _ = fields[0]

@@ -133,7 +133,8 @@ class ModelFolder:
             )
             if len(peers) > 1:
                 risk(
-                    f"{only} may be one rank's part of a model; join {listed(sorted(peers))} with `merge --concat`"
+                    f"{only} may be one rank's part of a model; "
+                    f"join {listed(sorted(peers))} with `merge --concat`"
                 )
         if names := self._superseded(self._folder):
             notify(f"these go from {self._folder}, as they would alter the new model: {listed(names)}")
@@ -195,7 +196,8 @@ class ModelFolder:
         is_hidden = self.format == "torch" and any(".safetensors" in name for name in unread)
         if unread and (isinstance(tensors, Derived) or is_hidden):
             risk(
-                f"{listed(unread)} in {self._folder} would keep the old weights, and so be removed; move them away"
+                f"{listed(unread)} in {self._folder} would keep the old weights, and so be removed; "
+                "move them away"
             )
             unread = []
         self._spared = {*variants, *unread}
@@ -220,7 +222,9 @@ class ModelFolder:
     def _unloadable(
         self, place: Location, later: Mapping[str, Content], gone: list[str], durable: bool
     ) -> Iterator[Callable[[], None]]:
-        """Where files cannot change together, the folder has no config while they do, so it never loads as a mix."""
+        """Where files cannot change together, the folder has no config while they do, so it never loads as
+        a mix.
+        """
         config, name = place / self._config_name, self._config_name
         aside, old = config + _SET_ASIDE, _bytes(config.open()) if config.exists() else None
         new, is_hidden = later.get(name, old), old is not None and bool(later or gone)

@@ -37,7 +37,10 @@ _PEERS = re.compile(r"(?i)(?:rank|shard|worker|part|expert|fold|seed|consolidate
 
 @lru_cache(maxsize=1 << 16)
 def series_and_step(name: str) -> tuple[str, int | None]:
-    """In TensorFlow's naming, `m-10` is step 10 of the series `m-`. A name with no number is its own series."""
+    """In TensorFlow's naming, `m-10` is step 10 of the series `m-`.
+
+    A name with no number is its own series.
+    """
     name = shard["prefix"] if (shard := V1_SHARD.fullmatch(name)) else name
     match = _NUMBERED.fullmatch(name)
     return (f"{match['stem']}-{match['ending']}", int(match["step"])) if match else (name, None)

@@ -116,7 +116,9 @@ class Derived(Tensors):
 
     def computed_keys(self) -> list[str]:
         """The keys of the tensors that are not mere copies of stored ones."""
-        inner = {own: set(own.computed_keys()) for own in self._inputs if isinstance(own, Derived)}
+        inner: dict[Tensors, set[str]] = {
+            own: set(own.computed_keys()) for own in self._inputs if isinstance(own, Derived)
+        }
         return [
             key
             for key, recipe in zip(self._origins, self._recipes(self.keys()), strict=True)
@@ -362,7 +364,8 @@ def _explain_nonfinite(key: str, recipe: Recipe) -> None:
         if not all(np.array_equal(finite[0], other) for other in finite):
             names = [t.name for (t, _), own in zip(recipe.operands, finite, strict=True) if not own.all()]
             risk(
-                f"tensor {key!r} has diverged to NaN or infinity in {listed(names)}, but not alike in every input"
+                f"tensor {key!r} has diverged to NaN or infinity in {listed(names)}, "
+                "but not alike in every input"
             )
             return
         is_in_operands = is_in_operands or not finite[0].all()

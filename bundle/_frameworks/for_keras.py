@@ -54,7 +54,9 @@ class _Adapted(Live):
         return self._inner.take() | ({_LEARNED: learned} if learned else {})
 
     def template(self, saved: Callable[[], Any]) -> Any:
-        """TensorFlow and release 0.1 saved nothing of this, which is no loss to a layer that has been adapted."""
+        """TensorFlow and release 0.1 saved nothing of this, which is no loss to a layer that has been
+        adapted.
+        """
         is_saved = isinstance(saved(), Mapping) and _LEARNED in saved()
         wanted = {str(at): ANY for at, layer in enumerate(self._learners) if is_saved or not _learned(layer)}
         return self._inner.template(saved) | ({_LEARNED: wanted} if wanted else {})

@@ -34,7 +34,10 @@ def expect_no_other_run(run: Run) -> None:
 
 
 def abandoned_by(step: int, origin: Origin, run: Run, folder: StepFolder) -> set[int]:
-    """Every step that is abandoned once this one is saved. Raises if it would overwrite or hide behind one."""
+    """Every step that is abandoned once this one is saved.
+
+    Raises if it would overwrite or hide behind one.
+    """
     abandoned, base = set(run.abandoned), origin.step
     highest = next((own for own in reversed(run.steps) if own not in abandoned), -1)
     if base is not None and base <= step and (origin.is_rollback or (origin.is_fallback and step <= highest)):
@@ -49,7 +52,8 @@ def abandoned_by(step: int, origin: Origin, run: Run, folder: StepFolder) -> set
     elif step < highest or (step in run.steps and (base is None or (step == highest and base != step))):
         cause = "this run has restored none of them" if base is None else f"this run is at step {base}"
         raise BundleError(
-            f"cannot save step {step}: {run.location} holds the steps {listed([*run.steps][-8:])}, and {cause}. "
+            f"cannot save step {step}: {run.location} holds the steps {listed([*run.steps][-8:])}, "
+            f"and {cause}. "
             "To go on from one, call restore() or restore(step) first; to start afresh, use another folder"
         )
     return abandoned - {step}
@@ -103,7 +107,9 @@ class NewStep:
         return Known(self._transaction.version or (), self._metrics, self._note, self.levels)
 
     def outlook(self) -> tuple[int | None, bool]:
-        """Before the commit: the newest other step that will be kept, and whether this one is kept for good."""
+        """Before the commit: the newest other step that will be kept, and whether this one is kept for
+        good.
+        """
         folder, step, past = self._folder, self._step, _past(self._run)
         folder.known[step] = self._known()
         try:

@@ -144,7 +144,8 @@ class Share:
                 tensors.verify([(key, box, None) for key, _, box in self._borrowed])
         except (BundleError, OSError) as error:
             notify(
-                f"{self._prefix} is written in full, since the step that it would build on is damaged: {error}"
+                f"{self._prefix} is written in full, since the step that it would build on is damaged: "
+                f"{error}"
             )
             self._borrowed = {}
 

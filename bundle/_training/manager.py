@@ -244,7 +244,8 @@ class CheckpointManager:
             else:
                 if number in survey.abandoned:
                     notify(
-                        f"restoring step {number}, which a rollback abandoned, since {survey.location} has no other"
+                        f"restoring step {number}, which a rollback abandoned, "
+                        f"since {survey.location} has no other"
                     )
                 return found, survey
         if skipped:

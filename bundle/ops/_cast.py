@@ -119,7 +119,8 @@ class _Conversion:
                 risk(f"tensor {self._key!r}: {overflows} values overflow {dtype.name} to {beyond}")
             if is_last and flushed > nonzero * (_MUCH if is_faint else _NEARLY_ALL):
                 risk(
-                    f"tensor {self._key!r}: {flushed} of {nonzero} values are too small for {dtype.name}, and become 0"
+                    f"tensor {self._key!r}: {flushed} of {nonzero} values are too small for {dtype.name}, "
+                    "and become 0"
                 )
             yield result
 

@@ -62,10 +62,10 @@ def config_risks(inputs: Sequence[Tensors]) -> list[str]:
 def tokenizer_risks(inputs: Sequence[Tensors]) -> list[str]:
     homes = [folder for tensors in inputs if (folder := origin(tensors.context))]
     files = [(folder, {*_TOKEN_FILES} & {*folder.names()}) for folder in homes]
-    (first, ours), *others = [pair for pair in files if pair[1]] or [(None, set())]
+    files = [pair for pair in files if pair[1]]
     risks = []
-    for other, theirs in others:
-        assert first is not None
+    for other, theirs in files[1:]:
+        first, ours = files[0]
         if ours == theirs and all(_are_equal(first / name, other / name) for name in ours):
             continue
         tokens, their_tokens = _tokens(first, ours), _tokens(other, theirs)

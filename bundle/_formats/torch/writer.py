@@ -136,7 +136,10 @@ def _with_plain_values_inlined(tensors: Tensors) -> Tensors:
 def write_archive(
     file: WriteFile, pickled: bytes, tensors: Tensors, storages: list[str], state: bytes | None = None
 ) -> None:
-    """Lays the file out as torch.save does. `storages` are the keys of the records data/0, data/1 and so on."""
+    """Lays the file out as torch.save does.
+
+    `storages` are the keys of the records data/0, data/1 and so on.
+    """
     archive = ZipWriter(file)
     archive.add("data.pkl", pickled)
     archive.add(".format_version", b"1")

@@ -34,7 +34,8 @@ def resolve_url(url: str, protocol: str, options: dict[str, Any]) -> Location:
     for mark in service.reserved if service else ():
         if mark in url:
             raise ValueError(
-                f"{without_secrets(url)}: a {protocol}:// path cannot hold {mark!r}; only current versions are read"
+                f"{without_secrets(url)}: a {protocol}:// path cannot hold {mark!r}; "
+                "only current versions are read"
             )
     is_web = protocol in ("http", "https")
     try:

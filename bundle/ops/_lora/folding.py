@@ -114,7 +114,8 @@ class _Folding:
         if mark in context.folded:
             self._risks.append(f"{self._adapter.tensors.name} has been folded into {self._base.name} already")
         tree = context.tree and record.reconcile(context.tree.root, self._origins, self._base.name)
-        # An adapter that was saved with a tokenizer was trained with it. A chat template alone adds to the base's.
+        # An adapter that was saved with a tokenizer was trained with it. A chat template alone adds to the
+        # base's.
         folder = self._adapter.tensors.context.home.folder
         own = {
             name: folder / name
@@ -171,7 +172,8 @@ class _Folding:
             or (has_head and str(self._config.get("model_type")) in _OTHERWISE_TIED)
         ):
             raise UnsupportedError(
-                f"the adapter changes {listed(sorted(touched))}, whose tying in a model like this is not undone"
+                f"the adapter changes {listed(sorted(touched))}, "
+                "whose tying in a model like this is not undone"
             )
         if not (touched and has_head):
             return False

@@ -39,7 +39,7 @@ def mean_of_adapters(
         raise BundleError(
             f"only some of the adapters change {listed(sorted(unshared))}; fold each into its base first"
         )
-    downs, ups = ({factors[side] for factors in last.modules.values()} for side in (0, 1))
+    downs, ups = {own.down for own in last.modules.values()}, {own.up for own in last.modules.values()}
     rest = mean([remap(own, lambda key: None if key in downs or key in ups else key) for own in inputs])
     scaled = [_scaled(own, share / sum(shares)) for own, share in zip(adapters, shares, strict=True) if share]
     problems: list[str] = []

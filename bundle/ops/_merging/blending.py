@@ -37,7 +37,8 @@ def in_shell_order(inputs: Sequence[Tensors]) -> list[str]:
     is_series = len({re.sub(r"\d+", "", name) for name in names}) == 1
     if is_series and names == sorted(names) != sorted(names, key=numbers_in):
         return [
-            f"order matters here, and the inputs are sorted as text, not by their numbers: {listed(names, 20)}"
+            "order matters here, and the inputs are sorted as text, not by their numbers: "
+            f"{listed(names, 20)}"
         ]
     return []
 
@@ -87,7 +88,7 @@ def blended(
 def _weights_of_modules(inputs: Sequence[Tensors], model: Context) -> dict[str, list[Tensors]]:
     """Each input's tensors for each subfolder that a sentence-transformers model keeps weights in."""
     folder, homes = origin(model), [origin(tensors.context) for tensors in inputs]
-    found = {}
+    found: dict[str, list[Tensors]] = {}
     for place in module_folders(folder) if folder and all(homes) else ():
         if folder and (names := sorted(filter(stem_of, (folder / place).names()))):
             parts = [as_tensors(home / place / "") for home in homes if home]
