@@ -222,9 +222,7 @@ class ModelFolder:
     def _unloadable(
         self, place: Location, later: Mapping[str, Content], gone: list[str], durable: bool
     ) -> Iterator[Callable[[], None]]:
-        """Where files cannot change together, the folder has no config while they do, so it never loads as
-        a mix.
-        """
+        """Removes the config while files change one by one, so that the folder never loads as a mix."""
         config, name = place / self._config_name, self._config_name
         aside, old = config + _SET_ASIDE, _bytes(config.open()) if config.exists() else None
         new, is_hidden = later.get(name, old), old is not None and bool(later or gone)

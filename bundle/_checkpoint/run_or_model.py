@@ -1,4 +1,4 @@
-"""Chooses the checkpoint that a folder stands for: a model's weights, a run's newest step, or its only one."""
+"""Chooses the checkpoint that a folder stands for: a model's weights, a run's newest step or its only one."""
 
 import errno
 import re

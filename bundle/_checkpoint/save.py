@@ -18,7 +18,7 @@ from bundle._formats.base import SaveOptions, SavePlan
 from bundle._state.capture import Captured
 from bundle._state.memory import MemoryTensors, local_parts
 from bundle._storage import Options, PathLike, resolve
-from bundle._storage.base import Location
+from bundle._storage import Location
 from bundle._storage.commit.leases import no_more_readable_than
 from bundle._transfer.appender import in_batches
 

@@ -82,7 +82,7 @@ class _Pytree(Live):
         return {name: _without_code(child) for name, child in self._children.items()}
 
     def template(self, saved: Callable[[], Any]) -> Any:
-        """An nnx module and its `nnx.state` differ only in members that hold nothing, so either fills both."""
+        """An nnx module and its `nnx.state` differ only in members that hold nothing, so each fills both."""
         own, nnx = self.take(), sys.modules.get("flax.nnx")
         if not (
             nnx

@@ -30,9 +30,7 @@ class Holding(NamedTuple):
 
 
 def joined(roots: Sequence[Any], holdings: Sequence[Holding]) -> tuple[Any, list[dict[str, str]]]:
-    """Returns one tree for all; and for each rank, the stored keys that it is to write, with its own for
-    each.
-    """
+    """Returns one tree for all ranks. For each rank, it also maps the keys that it writes to its own keys."""
     root = roots[0]
     for other in {id(own): own for own in roots if own is not root}.values():
         root = trees.union(root, other, lambda _: None)
@@ -120,8 +118,8 @@ def for_this_rank(tensors: Tensors, strict: bool, is_resuming: bool) -> Tensors:
         paths = list(dict.fromkeys(map(tuple, lost)))
         raise MismatchError(
             f"{listed(list(map(trees.where, paths)), spell=str)} differed between the {entry['size']} "
-            "ranks that "
-            f"saved {tensors.name}, and there are now {here.size}; strict=False takes the lowest rank's",
+            f"ranks that saved {tensors.name}, and there are now {here.size}; "
+            "strict=False takes the lowest rank's",
             mismatched=paths,
         )
     keys = {leaf.key: leaf.key for leaf in trees.leaves(root)}

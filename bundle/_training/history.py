@@ -18,7 +18,7 @@ _RESUMABLE_NAME = re.compile(r"(?i)(?<![a-z])(last|latest|checkpoint|ckpt|resume
 
 
 def expect_no_other_run(run: Run) -> None:
-    """For a folder with no step: a run must not start afresh beside a checkpoint that it should go on from."""
+    """For a folder with no step: a run must not start afresh beside a checkpoint that it should resume."""
     folder, names = run.location, run.listing.names
     present = folders.checkpoints_in(folder, names)
     others = [name for name in run.state.names if name in present or any(n.startswith(name) for n in names)]
@@ -53,8 +53,8 @@ def abandoned_by(step: int, origin: Origin, run: Run, folder: StepFolder) -> set
         cause = "this run has restored none of them" if base is None else f"this run is at step {base}"
         raise BundleError(
             f"cannot save step {step}: {run.location} holds the steps {listed([*run.steps][-8:])}, "
-            f"and {cause}. "
-            "To go on from one, call restore() or restore(step) first; to start afresh, use another folder"
+            f"and {cause}. To go on from one, call restore() or restore(step) first; "
+            "to start afresh, use another folder"
         )
     return abandoned - {step}
 
@@ -107,9 +107,7 @@ class NewStep:
         return Known(self._transaction.version or (), self._metrics, self._note, self.levels)
 
     def outlook(self) -> tuple[int | None, bool]:
-        """Before the commit: the newest other step that will be kept, and whether this one is kept for
-        good.
-        """
+        """Returns the newest other step that will be kept, and whether this one will be kept for good."""
         folder, step, past = self._folder, self._step, _past(self._run)
         folder.known[step] = self._known()
         try:

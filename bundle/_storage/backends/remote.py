@@ -120,7 +120,7 @@ class RemoteStorage(Storage):
         return guarding(Location(self, path))
 
     def put_if(self, local: str, path: str, expected: Version | None) -> None:
-        """A long upload goes to a name of its own, so that the guard is held only for a copy on the server."""
+        """A long upload goes to a name of its own, so the guard is held only for a copy on the server."""
         target = Location(self, path)
         staged = (
             take_lease(target, False)[0].fresh_name() if os.path.getsize(local) > _FIRST_PART_SIZE else None

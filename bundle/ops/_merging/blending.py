@@ -151,7 +151,7 @@ def _expect_alike(
 def _meaning_risks(
     inputs: Sequence[Tensors], infos: dict[str, TensorInfo], tables: set[str], expected: set[str], verb: str
 ) -> list[str]:
-    """Numbers can be combined by position only if whatever gives them their meaning is alike in all inputs."""
+    """Numbers can be combined by position only if what gives them their meaning is alike in all inputs."""
     last, quantized, factors = inputs[-1], set(roles.quantized(infos)), roles.lora_factors(infos)
     floats = {name for name, dtype in dtypes.BY_NAME.items() if dtype.family in ("float", "complex")}
     indices = {
