@@ -8,6 +8,10 @@ from contextlib import ExitStack
 from tests.support.oracles import need, need_program
 from tests.support.samples import child_environment
 from tests.support.servers import LOOPBACK
+import os
+import shlex
+from click.testing import CliRunner
+from bundle._cli import command
 
 _ORACLES = {
     "torch",
@@ -29,15 +33,14 @@ def blocks(page):
 
 
 def _run_console(block):
-    environment = child_environment() | {"PYTHONUTF8": "1", "PYTHON": sys.executable}
     for line, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE):
-        script = f'tensorbundle() {{ "$PYTHON" -m bundle "$@"; }}; {line} 2>&1'
-        command = [need_program("bash"), "-c", script]
-        result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, encoding="utf-8")
+        program, *arguments = shlex.split(re.sub(r"\$(\w+)", lambda name: os.environ[name[1]], line))
+        assert program == "tensorbundle"
+        result = CliRunner().invoke(command, arguments, prog_name=program, catch_exceptions=False)
         found, wanted = (
-            re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", "TIME", text) for text in (result.stdout, expected)
+            re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", "TIME", text) for text in (result.output, expected)
         )
-        assert found == wanted if expected else result.returncode == 0, f"{line}\n{result.stdout}"
+        assert found == wanted if expected else result.exit_code == 0, f"{line}\n{result.output}"
 
 
 def run(page, request):
