@@ -1,5 +1,6 @@
 """Finds what a save would lose or get wrong, before anything is written."""
 
+from bundle import _formats as formats
 from bundle._core.reporting import listed, notify, risk
 from bundle._core.tensors import Tensors
 from bundle._formats.base import Writer
@@ -26,8 +27,9 @@ def fitted(tensors: Tensors, target: Location, writer: Writer) -> Tensors:
     }
     carried = set(writer.carries(tensors))
     omitted = {path: what for path, what in tensors.omitted.items() if path not in carried}
+    pickled = set(formats.named("torch").writing().carries(tensors)) if omitted else set()
     losses = [
-        f"{target} cannot hold {path!r}, which is {what}"
+        f"{target} cannot hold {path!r}, which is {what}" + "; --format torch keeps it" * (path in pickled)
         for path, what in {**unheld, **values, **omitted}.items()
     ]
     risk(*tensors.traits.risks, *_partial_inputs(tensors, target), *losses)

@@ -17,8 +17,7 @@ from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions, SavePlan
 from bundle._state.capture import Captured
 from bundle._state.memory import MemoryTensors, local_parts
-from bundle._storage import Options, PathLike, resolve
-from bundle._storage import Location
+from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.commit.leases import no_more_readable_than
 from bundle._transfer.appender import in_batches
 

@@ -46,7 +46,11 @@ def quantized(infos: Mapping[str, TensorInfo]) -> list[str]:
     narrow = {
         n for n, d in dtypes.BY_NAME.items() if n != "bool" and (d.itemsize == 1 or d.family == "integer")
     }
-    packed = {n for n, d in dtypes.BY_NAME.items() if d.carrier or d.family == "packed" or n in _SUB_BYTE}
+    packed = {
+        n
+        for n, d in dtypes.BY_NAME.items()
+        if (d.carrier and d.itemsize) or d.family == "packed" or n in _SUB_BYTE
+    }
     return [
         key
         for key, info in infos.items()

@@ -138,7 +138,7 @@ def test_one_pass_reads_once_and_still_finds_damage(here, counts):
         assert sum(counts) < 1.01 * TABLE.nbytes and target["w"][0, 0] == 1
         flip(f"d/ckpt-2{DATA}", 7)
         with pytest.raises(bundle.CorruptError):
-            bundle.load("d", into=target, verify_first=False)
+            bundle.load("d/ckpt-2", into=target, verify_first=False)
         with pytest.warns(bundle.Notice, match="damaged"):
             assert manager.restore(into=target, verify_first=False).step == 1
         assert_same(target["w"], TABLE)

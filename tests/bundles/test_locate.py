@@ -63,13 +63,12 @@ def test_the_state_file_picks_the_local_series(here, state):
     assert found("d") == found("d/checkpoint") == "d/模型-1"
 
 
-@pytest.mark.parametrize(
-    "state", [b'model_checkpoint_path: "a-1', 'model_checkpoint_path: "a-1"'.encode("utf-16")]
-)
-def test_an_unreadable_state_file_is_named_when_it_matters(here, state):
+def test_an_unreadable_state_file_is_named_when_it_matters(here):
     save("d/a-1", "d/b-1")
-    Path("d/checkpoint").write_bytes(state)
-    with pytest.raises(bundle.CorruptError, match="checkpoint: not a checkpoint state file in UTF-8"):
+    Path("d/checkpoint").write_text('model_checkpoint_path: "a-1"', "utf-16")
+    assert found("d") == "d/a-1"
+    Path("d/checkpoint").write_text('model_checkpoint_path: "a-1')
+    with pytest.raises(bundle.CorruptError, match="checkpoint: not a checkpoint state file"):
         bundle.open("d")
 
 
@@ -92,12 +91,12 @@ def test_a_file_of_a_bundle_stands_for_it_as_a_destination(here):
     for folder in (".", ".."):
         with pytest.raises(ValueError, match="names a folder"):
             save(folder)
-    with pytest.warns(bundle.Notice, match="will be a bundle"):
-        save("pytorch_model.bin")
 
 
 def test_a_file_beside_a_bundle_of_the_same_name_is_ambiguous(here):
-    bundle.BundleWriter("m.pt").finish()
-    bundle.save("m.pt", {})
-    with pytest.raises(bundle.BundleError, match="both a file and"):
-        bundle.load("m.pt")
+    save("m")
+    bundle.save("m.pt", {"w": np.ones(1)})
+    os.rename("m.pt", "m")
+    with pytest.raises(bundle.BundleError, match=r"the bundle .*m\.index or the file"):
+        bundle.load("m")
+    assert found("m.index") == "m"

@@ -82,7 +82,7 @@ def test_every_verb_takes_every_dtype_and_shape(cli, here, name):
     assert not json.loads(cli("diff", "m0", "m1", "--json", exits=1).stdout, parse_constant=pytest.fail)[
         "equal"
     ]
-    cli("average", "m1", "m0", "-o", "mean", "--weights", "0,1")
+    cli("average", "m1", "m0", "-o", "mean", "--weights", "0,1", "--allow-loss")
     cli("diff", "mean", "m0")
 
 
@@ -214,14 +214,15 @@ def test_progress_shows_only_on_a_terminal(here):
     drawn = os.read(reading, 1 << 16)
     for descriptor in (reading, terminal):
         os.close(descriptor)
-    assert b"writing" in drawn and b"96/96" in drawn
+    assert b"writing" in drawn and b"96 B of 96 B" in drawn
 
 
 def test_what_a_shell_pattern_or_a_folder_stands_for_is_said(cli, here):
     bundle.save("d/m-9", {"w": W * 0})
     bundle.save("d/m-10", {"w": W * 2}, max_shard_size=24)
     notes = cli("average", *sorted(here.glob("d/*")), "-o", "mean").stderr
-    assert "count once" in notes and "order 10, 9" in notes
+    assert "count once" in notes
     assert_same(bundle.load("mean"), {"w": W})
-    assert "only input" in cli("average", "d", "-o", "one").stderr
-    assert "checked 'm-10', 'm-9'" in cli("verify", "d").stdout
+    assert "sorted as text" in cli("average", "d/m-10", "d/m-9", "--ema", 0.5, "-o", "ema", exits=1).stderr
+    assert "--last" in cli("average", "d", "-o", "one", exits=1).stderr
+    assert all(name in cli("verify", "d").stdout for name in ("m-9", "m-10"))

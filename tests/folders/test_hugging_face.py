@@ -121,7 +121,9 @@ def test_an_index_cannot_reach_outside_its_folder(here, name):
 def test_a_part_of_a_model_says_so(torch, here, cli):
     write("m", "sharded safetensors")
     first, second, *_ = sorted(Path("m").glob("model-*"))
-    assert "only shard 1 of" in cli("verify", first).output
+    assert "only one shard of" in cli("convert", first, "-o", "out/", exits=1).stderr
+    with pytest.warns(bundle.Notice, match="only shard 1 of"):
+        bundle.load(first)
     second.unlink()
     assert second.name in cli("verify", "m", exits=1).stdout
     os.remove("m/model.safetensors.index.json")
@@ -151,7 +153,8 @@ def test_an_adapter_is_a_model_folder_of_its_own(torch, here, cli):
 def test_any_other_folder_gets_a_bundle_beside_it(here, cli):
     bundle.save("in", {"w": np.ones(1)})
     os.mkdir("out")
-    assert "beside it" in cli("convert", "in", "-o", "out").stderr and Path("out.index").exists()
+    cli("convert", "in", "-o", "out")
+    assert Path("out.index").exists() and cli("diff", "in", "out")
 
 
 def test_a_saved_model_is_updated(tf, here, cli):

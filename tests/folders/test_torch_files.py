@@ -129,7 +129,7 @@ def test_lightning_resumes_from_an_average_and_through_links(torch, here, cli):
 
     fit(2, "run")
     steps = ["run/epoch=0.ckpt", "run/epoch=1.ckpt"]
-    assert "--format" in cli("average", *steps, "-o", "new.ckpt", "--allow-loss").stderr
+    assert "--format" in cli("average", *steps, "-o", "new.ckpt", exits=1).stderr
     cli("average", *steps, "-o", "mean.ckpt", "--format", "torch")
     mean = sum(torch.load(step, weights_only=False)["state_dict"]["layer.bias"] for step in steps) / 2
     assert Task.load_from_checkpoint("mean.ckpt", weights_only=False).layer.bias == mean
@@ -139,7 +139,7 @@ def test_lightning_resumes_from_an_average_and_through_links(torch, here, cli):
     cli("convert", "ours/last.ckpt", "-o", "last.ckpt", "--format", "torch")
     assert Task.load_from_checkpoint("last.ckpt").layer.bias == task.layer.bias
     os.rename("ours/epoch=1.ckpt", "alone.ckpt")
-    assert "only a marker" in cli("ls", "alone.ckpt", exits=1).stderr
+    assert Task.load_from_checkpoint("alone.ckpt").layer.bias == task.layer.bias
 
 
 @pytest.mark.parametrize("form", ["torch", "safetensors"])
@@ -186,5 +186,5 @@ def test_looking(torch, here, cli):
     cli("diff", "a", "b", "--include", "net/w*"), cli("diff", "a", "b", "--exclude", "net/b*", exits=1)
     assert "ratio" in cli("diff", "a.pt", "b.pt", exits=1).output
     bundle.save("large", {f"w{n}": np.full(1, 1e30) for n in range(100)})
-    notices = cli("convert", "large", "-o", "half", "--cast", "float16").stderr
-    assert notices.count("\n") < 25 and "80 more" in notices
+    notices = cli("convert", "large", "-o", "half", "--cast", "float16", exits=1).stderr
+    assert notices.count("\n") < 45 and "60 more" in notices

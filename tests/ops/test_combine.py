@@ -84,15 +84,14 @@ def test_a_result_does_not_depend_on_how_it_is_stored_or_made(here):
             assert_same(bundle.load("out"), expected)
 
 
-def test_ties_keeps_all_that_equal_the_threshold(here):
-    base, *models = save_models(dtype=np.float16)
-    votes = []
-    for weight, model in zip((1, 3), models, strict=True):
-        size = abs(model - base)
-        votes.append(weight * (model - base) * (size >= np.sort(size, None)[-int(0.25 * size.size)]))
-    agree = np.sign(votes) == np.where(sum(votes) >= 0, 1, -1)
-    expected = base + (votes * agree).sum(0) / np.maximum(agree[0] + 3 * agree[1], 1)
-    assert_same(combined("ties")["w"], expected.astype(np.float16))
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_ties_keeps_its_density_where_many_values_are_equal(here, dtype):
+    tuned = np.random.default_rng(0).integers(1, 6, (700, 600)).astype(dtype)
+    bundle.save("base", {"w": tuned * 0}), bundle.save("a", {"w": tuned})
+    merged = ops.combine(["a"], method="ties", base="base", density=0.25)["w"]
+    kept = merged != 0
+    assert kept.sum() == tuned.size // 4 and tuned[kept].min() >= tuned[~kept].max()
+    assert_same(merged[kept], tuned[kept])
 
 
 def test_dare_drops_at_random_and_rescales(here):
@@ -159,15 +158,16 @@ def test_map(here):
 
 def test_rank_files_of_any_format_are_joined(here, cli):
     whole = np.random.default_rng(0).random((600, 900), np.float32)
-    names = ["r1", "r10.pt", "r2.safetensors"]
+    names = ["r1", "r2.pt", "r10.safetensors"]
     for name, rows, columns in zip(names, np.split(whole, [1, 500]), np.split(whole, 3, 1), strict=True):
         bundle.save(name, {"q": rows, "o": columns, "norm": np.ones(2), f"own/{name}": np.ones(1)})
-    assert (
-        "order" in cli("merge", *names, "--concat", "q=0", "--concat", "o=-1", "-o", "m.safetensors").stderr
-    )
+    cli("merge", *names, "--concat", "q=0", "--concat", "o=-1", "-o", "m.safetensors")
     found = bundle.load("m.safetensors")
     assert len(found) == 6 and np.array_equal(found["q"], whole) and np.array_equal(found["o"], whole)
     assert "'o'" in cli("merge", *names, "--concat", "q=0", "-o", "bad.pt", exits=1).stderr
+    cli("convert", "r2.pt", "-o", "r2"), cli("convert", "r10.safetensors", "-o", "r10")
+    flags = "--concat", "q=0", "--concat", "o=-1", "-o", "bad.pt"
+    assert "sorted as text" in cli("merge", "r1", "r10", "r2", *flags, exits=1).stderr
     bundle.merge(["r1", "r1"], "one.pt")
     assert ops.diff("r1", "one.pt").equal
 
@@ -181,12 +181,31 @@ def test_rank_files_of_any_format_are_joined(here, cli):
         ),
         (lambda n: {"a.lora_A.weight": np.full((1, 2), n * 1.0), "a.lora_B.weight": np.ones((2, 1))}, "LoRA"),
         (lambda n: {"w": np.ones(2), "ids": np.full(2, n)}, "differ.*ids"),
-        (lambda n: {"w": np.ones(2), f"score{n}": np.float32(n), f"tag{n}": "a"}, "only some.*score.*tag"),
     ],
 )
-def test_a_result_that_is_likely_useless_gets_a_notice(make, word):
+def test_a_mean_that_would_be_useless_is_refused(here, make, word):
+    mean = ops.average([make(0), make(1)])
+    with pytest.raises(bundle.RiskError, match=word):
+        bundle.save("m", mean)
+    with pytest.raises(bundle.RiskError, match=word):
+        bundle.load(mean)
+    assert not list(here.iterdir())
     with pytest.warns(bundle.Notice, match=word):
-        ops.average([make(0), make(1)])
+        bundle.save("m", mean, allow_loss=True)
+
+
+def test_a_mean_of_steps_takes_their_bookkeeping_from_the_newest(torch, here):
+    def step(n):
+        return {
+            "w": np.full(2, n * 1.0),
+            f"score{n}": np.float32(n),
+            "rng": torch.Generator().manual_seed(n).get_state(),
+            "mask": np.array([n > 1, True]),
+            "iterator": np.array([bytes([n])], bundle._core.dtypes.BY_NAME["variant"].numpy),
+        }
+
+    bundle.save("m", ops.average([step(1), step(3)]))
+    assert_same(bundle.load("m"), step(3) | {"w": np.full(2, 2.0)})
 
 
 def test_what_an_edit_must_leave_alone(torch, here, cli):
@@ -195,7 +214,8 @@ def test_what_an_edit_must_leave_alone(torch, here, cli):
     (optimizer := torch.optim.Adam(model.parameters())).step()
     optimizer.state[model.weight]["step"] += 2048
     bundle.save("m", {"model": model, "optimizer": optimizer, "tiny": np.full(9, 1e-9)})
-    assert "become 0" in cli("convert", "m", "-o", "half", "--cast", "float16").stderr
+    assert "become 0" in cli("convert", "m", "-o", "half", "--cast", "float16", exits=1).stderr
+    cli("convert", "m", "-o", "half", "--cast", "float16", "--exclude", "tiny")
     assert bundle.load("half")["optimizer"]["state"][0]["step"] == 2049
 
     table = "table/.ATTRIBUTES/table-"
@@ -203,7 +223,8 @@ def test_what_an_edit_must_leave_alone(torch, here, cli):
         {f"{table}keys": np.array(keys), f"{table}values": np.array(keys, float)} for keys in ([1, 2], [2, 1])
     ]
     with pytest.warns(bundle.Notice, match="table-values"):
-        assert_same(dict(ops.average(tables)), tables[1])
+        bundle.save("tables", ops.average(tables), allow_loss=True)
+    assert_same(bundle.load("tables"), tables[1])
 
     safetensors = need("safetensors.numpy")
     safetensors.save_file({"w": np.ones(2)}, "a.safetensors", {"sshs_model_hash": "ab12", "author": "me"})

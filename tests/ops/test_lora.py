@@ -44,7 +44,7 @@ def test_the_weights_are_pefts(torch, here, cli, kind, options):
 def test_a_tied_head_gives_the_adapted_outputs(torch, here, cli, options):
     (model := tiny("gpt2")).save_pretrained("base")
     expected = logits(adapted(model, "adapter", **options))
-    assert "tie_word_embeddings" in cli("convert", "base", "--lora", "adapter", "-o", "out/").stderr
+    assert not cli("convert", "base", "--lora", "adapter", "-o", "out/").stderr
     torch.testing.assert_close(logits(pretrained("out")), expected)
 
 
@@ -92,11 +92,11 @@ def test_an_adapter_is_found_beside_a_whole_model(torch, here, cli):
     assert "no LoRA" in cli("convert", "out", "--lora", "both/model.safetensors", "-o", "x", exits=1).stderr
 
 
-def test_an_adapter_is_not_sharded_nor_put_over_a_model_unasked(torch, here, cli):
+def test_an_adapter_is_not_sharded_nor_put_over_a_model(torch, here, cli):
     (model := tiny("llama")).save_pretrained("base")
     adapted(model, "adapter")
     assert "peft" in cli("convert", "adapter", "-o", "out/", "--max-shard-size", "500", exits=1).stderr
-    assert "--force" in cli("convert", "adapter", "-o", "base/", exits=1).stderr
+    assert "another folder" in cli("convert", "adapter", "-o", "base/", "--force", exits=1).stderr
 
 
 def test_a_grown_vocabulary(torch, here, cli):
@@ -107,12 +107,16 @@ def test_a_grown_vocabulary(torch, here, cli):
     torch.testing.assert_close(logits(pretrained("out")), expected)
 
 
-def test_a_new_head_gets_a_notice(torch, here):
-    tiny("llama").save_pretrained("base")
-    model = need("transformers").AutoModelForSequenceClassification.from_pretrained("base", num_labels=3)
-    adapted(model, "adapter", task_type="SEQ_CLS")
-    with pytest.warns(bundle.Notice, match="score.weight.*num_labels"):
-        assert_same(ops.fold_lora("base", "adapter").info("score.weight").shape, (3, 16))
+def test_a_new_head_changes_the_class_and_the_labels(torch, here, cli):
+    tiny("llama", pad_token_id=0).save_pretrained("base")
+    classifier = need("transformers").AutoModelForSequenceClassification
+    expected = logits(
+        adapted(classifier.from_pretrained("base", num_labels=3), "adapter", task_type="SEQ_CLS")
+    )
+    cli("convert", "base", "--lora", "adapter", "-o", "out/")
+    folded = classifier.from_pretrained("out")
+    assert folded.config.architectures == ["LlamaForSequenceClassification"]
+    torch.testing.assert_close(logits(folded), expected)
 
 
 @pytest.mark.parametrize("use_dora", [False, True])

@@ -31,13 +31,12 @@ def every_way(view):
     st.sampled_from(["float16", "bfloat16", "float32", "complex64"]),
     st.sampled_from(["mean", "weights", "ema"]),
 )
-@pytest.mark.filterwarnings("ignore:these differ between the inputs")
 def test_average_equals_numpy_whatever_the_slicing(seed, name, mode):
     rng, storage = np.random.default_rng(seed), Simulated()
     shape, count = random_shape(rng), int(rng.integers(1, 5))
     # Small integers and weights that are powers of two make NumPy's own sums exact.
     inputs = [
-        {"w": rng.integers(-64, 64, shape).astype(name), "n": random_array(rng, "int32", shape)}
+        {"w": rng.integers(-64, 64, shape).astype(name), "counts": random_array(rng, "int32", shape)}
         for _ in range(count)
     ]
     for number, tensors in enumerate(inputs):
@@ -52,7 +51,7 @@ def test_average_equals_numpy_whatever_the_slicing(seed, name, mode):
         mean = stack[0]
         for later in stack[1:]:
             mean = 0.75 * mean + 0.25 * later
-    expected = {"w": np.asarray(mean).astype(name), "n": inputs[-1]["n"]}
+    expected = {"w": np.asarray(mean).astype(name), "counts": inputs[-1]["counts"]}
     view = ops.average([bundle.open(storage / str(number)) for number in range(count)], **options)
     for result in every_way(view):
         assert_same(result, expected)
@@ -75,8 +74,8 @@ def test_average_takes_the_rest_from_the_last_input():
         for w, n in ((1, 10), (2, 20), (6, 30))
     ]
     storage = Simulated()
-    with pytest.warns(bundle.Notice, match=r"cannot be averaged, and come from the state: 's'$"):
-        bundle.save(storage / "m", ops.average(states))
+    with pytest.warns(bundle.Notice, match=r"cannot be averaged: 's'$"):
+        bundle.save(storage / "m", ops.average(states), allow_loss=True)
     assert_same(bundle.load(storage / "m"), states[-1] | {"w": np.float32(3)})
 
 
@@ -136,12 +135,15 @@ def test_a_cast_changes_only_floats(seed, target):
 
 @pytest.mark.parametrize("size", [3, 900_000])
 @pytest.mark.parametrize(("target", "result"), [("float16", "inf"), ("float8_e4m3fn", "nan")])
-def test_overflow_is_reported(here, target, result, size):
+def test_overflow_is_refused(here, target, result, size):
     array = np.zeros(size, np.float32)
     array[[0, 1, -1]] = 1e6, np.inf, -1e6
     bundle.save("m", {"w": array})
-    with pytest.warns(bundle.Notice, match=f"'w': 2 values overflow {target} to {result}") as notices:
+    with pytest.raises(bundle.RiskError, match=(reason := f"'w': 2 values overflow {target} to {result}")):
         bundle.save("cast", ops.cast("m", target))
+    assert not list(here.glob("*cast*"))
+    with pytest.warns(bundle.Notice, match=reason) as notices:
+        bundle.save("cast", ops.cast("m", target), allow_loss=True)
     assert len(notices) == 1
 
 

@@ -1,17 +1,15 @@
 """Runs a page's `python` and `console` blocks in order. `.ci/run` runs the `sh` ones."""
 
+import os
 import re
-import subprocess
-import sys
+import shlex
 from contextlib import ExitStack
 
-from tests.support.oracles import need, need_program
-from tests.support.samples import child_environment
-from tests.support.servers import LOOPBACK
-import os
-import shlex
 from click.testing import CliRunner
+
 from bundle._cli import command
+from tests.support.oracles import need
+from tests.support.servers import LOOPBACK
 
 _ORACLES = {
     "torch",

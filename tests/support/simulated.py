@@ -137,6 +137,9 @@ class Simulated(Storage):
         self.tick("version")
         return self.peek(path)
 
+    def is_folder(self, path):
+        return not self.is_store and any(name.startswith(f"{path.rstrip('/')}/") for name in self.files)
+
     def peek(self, path):
         return _Reading(self, path).version if path in self.files else None
 

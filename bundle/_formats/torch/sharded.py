@@ -24,4 +24,8 @@ def open_torch(location: Location) -> Tensors:
     origins = {key: (shards[name], key) for key, name in homes.items() if key in shards[name]}
     values = {name: value for shard in shards.values() for name, value in plain_values(shard).items()}
     tree = Tree(OrderedDict({key: Leaf(key, "torch") for key in origins}, **values)) if values else None
-    return Derived(list(shards.values()), origins, Context(tree, "torch", home=location), name=str(location))
+    whole = Derived(list(shards.values()), origins, Context(tree, "torch", home=location), name=str(location))
+    whole.traits = whole.traits._replace(
+        versions=whole.traits.versions | {file.version}, locations=(location, *whole.traits.locations)
+    )
+    return whole

@@ -47,6 +47,9 @@ class S3Storage(RemoteStorage):
         if "acl" in given:
             implied["ACL"] = given["acl"]
         implied = {name: value for name, value in implied.items() if name not in given}
+        if "Body" in arguments and not len(arguments["Body"]):
+            # An empty body that is refused leaves its connection waiting, and the next request on it hangs.
+            del arguments["Body"]
         with self.requesting(path):
             return self.filesystem.call_s3(
                 method, self.filesystem.req_kw, implied, **self.address(path), **arguments
@@ -96,7 +99,7 @@ class S3Storage(RemoteStorage):
         if bucket not in _heeding:
             probe = take_lease(Location(self, path), False)[0].fresh_name()
             try:
-                self.call("put_object", probe.path, Body=b"", IfMatch='"0"')
+                self.call("put_object", probe.path, IfMatch='"0"')
             except OSError:
                 _heeding[bucket] = True
             else:
