@@ -42,7 +42,7 @@ def destination(path: Location, context: Context | None, format_name: str | None
         raise BundleError(f"{path} is a folder of checkpoints; add a name for the new one inside it")
     path = old.location if old and old.format is BUNDLE else path
     named = formats.by_suffix(path.name)
-    kept = old.format if old and old.format and old.format.writer else None
+    kept = old.format if old and _is_writable(old) else None
     if named is None and path.name.lower().endswith(".bin") and kept in (None, BUNDLE):
         implied: Format | None = formats.named("torch")  # Other programs' files end in .bin too.
     else:
@@ -70,11 +70,18 @@ def _check_occupant(path: Location, form: Format, old: Found | None, named: Form
     if form is not BUNDLE and path.storage.is_folder(path.path):
         raise BundleError(f"{path} is a folder; end the path with a slash to write a model folder")
     file = path + ".index" if form is BUNDLE else path
-    is_ours = old and old.format and old.format.writer
-    if not is_ours and named is not form and (file.version() or (0,))[0]:
+    if _is_writable(old) or named is form or not (file.version() or (0,))[0]:
+        return
+    if not any(
+        map(_is_writable, candidates(path))
+    ):  # Another writer may have committed since the first look.
         raise BundleError(
             f"{file} is not a checkpoint that can be written; remove it, or choose another name"
         )
+
+
+def _is_writable(found: Found | Folder | None) -> bool:
+    return isinstance(found, Found) and bool(found.format and found.format.writer)
 
 
 def sole_destination(path: Location, format_name: str) -> Location:

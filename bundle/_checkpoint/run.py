@@ -81,7 +81,8 @@ class Run(NamedTuple):
             return cls(location, listing, state, others, (), bool(others))
         wanted = {series for series, _ in numbered.values()}
         if len(wanted) > 1:
-            named = (series for name in state.names if (series := series_and_step(name)[0]) in wanted)
+            theirs = wanted - {OWN_SERIES}
+            named = (series for name in state.names if (series := series_and_step(name)[0]) in theirs)
             wanted &= {OWN_SERIES, next(named, None)}
         if not wanted:
             raise unreadable or _several_series(location, names)

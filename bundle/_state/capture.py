@@ -95,6 +95,10 @@ class Captured:
             if type(node) is bytes and len(node) >= _LARGE_BYTES:
                 return self._leaf(path, np.frombuffer(node, np.uint8), adapter("numpy"), BYTES)
             return node
+        if type(node) is Unread:
+            raise UnsupportedTypeError(
+                f"cannot save {where(path)}: it stands for {node.what}, which was not read"
+            )
         if named := named_value(node):
             self._visit(named.value, (*path, None))  # In a record, it is one level deeper.
             return named
@@ -105,10 +109,6 @@ class Captured:
             value = self._live(live, path)
         elif kind := kind_of(node):
             value = self._container(node, kind, path) if kind.children else self._value(node, path)
-        elif type(node) is Unread:
-            raise UnsupportedTypeError(
-                f"cannot save {where(path)}: it stands for {node.what}, which was not read"
-            )
         else:
             raise UnsupportedTypeError(
                 f"cannot save {where(path)}: a {type(node).__module__}.{type(node).__qualname__} is not a "

@@ -31,6 +31,7 @@ class StepFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.damaged: set[int] = set()
+        self.last_saved: int | None = None
         self.known: dict[int, Known] = {}
         self._state: tuple[Version | None, State] | None = None
         self._has_foreign_state = False

@@ -40,6 +40,7 @@ def abandoned_by(step: int, origin: Origin, run: Run, folder: StepFolder) -> set
     """
     abandoned, base = set(run.abandoned), origin.step
     highest = next((own for own in reversed(run.steps) if own not in abandoned), -1)
+    is_own = step in (base, folder.last_saved)  # A signal's handler may have saved it since this save began.
     if base is not None and base <= step and (origin.is_rollback or (origin.is_fallback and step <= highest)):
         if base in abandoned and (note := folder.look_into(base).note):  # Its own past comes back.
             later = (
@@ -49,7 +50,7 @@ def abandoned_by(step: int, origin: Origin, run: Run, folder: StepFolder) -> set
             )
             abandoned = {*later, *run.steps.keys() & note.abandoned}
         abandoned = (abandoned - {base}) | {own for own in run.steps if own > base}
-    elif step < highest or (step in run.steps and (base is None or (step == highest and base != step))):
+    elif step < highest or (step in run.steps and not is_own and (base is None or step == highest)):
         cause = "this run has restored none of them" if base is None else f"this run is at step {base}"
         raise BundleError(
             f"cannot save step {step}: {run.location} holds the steps {listed([*run.steps][-8:])}, "
@@ -123,6 +124,7 @@ class NewStep:
         """Called once the step is durable."""
         folder = self._folder
         folder.damaged.discard(self._step)
+        folder.last_saved = self._step
         folder.known[self._step] = self._known()
         folder.remove(
             self._run, self._retention.expired(_past(self._run), folder, self._note.kept), only_ours=True

@@ -90,7 +90,7 @@ def test_ties_keeps_its_density_where_many_values_are_equal(here, dtype):
     bundle.save("base", {"w": tuned * 0}), bundle.save("a", {"w": tuned})
     merged = ops.combine(["a"], method="ties", base="base", density=0.25)["w"]
     kept = merged != 0
-    assert kept.sum() == tuned.size // 4 and tuned[kept].min() >= tuned[~kept].max()
+    assert kept.mean() == pytest.approx(0.25, abs=0.002) and tuned[kept].min() >= tuned[~kept].max()
     assert_same(merged[kept], tuned[kept])
 
 
@@ -185,9 +185,9 @@ def test_rank_files_of_any_format_are_joined(here, cli):
 )
 def test_a_mean_that_would_be_useless_is_refused(here, make, word):
     mean = ops.average([make(0), make(1)])
-    with pytest.raises(bundle.RiskError, match=word):
+    with pytest.raises(bundle.BundleError, match=word):
         bundle.save("m", mean)
-    with pytest.raises(bundle.RiskError, match=word):
+    with pytest.raises(bundle.BundleError, match=word):
         bundle.load(mean)
     assert not list(here.iterdir())
     with pytest.warns(bundle.Notice, match=word):

@@ -139,7 +139,7 @@ def test_overflow_is_refused(here, target, result, size):
     array = np.zeros(size, np.float32)
     array[[0, 1, -1]] = 1e6, np.inf, -1e6
     bundle.save("m", {"w": array})
-    with pytest.raises(bundle.RiskError, match=(reason := f"'w': 2 values overflow {target} to {result}")):
+    with pytest.raises(bundle.BundleError, match=(reason := f"'w': 2 values overflow {target} to {result}")):
         bundle.save("cast", ops.cast("m", target))
     assert not list(here.glob("*cast*"))
     with pytest.warns(bundle.Notice, match=reason) as notices:

@@ -218,7 +218,7 @@ def test_nothing_that_a_pickle_names_is_imported_or_called(here):
     with pytest.warns(bundle.Notice, match="os.mkdir"):
         loaded = bundle.load(archive(pickles.document(pickles.emit(calls))))
     assert [type(value).__name__ for value in loaded.values()] == ["Unread"] * 3
-    with pytest.raises((bundle.BundleError, TypeError), match="os.mkdir"):
+    with pytest.raises(TypeError, match="mkdir"):
         bundle.save("again", loaded)
     assert os.listdir() == ["m.pt"] and "this" not in sys.modules
 

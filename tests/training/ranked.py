@@ -8,7 +8,9 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 
@@ -37,6 +39,19 @@ def train(state):
     return loss.item()
 
 
+def zero(seed):
+    model = objects("ddp", seed)["model"]
+    return {
+        "model": model,
+        "optimizer": ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1),
+    }
+
+
+def batch_norm(mean):
+    (norm := torch.nn.BatchNorm1d(1)).running_mean.fill_(mean)
+    return norm
+
+
 def own(value):
     return {"cursor": bundle.PerRank({"at": torch.tensor(value)}), "random": bundle.RandomStates()}
 
@@ -63,10 +78,26 @@ def save():
         manager.restore(into=state)
         assert state["cursor"].value["at"] == RANK + 10 and torch.equal(torch.rand(3), drawn)
 
-    with bundle.CheckpointManager("mistake") as manager, warnings.catch_warnings(record=True) as notices:
-        warnings.simplefilter("always")
-        manager.save(1, {"experts": TABLE + RANK})
-        assert RANK or "PerRank" in str(notices[0].message)
+    with bundle.CheckpointManager("unmarked") as manager:
+        experts = TABLE.clone()
+        experts[1234, 567] = -RANK  # One value, which no sample would find.
+        manager.save(
+            1,
+            {"experts": experts, "norm": batch_norm(RANK)},
+            {"loss": RANK} | {"top": 5} if RANK else {"loss": 0},
+        )
+        found = manager.restore(into={"experts": TABLE * 0, "norm": batch_norm(-1)})
+        assert torch.equal(found.state["experts"], experts) and found.state["norm"].running_mean == RANK
+        assert found.metrics == {"loss": 0.5, "top": 5}
+    with bundle.CheckpointManager("ordinary") as manager:
+        manager.save(1, {"norm": batch_norm(RANK), "random": bundle.RandomStates()})
+    with bundle.CheckpointManager("zero") as manager:
+        train(state := zero(0))
+        manager.save(1, state)
+        manager.restore(into=(other := zero(1)))
+        assert [train(state) for _ in range(3)] == [train(other) for _ in range(3)]
+    with pytest.raises(BaseException, match="differ"):
+        dist.checkpoint.save({"at": torch.tensor(RANK)}, storage_writer=bundle.dcp.StorageWriter("differing"))
 
     with bundle.CheckpointManager("wrapper") as manager:
         manager.save(1, {"w": wrapped(float)})
@@ -98,9 +129,15 @@ def resume():
             manager.restore(into=state)
         assert [train(state) for _ in range(3)] == pytest.approx(torch.load(f"{wrapper}-0.pt"), rel=1e-4)
 
-    with bundle.CheckpointManager("own") as manager, pytest.warns(bundle.Notice, match="2 ranks.*now 3"):
-        manager.restore(into=(state := own(-1)))
+    with bundle.CheckpointManager("own") as manager:
+        with pytest.raises(ValueError, match="strict=False"):
+            manager.restore(into=(state := own(-1)))
+        with pytest.warns(bundle.Notice, match="cursor"):
+            manager.restore(into=state, strict=False)
     assert state["cursor"].value["at"] == -1
+    with bundle.CheckpointManager("ordinary") as manager:
+        manager.restore(into={"norm": (norm := batch_norm(-1)), "random": bundle.RandomStates()})
+    assert norm.running_mean in (0, 1)
 
     fill, counts = local._LocalReadFile._fill, []
     local._LocalReadFile._fill = lambda *arguments: counts.append(fill(*arguments)) or counts[-1]

@@ -70,7 +70,11 @@ def accelerate_loop(folder):
     accelerator = Accelerator(
         cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)
     )
-    torch_loop(folder, accelerator.prepare, lambda: torch.utils.data.DataLoader(torch.from_numpy(DATA), 4))
+    torch_loop(
+        folder,
+        accelerator.prepare,
+        lambda: torch.utils.data.DataLoader(torch.from_numpy(DATA), 4, shuffle=True),
+    )
 
 
 def lightning_loop(folder):
@@ -108,7 +112,7 @@ def lightning_loop(folder):
         **quiet,
     )
     trainer.fit(Task(), StatefulDataLoader(torch.from_numpy(DATA), batch_size=4), ckpt_path="last")
-    assert len([name for name in os.listdir(folder) if name.endswith(".index")]) == 3
+    assert len([name for name in os.listdir(folder) if name.endswith(".ckpt")]) == 3
 
 
 def jax_loop(folder, state, train):
@@ -209,11 +213,12 @@ def fit_loop(folder):
     import keras
 
     model = keras_model()
-    with bundle.CheckpointManager(folder) as manager:
-        found = manager.restore(into={"model": model})
+    state = {"model": model, "random": bundle.RandomStates()}
+    with bundle.CheckpointManager(folder, object_graph=True) as manager:
+        found = manager.restore(into=state)
         saving = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda _, logs: log(folder, int(model.optimizer.iterations), logs["loss"]),
-            on_epoch_end=lambda epoch, logs: manager.save(epoch + 1, {"model": model}, logs),
+            on_epoch_end=lambda epoch, logs: manager.save(epoch + 1, state, logs),
         )
         start = found.step if found else 0
         model.fit(DATA, DATA[:, 0], 4, 3, initial_epoch=start, shuffle=False, callbacks=[saving], verbose=0)

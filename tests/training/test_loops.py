@@ -40,11 +40,16 @@ def test_a_loop_killed_mid_save_ends_bit_identical(here, framework):
         ("equinox", "equinox", 8),
         ("tensorflow", "tensorflow", 8),
         ("fit", "tensorflow", 13),
+        ("fit", "torch", 13),
+        ("fit", "jax", 13),
     ],
 )
 def test_live_objects_resume_with_every_loss_equal(here, monkeypatch, loop, module, fatal_step):
     need_installed(module)
     monkeypatch.setenv("FATAL_STEP", str(fatal_step))
+    if loop == "fit":
+        need_installed("keras")
+        monkeypatch.setenv("KERAS_BACKEND", module)
     python(LOOPS.with_name("resuming.py"), loop, "straight", "broken", exits=-signal.SIGKILL)
     before = Path("broken.losses").read_text().splitlines()
     python(LOOPS.with_name("resuming.py"), loop, "broken")

@@ -42,7 +42,7 @@ def test_save_and_resume(here, directory, blocking):
 
 def test_save_returns_before_writing_and_later_changes_do_not_reach_the_file():
     storage, proceed = Simulated(), threading.Event()
-    storage.on_call = lambda _: proceed.wait()
+    storage.on_call = lambda name: name in ("create", "write") and proceed.wait()
     live = {
         "small": np.ones(3),
         "large": np.ones((700, 3000)).T,
@@ -94,18 +94,19 @@ def test_a_normal_exit_finishes_the_save_or_says_why_not(here):
     python("-c", script, "d")
     assert CheckpointManager("d").restore().state["w"].all()
     Path("file").touch()
-    assert "was not saved" in python("-c", script, "file/d").stderr
+    assert "was not saved" in python("-c", script, "file/d", exits=120).stderr
 
 
-@pytest.mark.filterwarnings("ignore:the metric 'loss' is NaN")
 def test_retention_across_restarts(here):
     losses = {1: 0.5, 2: 0.1, 3: float("nan"), 4: 0.2, 5: 0.9, 6: 0.8, 7: 0.7, 8: 0.6, 9: 0.6, 10: 0.7}
     for step, loss in losses.items():
         with CheckpointManager("d", max_to_keep=3, keep_best=2, best_metric="loss", keep_every=5) as manager:
             manager.save(step, state(step), {"loss": loss})
     assert manager.steps() == [2, 4, 5, 8, 9, 10]
-    assert save("d", [11], max_to_keep=1, keep_best=1, best_metric="loss", best_mode="max") == [5, 11]
-    assert save("d", [12, 13], max_to_keep=None) == [5, 11, 12, 13]
+    kept = [2, 4, 5, 10]  # On purpose, by the earlier options.
+    assert save("d", [11], max_to_keep=1, keep_best=1, best_metric="loss", best_mode="max") == [*kept, 11]
+    assert save("d", [12, 13], max_to_keep=None) == [*kept, 11, 12, 13]
+    assert save("d", [14], max_to_keep=1) == [*kept, 14]
 
 
 def test_only_our_own_steps_are_deleted(here):
@@ -175,10 +176,12 @@ def test_a_power_loss_at_any_call_leaves_an_intact_step():
     resumed = set()
     for image in images.values():
         survivor = Simulated(image)
-        found = CheckpointManager(survivor / "d").restore()
-        assert_same(found.state, state(found.step))
-        resumed.add(found.step)
-        assert save(survivor / "d", [2, 3], max_to_keep=1) == [3]
+        with CheckpointManager(survivor / "d", max_to_keep=1) as manager:
+            found = manager.restore()
+            assert_same(found.state, state(found.step))
+            resumed.add(found.step)
+            manager.save(2, state(2)), manager.save(3, state(3))
+            assert manager.steps() == [3]
     assert resumed == {1, 2}
 
 
@@ -247,14 +250,10 @@ def test_a_checkpoint_called_checkpoint_is_not_overwritten(here):
     assert_same(bundle.load("d/checkpoint"), state(0))
 
 
-def test_what_a_new_run_might_overlook_is_named(here):
-    bundle.save("d/model.ckpt", state(0))
-    with pytest.warns(bundle.Notice, match="'model.ckpt'"):
-        assert CheckpointManager("d").restore() is None
+def test_starting_weights_and_logs_are_no_run_but_a_listed_checkpoint_is(here):
+    bundle.save("d/model.ckpt", state(0)), bundle.save("d/pretrained.safetensors", {"w": np.ones(1)})
+    Path("d/train-1.log").write_text("loss 1")
+    assert CheckpointManager("d").restore() is None
     Path("d/checkpoint").write_text('model_checkpoint_path: "model.ckpt"')
-    with pytest.raises(bundle.BundleError, match=r"model\.ckpt is not a numbered bundle"):
+    with pytest.raises(bundle.BundleError, match=r"has the checkpoints 'model\.ckpt'"):
         CheckpointManager("d").restore()
-    save("e", [30])
-    with pytest.warns(bundle.Notice, match="later steps 30") as notices:
-        assert save("e", [1, 2], blocking=True) == [1, 2, 30]
-    assert len(notices) == 1

@@ -129,20 +129,13 @@ def test_an_interrupted_deletion_is_finished_later(kind):
 @pytest.mark.parametrize("options", [{}, {"blocking": True}, {"incremental": True}], ids=str)
 def test_the_newest_finite_step_is_kept_across_restarts(here, options):
     for values in ({1: 1, 2: 2, 3: np.nan}, {4: np.nan, 5: np.nan}):
-        with CheckpointManager("d", max_to_keep=1, keep_finite=True, **options) as manager:
+        with CheckpointManager("d", max_to_keep=1, **options) as manager:
             for step, value in values.items():
                 manager.save(step, state(value), {"loss": value})
             assert manager.steps() == [2, step]
-    with CheckpointManager("d", max_to_keep=1, keep_finite=True, **options) as manager:
+    with CheckpointManager("d", max_to_keep=1, **options) as manager:
         manager.save(6, state(6))
         assert manager.steps() == [6]
-
-
-def test_a_nan_metric_gives_one_notice(here):
-    with CheckpointManager("d") as manager, pytest.warns(bundle.Notice, match="keep_finite") as notices:
-        for step in range(3):
-            manager.save(step, state(0), {"loss": np.nan})
-    assert len(notices) == 1
 
 
 def test_metrics_and_delete(here):
@@ -170,14 +163,16 @@ def test_a_rollback_abandons_the_later_steps(here):
         assert manager.steps() == [200, 210, 300, 310] and manager.restore(300).state["w"][0] == 300
 
 
-def test_steps_later_than_the_one_saved_are_never_deleted(here):
+@pytest.mark.parametrize("blocking", [False, True])
+@pytest.mark.parametrize("step", [0, 15, 20, 30])
+def test_a_run_that_never_restored_changes_no_old_step(here, step, blocking):
     with CheckpointManager("d") as manager:
-        for step in (10, 20, 30):
-            manager.save(step, state(step))
-    with CheckpointManager("d", max_to_keep=1, blocking=True) as manager:
-        with pytest.warns(bundle.Notice, match="later steps"):
-            manager.save(15, state(15))
-        assert manager.steps() == [15, 20, 30]
+        for old in (10, 20, 30):
+            manager.save(old, state(old))
+    before = files("d")
+    with pytest.raises(bundle.BundleError, match="restored none"):
+        CheckpointManager("d", max_to_keep=1, blocking=blocking).save(step, state(-1))
+    assert files("d") == before
 
 
 def test_a_step_that_another_tool_has_written_over_is_not_deleted(here):
@@ -205,13 +200,13 @@ def test_another_tools_folder_is_never_a_silent_fresh_start(here, name):
     (path := Path("d", name)).parent.mkdir(parents=True)
     bundle.save(path, {"w": np.ones(1)}, format="safetensors" if "model" in name else "torch")
     before = files(here)
-    with pytest.warns(bundle.Notice, match=f"{name.partition('/')[0]}.*bundle.load"):
-        assert CheckpointManager("d").restore() is None
+    with pytest.raises(bundle.BundleError, match=f"{name.partition('/')[0]}.*bundle.load"):
+        CheckpointManager("d").restore()
     assert files(here) == before
 
 
 def test_the_steps_verb(here, cli):
-    with CheckpointManager("d", keep_finite=True) as manager:
+    with CheckpointManager("d") as manager:
         for step, value in ((1, 2.0), (2, 1.0), (3, np.nan)):
             manager.save(step, state(value), {"lo\x1bss": value})
     rows = json.loads(cli("steps", "d", "--json", "--nan").stdout)["steps"]
