@@ -120,11 +120,8 @@ class Share:
         base = self._base = self._families.last[self._family]
         by_file: dict[str, list[PieceId]] = defaultdict(list)
         for piece in self._own:
-            if (
-                piece in self._steady
-                and (kept := base.pieces.get(piece))
-                and kept.digest == self._digests[piece]
-            ):
+            kept = base.pieces.get(piece) if piece in self._steady else None
+            if kept and (kept.sample, kept.digest) == (self._samples[piece], self._digests[piece]):
                 by_file[kept.path].append(piece)
         live = {path: sum(base.pieces[piece].size for piece in own) for path, own in by_file.items()}
         paths = sorted(live, key=live.__getitem__, reverse=True)[:_MAX_LINKED]
