@@ -11,10 +11,12 @@ from bundle._state.record import LATEST_VERSION
 from tests.support.samples import DATA, assert_same, flip
 from tests.support.stored_state import METRICS, TENSORS_ONLY, every_node, nodes_of_version_2
 
+FIXTURES = Path(__file__).with_name("fixtures")
 
-@pytest.mark.parametrize("version", range(1, LATEST_VERSION + 1))
+
+@pytest.mark.parametrize("version", [*(f"v{n + 1}" for n in range(LATEST_VERSION)), "0.2.0"])
 def test_a_stored_version_opens(version, tmp_path):
-    folder = Path(__file__).with_name("fixtures") / f"v{version}"
+    folder = FIXTURES / version
     for name in ("nested", "nested.pt"):
         loaded = bundle.load(folder / name)
         assert_same(loaded, every_node())
@@ -30,8 +32,9 @@ def test_a_stored_version_opens(version, tmp_path):
         assert manager.steps() == [8]
 
 
-def test_what_version_2_added_opens(tmp_path):
-    folder = Path(__file__).with_name("fixtures") / "v2"
+@pytest.mark.parametrize("version", ["v2", "0.2.0"])
+def test_what_version_2_added_opens(version, tmp_path):
+    folder = FIXTURES / version
     assert_same(bundle.load(folder / "later"), nodes_of_version_2())
     assert_same(bundle.load(folder / "later.pt"), nodes_of_version_2() | {"tied": None, "stream": None})
     kinds = bundle.load(folder / "kinds", framework="numpy")
@@ -44,3 +47,21 @@ def test_what_version_2_added_opens(tmp_path):
         shutil.copy(file, tmp_path)
     flip(tmp_path / f"later{DATA}", 200_000)
     assert bundle.open(tmp_path / "later").lookup_slice("tied/1", np.s_[:2]).tolist() == [0, 1]
+
+
+def test_step_notes_the_ranks_entry_and_the_mark_of_a_fold_open(tmp_path):
+    folder = shutil.copytree(FIXTURES / "0.2.0", tmp_path / "copy")
+    (folder / "rolled-back/checkpoint").unlink()
+    assert bundle.CheckpointManager(folder / "rolled-back").restore().step == 4
+    with bundle.CheckpointManager(folder / "milestones", max_to_keep=1) as manager:
+        manager.save(5, {})
+        assert manager.steps() == [2, 5]
+
+    state = bundle.load(folder / "ranks")
+    (change,) = state["_TENSORBUNDLE_RANKS"]["changes"]
+    assert (state["cursor"].tolist(), change["rank"], change["value"].tolist()) == ([0, 0], 1, [1, 1])
+
+    for name in ("folded", "folded.pt", "folded.safetensors"):
+        assert bundle.load(folder / name, framework="numpy")["fc.weight"].tolist() == [[1, 1], [1, 1]]
+        with pytest.raises(bundle.BundleError, match="already"):
+            bundle.save(tmp_path / "twice", bundle.ops.fold_lora(folder / name, folder / "adapter"))

@@ -9,11 +9,12 @@ import pytest
 
 import bundle
 from tests.support import pages
-from tests.support.oracles import RELEASES, ROOT, absent, need_program
-from tests.support.samples import assert_same, child_environment, files
+from tests.support.oracles import RELEASES, ROOT, absent, need, need_program
+from tests.support.samples import assert_same, child_environment, files, flip
 
 PAGES = [
     "README.md",
+    "docs/merging.md",
     *(f"docs/{name}.md" for name in ("api", "cli", "distributed", "editing", "other-formats", "training")),
 ]
 
@@ -45,7 +46,10 @@ with bundle.CheckpointManager("run") as manager:
 """
 
 
-@pytest.fixture(scope="module", params=RELEASES)
+every_release = pytest.mark.parametrize("release", RELEASES, indirect=True)
+
+
+@pytest.fixture(scope="module")
 def release(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     archive = subprocess.run([need_program("git"), "archive", request.param], cwd=ROOT, capture_output=True)
@@ -66,16 +70,30 @@ def run_in(tree, folder, script):
 @pytest.mark.filterwarnings(
     "ignore:torch.distributed is", "ignore::DeprecationWarning", "ignore::bundle.Notice"
 )
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    ("release", "page"),
+    [
+        (commit, page)
+        for commit in RELEASES
+        for page in PAGES
+        if (commit, page) != ("cc135bc", "docs/merging.md")
+    ],
+    indirect=["release"],
+)
 def test_its_examples_run_on_todays_code(release, page, here, request):
     pages.run(release / page, request)
     assert list(here.iterdir())
 
 
+@every_release
 def test_what_it_stores_opens_and_is_what_todays_code_writes(release, here):
     run_in(release, here / "old", STORE)
     run_in(ROOT, here / "new", STORE)
-    assert files("old") == files("new")
+    old, new = files("old"), files("new")
+    assert old.keys() == new.keys()
+    # Only a step's index has changed: it has gained the step's note.
+    assert [Path(name).name for name in old if old[name] != new[name]] == ["ckpt-1.index", "ckpt-2.index"]
+    assert bundle.ops.diff("old/run", "new/run").equal
     assert all(bundle.ops.verify(folder).ok for folder in ("old", "old/run"))
     with bundle.CheckpointManager("old/run", max_to_keep=1) as manager:
         assert manager.restore().step == 2
@@ -83,6 +101,7 @@ def test_what_it_stores_opens_and_is_what_todays_code_writes(release, here):
         assert manager.steps() == [3]
 
 
+@every_release
 def test_it_reads_todays_steps_or_asks_for_an_upgrade(release, here):
     large = np.arange(100_000.0)
     with bundle.CheckpointManager("run", incremental=True) as manager:
@@ -91,12 +110,32 @@ def test_it_reads_todays_steps_or_asks_for_an_upgrade(release, here):
     bundle.save("tied", {"model": {"a": large, "b": large}})
     bundle.save("set", {"tags": {1}})
     script = """
-import pytest, bundle
+import bundle
 found = bundle.CheckpointManager("run").restore()
 assert found.state["step"] == 4 and found.state["frozen"][-1] == 99_999
 for name in ("tied", "set"):
-    with pytest.raises(bundle.UnsupportedError, match="upgrade"):
-        bundle.load(name)
+    try:
+        assert list(bundle.load(name)) in (["model"], ["tags"])
+    except bundle.UnsupportedError as error:
+        assert "upgrade" in str(error)
 """
     run_in(release, Path(), script)
     assert_same(bundle.load("tied"), {"model": {"a": large, "b": large}})
+
+
+@pytest.mark.parametrize("release", ["35db6e4"], indirect=True)
+def test_what_its_lightning_plug_in_wrote_opens(release, torch, here):
+    need("lightning")
+    script = """
+import torch, bundle.lightning
+bundle.lightning.CheckpointIO().save_checkpoint({"epoch": 3, "state_dict": {"w": torch.ones(2)}}, "old.ckpt")
+"""
+    run_in(release, Path(), script)
+    plug_in, expected = bundle.lightning.CheckpointIO(), {"epoch": 3, "state_dict": {"w": torch.ones(2)}}
+    assert_same(plug_in.load_checkpoint("old.ckpt"), expected)
+    assert_same(bundle.load("old.ckpt"), expected)
+    plug_in.save_checkpoint(expected | {"epoch": 4}, "old.ckpt")
+    assert list(files(".")) == ["old.ckpt"] and torch.load("old.ckpt")["epoch"] == 4
+    flip("old.ckpt", files(".")["old.ckpt"].index(torch.ones(2).numpy().tobytes()))
+    with pytest.raises(bundle.CorruptError):
+        plug_in.load_checkpoint("old.ckpt")

@@ -1,12 +1,16 @@
-"""Write tests/fixtures/vN, for a new version N of the nested-state record: make_fixtures.py N
+"""Write tests/fixtures/NAME, with a file of each format version that is written today: make_fixtures.py NAME
 
 A folder that exists stands for what users have stored, so it is never written again.
 """
 
+import json
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
+import numpy as np
 import torch
 
 import bundle
@@ -15,19 +19,52 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
 from tests.support.stored_state import METRICS, TENSORS_ONLY, every_node, nodes_of_version_2  # noqa: E402
 
-folder = ROOT / "tests" / "fixtures" / f"v{int(sys.argv[1])}"
-folder.mkdir(parents=True)
-bundle.save(folder / "nested", every_node())
-bundle.save(folder / "nested.pt", every_node())
-bundle.save(folder / "nested.safetensors", TENSORS_ONLY)
-bundle.save(folder / "graph", TENSORS_ONLY | {"step": 3}, object_graph=True)
-with bundle.CheckpointManager(folder / "steps") as manager:
-    manager.save(7, TENSORS_ONLY, METRICS)
-bundle.save(folder / "later", nodes_of_version_2())
-bundle.save(folder / "later.pt", nodes_of_version_2() | {"tied": None, "stream": None})
-named = [torch.float16, torch.device("cuda:1"), torch.Size([2, 3])]
-bundle.save(folder / "kinds", {"named": named, "weak": jax.numpy.asarray(1.0), "bytes": bytes(1 << 20)})
-with bundle.CheckpointManager(folder / "rolled-back", incremental=True, max_to_keep=4) as manager:
-    for step in (1, 2, 3, 9):
-        manager.save(step, TENSORS_ONLY | {"step": step})
-    manager.save(4, manager.restore(3).state)
+
+def write_records(folder: Path) -> None:
+    bundle.save(folder / "nested", every_node())
+    bundle.save(folder / "nested.pt", every_node())
+    bundle.save(folder / "nested.safetensors", TENSORS_ONLY)
+    bundle.save(folder / "graph", TENSORS_ONLY | {"step": 3}, object_graph=True)
+    bundle.save(folder / "later", nodes_of_version_2())
+    bundle.save(folder / "later.pt", nodes_of_version_2() | {"tied": None, "stream": None})
+    named = [torch.float16, torch.device("cuda:1"), torch.Size([2, 3])]
+    bundle.save(folder / "kinds", {"named": named, "weak": jax.numpy.asarray(1.0), "bytes": bytes(1 << 20)})
+
+
+def write_runs(folder: Path) -> None:
+    with bundle.CheckpointManager(folder / "steps") as manager:
+        manager.save(7, TENSORS_ONLY, METRICS)
+    with bundle.CheckpointManager(folder / "rolled-back", incremental=True, max_to_keep=4) as manager:
+        for step in (1, 2, 3, 9):
+            manager.save(step, TENSORS_ONLY | {"step": step})
+        manager.save(4, manager.restore(3).state)
+    with bundle.CheckpointManager(folder / "milestones", keep_every=2, max_to_keep=1) as manager:
+        for step in (2, 3):
+            manager.save(step, TENSORS_ONLY)
+
+
+def write_as_rank(rank: int, folder: Path, meeting: str) -> None:
+    torch.distributed.init_process_group("gloo", f"file://{meeting}", world_size=2, rank=rank)
+    with bundle.CheckpointManager(folder / "ranks") as manager:
+        manager.save(1, {"w": np.ones(2), "cursor": np.full(2, rank)})
+    torch.distributed.destroy_process_group()
+
+
+def write_folds(folder: Path) -> None:
+    factors = {"lora_A": np.ones((1, 2)), "lora_B": np.ones((2, 1))}
+    adapter = {f"base_model.model.fc.{name}.weight": factor for name, factor in factors.items()}
+    bundle.save(folder / "adapter/adapter_model.safetensors", adapter)
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1}
+    (folder / "adapter/adapter_config.json").write_text(json.dumps(config))
+    for name in ("folded", "folded.pt", "folded.safetensors"):
+        bundle.save(folder / name, bundle.ops.fold_lora({"fc.weight": np.zeros((2, 2))}, folder / "adapter"))
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    (target := ROOT / "tests" / "fixtures" / sys.argv[1]).mkdir()
+    write_records(target)
+    write_runs(target)
+    write_folds(target)
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.multiprocessing.spawn(write_as_rank, (target, f"{scratch}/meeting"), 2)

@@ -139,3 +139,27 @@ def test_few_requests_wait_on_one_another(s3_server):
             assert requests(lambda: manager.save(60, state)) <= 20
         assert requests(lambda: bundle.open(f"{folder}/ckpt-0", **options)) <= 3
         assert requests(lambda: bundle.load(f"{folder}/ckpt-0", **options)) <= 5
+
+
+@pytest.mark.parametrize("drops_conditions", [False, True])
+def test_of_two_writers_only_one_succeeds(s3_server, sent, monkeypatch, drops_conditions):
+    def intercept(_, parameters):
+        for name in ("IfMatch", "IfNoneMatch") if drops_conditions else ():
+            parameters.pop(name, None)
+
+    monkeypatch.setattr("bundle._storage.backends.s3._heeding", {})
+    sent.intercept, prefix = intercept, resolve(f"{s3_server.folder()}/m", s3_server.options)
+    first, second = bundle.BundleWriter(prefix), bundle.BundleWriter(prefix)
+    first.add("w", np.ones(2)), second.add("w", np.zeros(2))
+    first.finish()
+    with pytest.raises(bundle.BundleError):
+        second.finish()
+    assert bundle.load(prefix)["w"].all() and len(prefix.folder.names()) == 2
+
+
+def test_an_empty_upload_never_waits_for_leave_to_send_its_body(s3_server, sent):
+    file = resolve(f"{s3_server.folder()}/empty", s3_server.options)
+    file.write(b"", durable=True)
+    with pytest.raises(bundle.BundleError):
+        file.storage.create_if(file.path, None).finish()
+    assert sent.of("PutObject") and not any("Body" in own for own in sent.of("PutObject"))

@@ -195,3 +195,18 @@ def test_a_url_that_would_be_misread_is_refused(here, url):
     with pytest.raises(ValueError, match=r"chains|cannot hold"):
         bundle.save(url, {"w": np.ones(1)})
     assert not list(here.iterdir())
+
+
+def test_every_upload_of_a_bundle_to_gcs_has_a_precondition(gcs_server, monkeypatch):
+    from gcsfs.core import GCSFileSystem
+
+    conditions, call = [], GCSFileSystem._call
+
+    async def recorded(self, method, path, *arguments, **options):
+        if "uploadType" in options:
+            conditions.append("ifGenerationMatch" in options or "ifGenerationMatch" in path)
+        return await call(self, method, path, *arguments, **options)
+
+    monkeypatch.setattr(GCSFileSystem, "_call", recorded)
+    bundle.save(resolve(f"{gcs_server.folder()}/m", gcs_server.options), {"w": np.ones(4)})
+    assert conditions == [True, True]

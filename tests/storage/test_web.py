@@ -116,3 +116,16 @@ def test_a_run_is_found_with_no_listing_and_cannot_be_written(here):
         assert_same(bundle.load(f"{web.url}/run"), state(2))
         with pytest.raises(OSError, match="only be read"):
             bundle.save(f"{web.url}/m", state(1))
+
+
+def test_a_503_is_tried_again_and_no_secret_is_shown(here, cli):
+    bundle.save("m.safetensors", {"w": np.ones(2)})
+    with Web(here) as web:
+        answers = [503, 503]
+        web.answer = lambda _: answers and answers.pop()
+        assert bundle.load(f"{web.url}/m.safetensors")["w"].all() and not answers
+        for status in (403, 404):
+            web.answer = lambda _, status=status: status
+            url = web.url.replace("://", "://me:SECRET@") + "/m.safetensors?signature=SECRET"
+            message = cli("ls", url, exits=1).stderr
+            assert "m.safetensors" in message and "SECRET" not in message

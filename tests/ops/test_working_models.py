@@ -1,0 +1,153 @@
+"""An edit that succeeds has made a model that works. Any other fails with its destination untouched."""
+
+import json
+import os
+import stat
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bundle
+from bundle import ops
+from tests.support.models import adapted, logits, pretrained, tiny
+from tests.support.oracles import need
+from tests.support.samples import assert_same, files, posix_only, python
+
+
+@pytest.fixture
+def models(torch, here):
+    for seed, name in enumerate(("a", "b", "base")):
+        tiny("llama", seed).save_pretrained(name)
+
+
+@pytest.fixture
+def refused(cli):
+    def run(*arguments):
+        before, message = files("."), cli(*arguments, exits=1).stderr
+        assert files(".") == before
+        return message
+
+    return run
+
+
+def configure(folder, **fields):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def test_an_overflow_in_place_keeps_the_input(here, refused):
+    bundle.save("m", {"a": np.full(2, 1e6), "b": np.full(2, 1e-12), "c": np.ones(2)})
+    message = refused("convert", "m", "-o", "m", "--force", "--cast", "float16")
+    assert "'a'" in message and "'b'" in message and "'c'" not in message and "--allow-loss" in message
+
+
+def test_bitsandbytes_codes_in_a_float_container(here, refused):
+    for n in "12":
+        bundle.save(
+            n, {"fc.weight": np.full((4, 1), int(n), "bfloat16"), "fc.weight.absmax": np.ones(1, "f")}
+        )
+    assert "quantized" in refused("convert", "1", "-o", "out", "--cast", "float16")
+    assert "quantized" in refused("average", "1", "2", "-o", "out")
+    bundle.save("out", ops.rename("1", {"fc": "net"}))
+
+
+def test_a_mean_of_inputs_of_which_only_some_have_diverged(here, refused):
+    for n, value in enumerate((1.0, 3.0, np.nan)):
+        bundle.save(str(n), {"w": np.full(2, value), "mask": np.array([0, -np.inf])})
+    assert "'w'" in refused("average", "0", "2", "-o", "out")
+    assert_same(bundle.load(ops.average(["0", "1"])), {"w": np.full(2, 2.0), "mask": np.array([0, -np.inf])})
+
+
+def test_inputs_whose_tokenizers_or_configs_disagree(models, refused, cli):
+    configure("b", rms_norm_eps=0.5, transformers_version="0")
+    assert "rms_norm_eps" in refused("average", "a", "b", "-o", "out/")
+    cli("combine", "a", "b", "--base", "base", "--method", "ties", "-o", "ties/")
+    assert pretrained("ties").config.rms_norm_eps == pretrained("base").config.rms_norm_eps
+    for name, words in (("a", "xy"), ("base", "yx")):
+        vocabulary = {word: row for row, word in enumerate(words)}
+        Path(name, "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}}))
+    assert "token" in refused("average", "a", "base", "-o", "out/")
+
+
+def test_a_soup_named_in_any_order_is_ordinary(here, cli):
+    for n in (1, 10, 2):
+        bundle.save(f"m{n}", {"w": np.full(1, n * 3.0), "step": n})
+    assert not cli("average", "m1", "m10", "m2", "-o", "soup").stderr
+    assert_same(bundle.load("soup"), {"w": np.full(1, 13.0), "step": 10})
+
+
+def test_a_flag_given_twice(here, cli):
+    bundle.save("m", {"w": np.ones(1)})
+    assert (
+        "--cast" in cli("convert", "m", "-o", "n", "--cast", "float16", "--cast", "float32", exits=2).stderr
+    )
+
+
+def test_the_mean_of_adapters_has_the_mean_of_their_updates(torch, models, cli, refused):
+    for name in ("x", "y"):
+        adapted(pretrained("base"), name, r=2 + (name == "x"))
+        cli("convert", "base", "--lora", name, "-o", f"with-{name}/")
+    cli("average", "x", "y", "-o", "xy/"), cli("average", "with-x", "with-y", "-o", "mean/")
+    theirs = need("peft").PeftModel.from_pretrained(pretrained("base"), "xy")
+    torch.testing.assert_close(logits(theirs), logits(pretrained("mean")))
+    assert "already" in refused("convert", "with-x", "--lora", "x", "-o", "twice/")
+
+
+def test_a_fold_with_a_cast_rounds_once_and_brings_the_adapters_template(torch, models, cli):
+    pretrained("base").bfloat16().save_pretrained("half")
+    wrapped = adapted(pretrained("half").float(), "adapter")
+    Path("adapter/chat_template.jinja").write_text("{{ messages }}")
+    cli("convert", "half", "--lora", "adapter", "--cast", "float32", "-o", "out/")
+    torch.testing.assert_close(pretrained("out").state_dict(), wrapped.merge_and_unload().state_dict())
+    assert Path("out/chat_template.jinja").exists()
+
+
+def test_the_config_follows_the_layers_or_the_write_is_refused(models, cli, refused):
+    cli("convert", "a", "--exclude", "model.layers.1.*", "-o", "short/")
+    assert pretrained("short").config.num_hidden_layers == 1
+    assert "model.norm.weight" in refused("convert", "a", "--exclude", "model.norm.*", "-o", "out/")
+
+
+def test_a_routing_bias_stays_in_float32(models, cli):
+    configure("a", model_type="deepseek_v3")
+    bundle.save(
+        "a/model.safetensors", {"w": np.ones(1, "f"), "gate.e_score_correction_bias": np.ones(1, "f")}
+    )
+    cli("convert", "a", "--cast", "bfloat16", "-o", "out/")
+    assert sorted(own.dtype.name for own in bundle.open("out").values()) == ["bfloat16", "float32"]
+
+
+def test_an_edit_in_place_deletes_no_weights_that_it_did_not_read(models, refused):
+    bundle.save("a/model.fp16.safetensors", {"other": np.ones(1)})
+    assert "model.fp16.safetensors" in refused("convert", "a", "-o", "a", "--force", "--cast", "bfloat16")
+
+
+def test_zeros_placeholders_are_no_model(here, refused):
+    bundle.save("m.pt", {"a.weight": np.ones(0), "b.weight": np.ones(0)})
+    assert "zero_to_fp32" in refused("convert", "m.pt", "-o", "m.safetensors")
+
+
+@posix_only
+def test_only_what_a_model_needs_is_copied_and_no_more_readable(models, cli):
+    for name in ("credentials.json", "token.txt", "train.py", "generation_config.json"):
+        Path("a", name).write_text("{}")
+    os.chmod("a/model.safetensors", 0o600)
+    cli("convert", "a", "-o", "out/")
+    assert sorted(os.listdir("out")) == ["config.json", "generation_config.json", "model.safetensors"]
+    assert stat.S_IMODE(os.stat("out/model.safetensors").st_mode) == 0o600
+
+
+@posix_only
+def test_fifty_sharded_inputs_with_256_open_files(here):
+    for n in range(50):
+        bundle.save(
+            f"m{n}", {f"w{k}": np.full(8, n * 2.0) for k in range(12)}, max_shard_size=64, durable=False
+        )
+    script = """
+import resource, bundle
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+bundle.save("mean", bundle.ops.average([f"m{n}" for n in range(50)]))
+"""
+    python("-c", script)
+    assert bundle.load("mean")["w11"].tolist() == [49] * 8
