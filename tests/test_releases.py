@@ -39,7 +39,8 @@ bundle.save("graph", TENSORS_ONLY | {"step": 3}, object_graph=True)
 bundle.save("flat.pt", numbers)
 bundle.save("flat.safetensors", numbers)
 bundle.save("shards.safetensors", numbers, max_shard_size=2 << 20 >> 11)
-bundle.save("mean", bundle.ops.cast(bundle.ops.average(["flat.pt", "flat.safetensors"]), "bfloat16"))
+mean = bundle.ops.average(["flat.pt", "flat.safetensors"])
+bundle.save("mean", bundle.ops.cast(mean, "bfloat16"), allow_loss=True)
 with bundle.CheckpointManager("run") as manager:
     for step in (1, 2):
         manager.save(step, TENSORS_ONLY, METRICS)

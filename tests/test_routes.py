@@ -64,7 +64,7 @@ def test_the_manager_keeps_a_sources_nesting(here, given):
         assert_same(manager.restore().state, state)
 
 
-def test_a_step_keeps_its_metrics_unless_it_is_a_blend_of_others(here, cli):
+def test_a_step_that_is_edited_in_place_stays_a_step(here, cli):
     with bundle.CheckpointManager("run", max_to_keep=None) as manager:
         for step in (1, 2):
             manager.save(step, {"w": np.ones(2)}, {"loss": step / 4})
@@ -82,7 +82,7 @@ def test_a_step_keeps_its_metrics_unless_it_is_a_blend_of_others(here, cli):
         )
         bundle.save("run/ckpt-2", ops.average(["run/ckpt-2", {"w": np.zeros(2)}]))
         bundle.save("run/ckpt-3", bundle.open("run/ckpt-2"))
-        assert manager.metrics() == {1: {"loss": 0.25}, 2: {}, 3: {}}
+        assert manager.metrics() == {1: {"loss": 0.25}, 2: {"loss": 0.5}, 3: {}}
 
 
 def test_an_input_in_memory_leaves_streaming_on(here):

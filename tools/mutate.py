@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CRASHES, SHARED = "storage/test_crashes.py", "storage/test_shared_folders.py"
 RACES, SOURCES = "storage/test_stores.py -k interleaved", "test_sources.py -k damage"
 MANAGER = "training/test_policies.py training/test_manager.py"
-SWITCHING = "folders/test_switching.py"
+SWITCHING, MODEL, PATHS = "folders/test_switching.py", "training/test_model.py", "test_paths.py"
 INCREMENTAL, BLOCKS = "training/test_incremental.py", "bundles/test_blocks_and_ties.py"
 
 # For each file: the text, what replaces it, and the tests to run.
@@ -51,24 +51,31 @@ MUTATIONS = {
     "_transfer/pieces.py": [("runs if crc.join(runs) == self.crc else []", "runs", BLOCKS)],
     "_state/restore/filling.py": [("tensors.verify(_requests", "list(_requests", SOURCES)],
     "_training/folder.py": [
-        ("if step <= saved and step", "if step", MANAGER),
         ("if version and only_ours:", "if False:", MANAGER),
         ("[*steps, *unfinished]:", "steps:", MANAGER),
-        ("step not in abandoned and name", "name", MANAGER),
+    ],
+    "_training/history.py": [
+        ("step not in run.abandoned and name", "name", MANAGER),
+        ("elif step < highest or", "elif", MANAGER),
+        ("if others:", "if False:", MANAGER),
+        ("kept |= retention.inherited(", "retention.inherited(", MODEL),
+        ("origin.step, sorted(abandoned)", "origin.step, []", MODEL),
     ],
     "_training/retention.py": [
-        (
-            "sound = (step for step in past if step not in steps.damaged and",
-            "sound = (step for step in past if",
-            MANAGER,
-        ),
-        ("if self.keep_finite:", "if False:", MANAGER),
+        ("if step not in steps.damaged and steps.metrics", "if steps.metrics", MANAGER),
+        ("self.keep_finite and", "False and", MODEL),
     ],
     "_training/incremental.py": [
-        ("kept.digest == self._digests[piece]", "True", INCREMENTAL),
+        ("(self._samples[piece], self._digests[piece])", "(kept.sample, self._digests[piece])", INCREMENTAL),
         (".version() != file.version:", ".version() is None:", INCREMENTAL),
+        ("is_for_good or base", "base", MODEL),
+        ("1 - self._family_of[step]", "self._family_of[step]", MODEL),
     ],
-    "_training/manager.py": [("earlier[0] if len(earlier) > 1 else StepFingerprints()", "last", INCREMENTAL)],
+    "_checkpoint/destination.py": [
+        ("    _check_occupant(path, form, old, named)\n", "", PATHS),
+        ("if isinstance(old, Folder):", "if isinstance(old, Folder) and (old := None):", PATHS),
+    ],
+    "_checkpoint/save.py": [("if not options.allow_loss:", "if False:", "ops/test_working_models.py")],
 }
 
 

@@ -27,7 +27,7 @@ class Loader(Stateful):
         batches = getattr(base.batch_sampler, "batch_sampler", base.batch_sampler)
         samplers = getattr(batches, "sampler", None), getattr(base.sampler, "sampler", base.sampler)
         self._sampler: Any = next((own for own in samplers if isinstance(own, _SHUFFLING)), None)
-        if self._sampler is not None and not isinstance(self._sampler, _Watched):
+        if self._sampler is not None and not hasattr(self._sampler, "drawn_from"):
             self._sampler.__class__ = _watched(self._sampler.__class__)
             if base.num_workers and getattr(base, "_initial_iter_for_state_dict", False):
                 # Its workers have drawn an order already, of which nothing has been used.
@@ -92,29 +92,27 @@ def _resumed_iterator(loader: Any) -> Any:
         return loader._get_iterator()
 
 
-class _Watched:
-    """Added to one of torch's samplers, to note the states from which each epoch's order is drawn."""
-
-    drawn_from: list[Any] | None = None
-    repeats = False  # Whether the next epoch is the one that was saved.
-    generator: Any
-
-    def __iter__(self) -> Iterator[Any]:
-        generators = [own for own in (torch.default_generator, self.generator) if own is not None]
-        repeats, self.repeats = self.repeats, False
-        with torch.random.fork_rng(devices=[], enabled=repeats):
-            for generator, state in zip(generators, self.drawn_from or (), strict=False) if repeats else ():
-                generator.set_state(state)
-            self.drawn_from = [generator.get_state() for generator in generators]
-            order = super().__iter__()  # type: ignore[misc]
-            first = list(islice(order, 1))
-        yield from first
-        yield from order
-
-    def __reduce__(self) -> Any:
-        return object.__new__, (type(self).__bases__[1],), vars(self)
-
-
 @cache
-def _watched(cls: type) -> type:
-    return type(cls.__name__, (_Watched, cls), {})
+def _watched(sampler: Any) -> type:
+    """A subclass of one of torch's samplers, which notes the states from which each epoch's order is drawn."""
+
+    class Watched(sampler):  # type: ignore[misc]
+        drawn_from: list[Any] | None = None
+        repeats = False  # Whether the next epoch is the one that was saved.
+
+        def __iter__(self) -> Iterator[Any]:
+            generators = [own for own in (torch.default_generator, self.generator) if own is not None]
+            repeats, self.repeats = self.repeats, False
+            with torch.random.fork_rng(devices=[], enabled=repeats):
+                for own, state in zip(generators, self.drawn_from or (), strict=False) if repeats else ():
+                    own.set_state(state)
+                self.drawn_from = [generator.get_state() for generator in generators]
+                order = super().__iter__()
+                first = list(islice(order, 1))
+            yield from first
+            yield from order
+
+        def __reduce__(self) -> Any:
+            return object.__new__, (sampler,), {k: v for k, v in vars(self).items() if k != "drawn_from"}
+
+    return Watched

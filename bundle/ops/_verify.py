@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -52,17 +52,18 @@ def verify(
 
 
 def _of_path(path: Location, executor: "Executor | None") -> Verification:
-    with suppress(CorruptError):  # Opening it will report that.
-        if isinstance(found := identify(path), Folder):
-            return _of_folder(found.location, executor)
-    return _at(path, executor)
+    try:
+        found = identify(path)
+    except CorruptError as error:
+        return Verification(problems=[str(error)])
+    return _of_folder(found.location, executor) if isinstance(found, Folder) else _at(found.open, executor)
 
 
-def _at(path: Location, executor: "Executor | None") -> Verification:
+def _at(open_it: Callable[[], Tensors], executor: "Executor | None") -> Verification:
     notes: list[str] = []
     try:
         with listening(on_notice, notes.append):
-            tensors = as_tensors(path)
+            tensors = open_it()
     except CorruptError as error:
         return Verification(problems=[str(error)])
     with tensors:
@@ -77,7 +78,7 @@ def _of_folder(folder: Location, executor: "Executor | None") -> Verification:
         steps = list(Run.at(folder, listing).steps.values())
     variables = [folders.VARIABLES] if folders.GRAPH in names else []
     if not (checked := list(dict.fromkeys([*steps, *variables, *found]))):
-        return _at(folder, executor)
+        return _at(partial(as_tensors, folder), executor)
     problems, unchecked, reports = folders.lone_shards(folder, found), [], {}
     for name in checked:
         try:

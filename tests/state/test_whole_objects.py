@@ -46,7 +46,7 @@ def test_an_attribute_that_would_be_lost_is_refused(torch, here):
     (tensor := torch.ones(1)).scale = torch.ones(1)
     (items := type("Items", (dict,), {})()).cursor = 3
     for value in (tensor, items):
-        with pytest.raises(TypeError, match="deep.*own"):
+        with pytest.raises(TypeError, match=r"deep.*own"):
             bundle.save("m", {"deep": {"own": value}})
 
 
