@@ -92,8 +92,10 @@ def test_what_it_stores_opens_and_is_what_todays_code_writes(release, here):
     run_in(ROOT, here / "new", STORE)
     old, new = files("old"), files("new")
     assert old.keys() == new.keys()
-    # Only a step's index has changed: it has gained the step's note.
-    assert [Path(name).name for name in old if old[name] != new[name]] == ["ckpt-1.index", "ckpt-2.index"]
+    # A step's index has gained its note, and in a torch file a NumPy scalar is now a number.
+    changed = [Path(name).name for name in old if old[name] != new[name]]
+    assert changed == ["nested.pt", "ckpt-1.index", "ckpt-2.index"]
+    assert_same(bundle.load("old/nested.pt"), bundle.load("new/nested.pt"))
     assert bundle.ops.diff("old/run", "new/run").equal
     assert all(bundle.ops.verify(folder).ok for folder in ("old", "old/run"))
     with bundle.CheckpointManager("old/run", max_to_keep=1) as manager:

@@ -1,7 +1,11 @@
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 
 from bundle._core.dtypes import Array, DType
 from bundle._core.region import Shape
@@ -27,7 +31,19 @@ class _Variables(Live):
         return {"variables": list(self.value.variables), **({"optimizer": optimizer} if optimizer else {})}
 
     def put(self, state: Any) -> Any:
+        optimizer = getattr(self.value, "optimizer", None)
+        if optimizer is not None and optimizer.built and int(optimizer.iterations):
+            vars(self.value)["_symbolic_build"] = partial(_build_again, self.value)
         return self.value
+
+
+def _build_again(model: Any, *arguments: Any, **options: Any) -> None:
+    """A first `fit` draws a batch to build the loss. The saved run had done so, so the draw is undone."""
+    del vars(model)["_symbolic_build"]
+    drawn, torch = np.random.get_state(), sys.modules.get("torch")
+    with torch.random.fork_rng(devices=[]) if torch else nullcontext():
+        model._symbolic_build(*arguments, **options)
+    np.random.set_state(drawn)
 
 
 def _tracked(value: Any) -> Live:
@@ -54,9 +70,7 @@ class _Adapted(Live):
         return self._inner.take() | ({_LEARNED: learned} if learned else {})
 
     def template(self, saved: Callable[[], Any]) -> Any:
-        """TensorFlow and release 0.1 saved nothing of this, which is no loss to a layer that has been
-        adapted.
-        """
+        """TensorFlow and release 0.1 saved none of this, which is no loss to an adapted layer."""
         is_saved = isinstance(saved(), Mapping) and _LEARNED in saved()
         wanted = {str(at): ANY for at, layer in enumerate(self._learners) if is_saved or not _learned(layer)}
         return self._inner.template(saved) | ({_LEARNED: wanted} if wanted else {})

@@ -94,7 +94,7 @@ def _resumed_iterator(loader: Any) -> Any:
 
 @cache
 def _watched(sampler: Any) -> type:
-    """A subclass of one of torch's samplers, which notes the states from which each epoch's order is drawn."""
+    """A subclass of a torch sampler, which notes the states from which each epoch's order is drawn."""
 
     class Watched(sampler):  # type: ignore[misc]
         drawn_from: list[Any] | None = None

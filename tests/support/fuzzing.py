@@ -15,7 +15,8 @@ import numpy as np
 import bundle
 from bundle._checkpoint import state_file
 from bundle._core.reporting import listening, on_notice
-from bundle._formats.bundle.table import MAGIC, Table, build_table
+from bundle._formats.bundle.table import Table, build_table
+from bundle._formats.bundle.table.footer import MAGIC
 from bundle._state.record import RECORD_KEY
 from bundle._storage import resolve
 from tests.support.handmade import snappy_table

@@ -3,6 +3,7 @@
 Each step's loss goes to the file FOLDER.losses. The first run in the folder "broken" is killed in mid-epoch.
 """
 
+import itertools
 import os
 import signal
 import sys
@@ -217,11 +218,14 @@ def fit_loop(folder):
     with bundle.CheckpointManager(folder, object_graph=True) as manager:
         found = manager.restore(into=state)
         saving = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda _, logs: log(folder, int(model.optimizer.iterations), logs["loss"]),
+            on_train_batch_end=lambda _, logs: log(folder, next(steps), logs["loss"]),
             on_epoch_end=lambda epoch, logs: manager.save(epoch + 1, state, logs),
         )
         start = found.step if found else 0
-        model.fit(DATA, DATA[:, 0], 4, 3, initial_epoch=start, shuffle=False, callbacks=[saving], verbose=0)
+        steps, shuffles = itertools.count(5 * start + 1), keras.backend.backend() != "tensorflow"
+        model.fit(
+            DATA, DATA[:, 0], 4, 3, initial_epoch=start, shuffle=shuffles, callbacks=[saving], verbose=0
+        )
 
 
 if __name__ == "__main__":

@@ -53,6 +53,8 @@ JOBS = {
     "Merge 32 workers x 1,000 sliced tensors": "bundle.merge(parts, 'out/m', durable=False)",
     "`tensorbundle ls`": "subprocess.check_output([sys.executable, '-m', 'bundle', 'ls', 'in/few'])",
     "Stall for 512 MB of state": "manager.save(next(steps), model)",
+    "A default step of 512 MB, until it is durable": "manager.save(next(steps), model), manager.wait()",
+    "A default step of 50,000 small tensors": "manager.save(next(steps), small), manager.wait()",
     "Average four of 512 MB": "bundle.save('out/m', bundle.ops.average(['in/m'] * 4), durable=False)",
 }
 
@@ -69,6 +71,7 @@ def run() -> Iterator[Row]:
     os.mkdir("code")
     archive = subprocess.check_output(["git", "-C", ROOT, "archive", release, "bundle"])
     subprocess.run(["tar", "-xC", "code"], input=archive, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", "code", ROOT / "bundle"], check=True)
     with ExitStack() as stack:
         for name, code in ((OURS, ROOT), (release, Path("code").resolve())):
             os.mkdir(name)
@@ -89,4 +92,4 @@ def run() -> Iterator[Row]:
 
         for work, expression in JOBS.items():
             contenders = {name: partial(ask, worker, expression) for name, worker in workers.items()}
-            yield from against(work, race(contenders, reset, runs=5), {})
+            yield from against(work, race(contenders, reset, runs=9), {})
