@@ -46,7 +46,7 @@ class Folder(NamedTuple):
 
 def identify(path: Location) -> Found | Folder:
     """What reading the path opens. `run_or_model.checkpoints_of` chooses among a folder's checkpoints."""
-    found = candidates(path, is_hurried=path.storage.is_store)
+    found = candidates(path, is_reader=True)
     if len(found) > 1:
         raise BundleError(
             f"{path} could be {' or '.join(map(str, found))}; name the one you mean, or rename one"
@@ -54,7 +54,7 @@ def identify(path: Location) -> Found | Folder:
     return found[0] if found else _last_resort(path)
 
 
-def candidates(path: Location, is_hurried: bool = False) -> list[Found | Folder]:
+def candidates(path: Location, is_reader: bool = False) -> list[Found | Folder]:
     """Every checkpoint, or folder of them, that the path names. A write must leave exactly one.
 
     On a store each probe is a request, so a reader stops as soon as it can.
@@ -62,10 +62,10 @@ def candidates(path: Location, is_hurried: bool = False) -> list[Found | Folder]
     if not path.name:
         return [Folder(path)]
     prefix = prefix_of(path)
-    if prefix != path and (own := [found for p in (path, prefix) if (found := _bundle(p, is_hurried))]):
+    if prefix != path and (own := [found for p in (path, prefix) if (found := _bundle(p, is_reader))]):
         return list(own)
-    probes = partial(_bundle, path, is_hurried), partial(_file, path), partial(_folder, path)
-    if not is_hurried:
+    probes = partial(_bundle, path, is_reader), partial(_file, path), partial(_folder, path)
+    if not (is_reader and path.storage.is_store):
         bundle, file, folder = run_requests(path, probes)
     else:
         bundle = probes[0]()

@@ -23,7 +23,8 @@ def level_of(array: Array) -> int:
     if dtype.name in _INFINITY_BITS and array.dtype.isnative:  # NumPy's own arithmetic on these is slow.
         largest = max(int(array.view(np.int16).max()), int(array.view(np.uint16).max()) - 0x8000)
         return (largest >= _INFINITY_BITS[dtype.name]) + (largest > _INFINITY_BITS[dtype.name])
-    with np.errstate(invalid="ignore"):
-        if dtype.family == "float" and not dtype.from_ml_dtypes:
-            array = np.array([array.min(), array.max()])
+    with np.errstate(all="ignore"):
+        # A sum is finite only if every term is, and einsum makes one in a single fast pass.
+        if not dtype.from_ml_dtypes and np.isfinite(np.einsum("i->", array.ravel("K"))):
+            return FINITE
         return FINITE if np.isfinite(array).all() else NAN if np.isnan(array).any() else INFINITE

@@ -1,11 +1,9 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 
 from bundle._core.dtypes import Array, DType
 from bundle._core.region import Shape
@@ -32,7 +30,7 @@ class _Variables(Live):
 
     def put(self, state: Any) -> Any:
         optimizer = getattr(self.value, "optimizer", None)
-        if optimizer is not None and optimizer.built and int(optimizer.iterations):
+        if keras.backend.backend() == "torch" and optimizer is not None and int(optimizer.iterations):
             vars(self.value)["_symbolic_build"] = partial(_build_again, self.value)
         return self.value
 
@@ -40,10 +38,8 @@ class _Variables(Live):
 def _build_again(model: Any, *arguments: Any, **options: Any) -> None:
     """A first `fit` draws a batch to build the loss. The saved run had done so, so the draw is undone."""
     del vars(model)["_symbolic_build"]
-    drawn, torch = np.random.get_state(), sys.modules.get("torch")
-    with torch.random.fork_rng(devices=[]) if torch else nullcontext():
+    with sys.modules["torch"].random.fork_rng(devices=[]):
         model._symbolic_build(*arguments, **options)
-    np.random.set_state(drawn)
 
 
 def _tracked(value: Any) -> Live:

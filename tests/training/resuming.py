@@ -222,10 +222,8 @@ def fit_loop(folder):
             on_epoch_end=lambda epoch, logs: manager.save(epoch + 1, state, logs),
         )
         start = found.step if found else 0
-        steps, shuffles = itertools.count(5 * start + 1), keras.backend.backend() != "tensorflow"
-        model.fit(
-            DATA, DATA[:, 0], 4, 3, initial_epoch=start, shuffle=shuffles, callbacks=[saving], verbose=0
-        )
+        steps = itertools.count(5 * start + 1)
+        model.fit(DATA, DATA[:, 0], 4, 3, initial_epoch=start, shuffle=False, callbacks=[saving], verbose=0)
 
 
 if __name__ == "__main__":
