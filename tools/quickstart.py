@@ -9,7 +9,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-TASKS = {"example": (".", ["tools/example.py"]), "test": (".[test]", ["-m", "pytest", "-q"])}
+TASKS = {
+    "example": (".", ["tools/example.py"]),
+    "test": (".[test]", ["-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal"]),
+}
 
 
 def main() -> int:

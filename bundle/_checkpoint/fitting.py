@@ -1,5 +1,7 @@
 """Finds what a save would lose or get wrong, before anything is written."""
 
+from operator import attrgetter
+
 from bundle import _formats as formats
 from bundle._core.reporting import listed, notify, risk
 from bundle._core.tensors import Tensors
@@ -17,10 +19,9 @@ def fitted(tensors: Tensors, target: Location, writer: Writer) -> Tensors:
     drops_graph = not writer.keeps_graph and OBJECT_GRAPH_KEY in tensors
     if drops_graph:
         keys.remove(OBJECT_GRAPH_KEY)
-    infos = zip(keys, tensors.infos(keys), strict=True)
-    unheld = {
-        key: f"a tensor of dtype {i.dtype_name}" for key, i in infos if i.dtype_name not in writer.dtypes
-    }
+    names = list(map(attrgetter("dtype_name"), tensors.infos(keys)))
+    named = () if set(names).issubset(writer.dtypes) else zip(keys, names, strict=True)
+    unheld = {key: f"a tensor of dtype {name}" for key, name in named if name not in writer.dtypes}
     plain = plain_values(tensors) if writer.refuses else {}
     values = {
         path: what for path, value in plain.items() if writer.refuses and (what := writer.refuses(value))

@@ -25,7 +25,7 @@ def main() -> None:
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default"
     )
     parser.add_argument("--folder", default=".", help="where to write; it decides which disk is measured")
-    parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG file")
+    parser.add_argument("--page", type=Path, help="update the rows of this page that were run, and its chart")
     parser.add_argument("--rows", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.rows:
@@ -43,8 +43,8 @@ def main() -> None:
             subprocess.run(command, cwd=scratch, env=environment, check=True, stdout=sys.stderr)
             rows += [Row(**fields) for fields in json.loads(Path(scratch, "rows.json").read_text())]
     print(report.table(rows))
-    if arguments.chart:
-        report.chart(rows, arguments.chart)
+    if arguments.page:
+        report.update(arguments.page, rows)
 
 
 main()

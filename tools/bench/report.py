@@ -16,6 +16,15 @@ def _figures(pair: tuple[float, float] | None, unit: str) -> str:
     return f"{best} / {median} ms" if unit == "ms" else f"{best} {unit}"
 
 
+def _cells(row: Row) -> list[str]:
+    shown = f"{ratio(row):.2f}" if row.theirs else ""
+    return [row.work, _figures(row.ours, row.unit), row.peer, _figures(row.theirs, row.unit), shown]
+
+
+def _line(cells: list[str]) -> str:
+    return "| " + " | ".join(cells) + " |"
+
+
 def table(rows: list[Row]) -> str:
     lines = ["| Work | Ours | Peer | Theirs | Ratio | Target |", "|---|--:|---|--:|--:|---|"]
     for row in rows:
@@ -23,35 +32,36 @@ def table(rows: list[Row]) -> str:
         if row.target is not None:
             verdict = "met" if ratio(row) <= row.target else "**missed**"
             target = f"{row.target:g}{'' if row.theirs else ' ' + row.unit}, {verdict}"
-        shown = f"{ratio(row):.2f}" if row.theirs else ""
-        cells = (
-            row.work,
-            _figures(row.ours, row.unit),
-            row.peer,
-            _figures(row.theirs, row.unit),
-            shown,
-            target,
-        )
-        lines.append("| " + " | ".join(cells) + " |")
+        lines.append(_line([*_cells(row), target]))
     return "\n".join(lines)
 
 
-def chart(rows: list[Row], path: Path) -> None:
-    """The rows that have a peer and a target."""
+def update(page: Path, rows: list[Row]) -> None:
+    """The page chooses its rows: each one that names a work and a peer gets the new figures."""
+    measured = {(row.work, row.peer): _cells(row) for row in rows}
+    lines, ratios = page.read_text("utf-8").splitlines(), {}
+    for at, line in enumerate(lines):
+        if len(cells := [cell.strip() for cell in line.split("|")[1:-1]]) == 5:
+            cells = measured.get((cells[0], cells[2]), cells)
+            lines[at] = _line(cells) if cells[0] != "---" else line
+            if cells[3].endswith(" ms"):
+                ratios[f"{cells[0].replace('`', '')}, against {cells[2]}"] = float(cells[4])
+    page.write_text("\n".join(lines) + "\n", "utf-8")
+    _chart(dict(reversed(ratios.items())), page.with_suffix(".svg"))
+
+
+def _chart(ratios: dict[str, float], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(rows) if row.theirs and row.target]
-    labels = [f"{row.work.replace('`', '')}, against {row.peer}" for row in rows]
-    figure = Figure(figsize=(10, 0.3 * len(rows) + 1), layout="constrained")
+    figure = Figure(figsize=(10, 0.3 * len(ratios) + 1), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(
-        labels, list(map(ratio, rows)), color=["#2a7ab0" if ratio(row) <= 1 else "#c9822b" for row in rows]
-    )
+    colors = ["#2a7ab0" if value <= 1 else "#c9822b" for value in ratios.values()]
+    bars = axes.barh(list(ratios), list(ratios.values()), color=colors)
     axes.bar_label(bars, fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("Our time / the peer's time (shorter is better)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.1, y=0.01)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+        figure.savefig(path, metadata={"Date": None})

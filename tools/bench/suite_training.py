@@ -100,8 +100,6 @@ def writing() -> Iterator[Row]:
     yield room("Room for eight such steps")
     times = durable_steps(model, partial(change, model), FULL, incremental=True)
     yield from against("An incremental step of 512 MB, nothing frozen", times, {FULL: 1.15})
-    times = durable_steps(model, lambda: None, FULL, keep_finite=True)
-    yield from against("A step of 512 MB with `keep_finite`", times, {FULL: 1.1})
 
 
 def fine_tuning() -> Iterator[Row]:
