@@ -195,10 +195,47 @@ def test_every_trainers_run_is_listed_alike(here, cli, name):
         assert bundle.load("run")["w"][0] == 3
 
 
-def test_verify_fails_a_run_that_has_lost_its_newest_step(here, cli):
+@pytest.mark.parametrize("pattern", ["ckpt-2.index", "ckpt-2.*"])
+def test_verify_fails_a_run_that_has_lost_its_newest_step(here, cli, pattern):
     run("run")
-    os.remove("run/ckpt-2.index")
+    for file in Path("run").glob(pattern):
+        file.unlink()
     assert "ckpt-2" in cli("verify", "run", exits=1).output
+    for read in (bundle.load, lambda folder: bundle.CheckpointManager(folder).restore()):
+        with pytest.warns(bundle.Notice, match="skipped"):
+            read("run")
+
+
+def test_a_model_that_has_lost_its_weights_is_damaged(here, cli):
+    saved_model("export"), os.remove("export/variables/variables.index")
+    model("optimizer.pt")("run/checkpoint-2"), model()("run/checkpoint-1")
+    for path in ("export", "run", "run/checkpoint-2"):
+        assert "missing" in cli("verify", path, exits=1).output
+    assert "weights are missing" in cli("ls", "run/checkpoint-2", exits=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        (["model-00-0.95.pt", "model-01-0.35.pt"], [0, 1]),
+        (["val_loss=0.95.pt", "val_loss=0.35.pt"], None),
+        (["epoch_1_step_1000.pt", "epoch_2_step_200.pt"], None),
+        (["epoch_1_step_200.pt", "epoch_2_step_200.pt"], None),
+        (["step_1.pt", "step_2.pt", "mean_of_2.pt"], [1, 2]),
+    ],
+)
+def test_only_a_number_that_shows_the_order_is_a_step(here, cli, names, steps):
+    for name in names:
+        bundle.save(f"run/{name}", OLD)
+    result = cli("steps", "run", "--json", exits=int(not steps))
+    assert not steps or [row["step"] for row in json.loads(result.stdout)["steps"] if row["time"]] == steps
+
+
+def test_lightnings_last_file_is_its_newest_step(here):
+    bundle.save("run/epoch=0-step=5.ckpt", OLD, format="torch"), npz("run/scores.npz")
+    assert_same(bundle.load("run"), OLD)
+    bundle.save("run/last.ckpt", NEW, format="torch")
+    assert_same(bundle.load("run"), NEW)
 
 
 def test_tensorflows_latest_is_the_latest(tf, here):

@@ -33,8 +33,12 @@ def destination(path: Location, context: Context | None, format_name: str | None
     if len(found) > 1:
         raise BundleError(f"{path} could be {' or '.join(map(str, found))}; rename one, or write elsewhere")
     old = found[0] if found else None
+    folder = None
     if isinstance(old, Folder) and (not path.name or model_folder.is_model(path)):
         folder = ModelFolder(path, context, format_name)
+    elif isinstance(old, Found) and old.format and context and old.location == context.home:
+        folder = model_folder.holding(path, context, format_name or old.format.name)
+    if folder:
         return Destination(folder.weights, formats.named(folder.format), folder.occupant(), folder)
     if path.name in (".", ".."):
         raise ValueError(f"{path} names a folder; add a name for the checkpoint inside it")

@@ -1,5 +1,6 @@
 """The checkpoints that a folder holds, and the weights that transformers would load from it."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
@@ -21,6 +22,8 @@ WEIGHT_STEMS = {
     "adapter_model": "adapter_model",
     "diffusion_pytorch_model": "diffusion_pytorch_model",
 }
+# What trainers keep beside a model's weights.
+SIDE_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|sampler)(_\d+)?\.\w+")
 
 
 class Entry(NamedTuple):
@@ -77,8 +80,11 @@ def model_weights(folder: Location, names: list[str], found: Collection[str]) ->
     return [name for (_, variant), name in preferred.items() if not variant] or list(preferred.values())
 
 
-def lone_shards(folder: Location, found: Collection[str]) -> list[str]:
-    """Describes each set of shards, among these checkpoints, that no index file names."""
+def gaps(folder: Location, names: list[str], found: Collection[str]) -> list[str]:
+    """Describes what the folder has lost: a model's weights, or the index file of a set of shards."""
+    is_left_over = bool(found) and all(map(SIDE_FILE.fullmatch, found))
+    if is_left_over and {CONFIG, ADAPTER_CONFIG} & {*names} and not folders_of_checkpoints(folder, names):
+        return [f"{folder} has a config and a trainer's state, but the model's weights are missing"]
     sets = Counter((whole_name(m[0]), int(m["count"])) for m in map(SHARD.fullmatch, found) if m)
     wholes = {whole_name(name) for name in found if not SHARD.fullmatch(name)}
     return [

@@ -96,7 +96,10 @@ def _file(path: Location) -> Found | None:
     """A sharded checkpoint goes by the name that it would have as one file, too."""
     if re.search(DATA_SUFFIX + r"\Z", path.name):
         return None
-    for location in (path, *[path + ".index.json"] * ("." in path.name)):
+    indexes = [path + ".index.json"] * ("." in path.name)
+    if variant := re.fullmatch(r"(.+)\.([\w-]+)(\.safetensors|\.bin)", path.name):
+        indexes.append(path.folder / variant.expand(r"\1\3.index.\2.json"))
+    for location in (path, *indexes):
         try:
             if location.storage.is_store or location.exists():
                 form = format_of(location)

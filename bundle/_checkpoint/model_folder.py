@@ -191,7 +191,6 @@ class ModelFolder:
             if own.name in old and own.is_same_file(self._folder / own.name)
         }
         others = [name for name in old if read and whole_name(name) != self._weights_name]
-        variants = {name for name in others if whole_name(name) in read and (stem_of(name) or (0, 0))[1]}
         unread = [name for name in others if whole_name(name) not in read]
         is_hidden = self.format == "torch" and any(".safetensors" in name for name in unread)
         if unread and (isinstance(tensors, Derived) or is_hidden):
@@ -200,7 +199,7 @@ class ModelFolder:
                 "move them away"
             )
             unread = []
-        self._spared = {*variants, *unread}
+        self._spared = set(unread)
 
     def _write(self, plan: SavePlan, files: Mapping[str, Content], durable: bool) -> None:
         with swapping_files(self._folder, [*files, self._weights_name], self._outdated, durable) as place:
@@ -258,6 +257,19 @@ class ModelFolder:
         index = weights + INDEX_SUFFIX
         live = {weights.name} if weights.exists() else {index.name, *read_weight_map(index.open()).values()}
         return [name for name in self._old_weights(place.names()) if name not in live]
+
+
+def holding(weights: Location, context: Context, format_name: str) -> ModelFolder | None:
+    """For an edit in place that names a model's weights file. Its config must follow the edit too."""
+    stem, is_torch = stem_of(weights.name), weights.name.endswith(".bin")
+    is_usual = stem and not stem[1] and whole_name(weights.name) == weights.name
+    if (
+        is_usual
+        and format_name == ("torch" if is_torch else "safetensors")
+        and (weights.folder / CONFIG).exists()
+    ):
+        return ModelFolder(weights.folder / "", context, format_name)
+    return None
 
 
 def _bytes(content: ReadFile | bytes) -> bytes:

@@ -10,7 +10,7 @@ from bundle._checkpoint import folders, state_file
 from bundle._checkpoint.state_file import State
 from bundle._checkpoint.step_note import note_at
 from bundle._core.errors import BundleError, CorruptError
-from bundle._core.reporting import listed
+from bundle._core.reporting import listed, notify
 from bundle._formats.bundle.index import bundles_among, data_files_among
 from bundle._formats.tf_v1 import V1_SHARD
 from bundle._formats.weight_maps import SHARD, whole_name
@@ -32,6 +32,7 @@ _STEP_MARKS = [
     )
 ]
 _LAST_NUMBER = re.compile(r"([0-9]{1,20})(?!.*[0-9])")
+_EPOCH, _SCORE = _STEP_MARKS[2], re.compile(r"-?[0-9]+\.[0-9]+(e[-+]?[0-9]+)?")
 _PEERS = re.compile(r"(?i)(?:rank|shard|worker|part|expert|fold|seed|consolidated)[-_=.]?[0-9]+")
 
 
@@ -102,6 +103,26 @@ class Run(NamedTuple):
         falling = list(reversed(self.steps))
         return [step for step in falling if step not in self.abandoned] or falling
 
+    def lost(self) -> list[str]:
+        """The steps that the state file lists, the latest first, of which no file is left."""
+        series = {series_and_step(name)[0] for name in self.steps.values()}
+        present = {*self.steps.values(), *self.listing.names}
+        gone = [
+            name
+            for name in self.state.names
+            if name not in present
+            and series_and_step(name)[0] in series
+            and not any((self.location / name + ending).exists() for ending in (".index", ".meta"))
+        ]
+        # A live run takes a step off the list before it deletes it.
+        still_listed = state_file.read(self.location).names if gone else []
+        return [name for name in gone if name in still_listed]
+
+    def note_a_lost_latest(self) -> None:
+        latest = self.state.names[:1]
+        if latest and latest[0] not in self.steps.values() and self.lost()[:1] == latest:
+            notify(f"skipped {self.location / latest[0]}, which is listed as the latest step but is gone")
+
     def _abandoned(self) -> set[int]:
         """The state file sums up the steps' notes, so only the steps that it has missed are looked into."""
         state, numbers = self.state, {name: step for step, name in self.steps.items()}
@@ -151,27 +172,27 @@ def _other_steps(folder: Location, names: list[str], is_declared: bool) -> dict[
     names = [name for name in names if not name.startswith((".", "tmp-")) and numbers_in(name)]
     files = folders.checkpoints_in(folder, names)
     taken = {file for name, entry in files.items() for file in (name, *entry.files)}
-    series = defaultdict[str, dict[int, str]](dict)
-    for name in sorted(names):
-        whole = whole_name(name)
-        match = next(filter(None, (mark.search(whole) for mark in _STEP_MARKS)), None)
-        if match is None and is_declared:
-            match = _LAST_NUMBER.search(whole)
-        if (
-            match
-            and not (SHARD.fullmatch(name) or _PEERS.search(name))
-            and (name in files or name not in taken)
-        ):
-            # A score or an epoch in the name does not make another series.
-            series[re.sub(r"-?[0-9]+(\.[0-9]+)?", "", whole)][int(match[1])] = name
-    runs = [
-        own
-        for own in series.values()
-        if any(name in files or folders.holds_checkpoint(folder / name) for name in own.values())
+    names = [
+        n for n in names if not (SHARD.fullmatch(n) or _PEERS.search(n)) and (n in files or n not in taken)
     ]
-    if len(runs) > 1:
-        raise _several_series(folder, [name for own in runs for name in own.values()])
-    return dict(sorted(runs[0].items())) if runs else {}
+    for marks in (_STEP_MARKS, [_LAST_NUMBER] * is_declared):
+        series = defaultdict[str, list[tuple[int, str]]](list)
+        for name in names:
+            whole = _SCORE.sub("", whole_name(name))
+            if match := next(filter(None, (mark.search(whole) for mark in marks)), None):
+                series[re.sub(r"[0-9]+", "", whole)].append((int(match[1]), name))
+        runs = [
+            sorted(own)
+            for own in series.values()
+            if any(name in files or folders.holds_checkpoint(folder / name) for _, name in own)
+        ]
+        if runs:
+            epochs = [int(match[1]) for _, name in runs[0] if (match := _EPOCH.search(name))]
+            # If the count of steps starts again, it does not tell their order.
+            if len(runs) > 1 or len(dict(runs[0])) < len(runs[0]) or epochs != sorted(epochs):
+                raise _several_series(folder, [name for own in runs for _, name in own])
+            return dict(runs[0])
+    return {}
 
 
 def _several_series(folder: Location, names: Iterable[str]) -> BundleError:

@@ -1,22 +1,18 @@
 """Chooses the checkpoint that a folder stands for: a model's weights, a run's newest step or its only one."""
 
 import errno
-import re
 from contextlib import suppress
 
 from bundle._checkpoint import folders, state_file
 from bundle._checkpoint.folders import GRAPH, VARIABLES
 from bundle._checkpoint.identify import not_found
 from bundle._checkpoint.run import OWN_SERIES, Run, series_and_step
-from bundle._core.errors import BundleError
+from bundle._core.errors import BundleError, CorruptError
 from bundle._core.reporting import listed
 from bundle._formats.dcp import METADATA
 from bundle._formats.weight_maps import INDEX
 from bundle._storage import Location
 from bundle._storage.base import Listing
-
-# What trainers keep beside a model's weights.
-_SIDE_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|sampler)(_\d+)?\.\w+")
 
 
 def holds_any(folder: Location) -> bool:
@@ -44,7 +40,9 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
         steps = [name for name in found if series_and_step(name)[0] == OWN_SERIES]
         return [_only(folder, weights + steps)]
     run = Run.at(folder, listing)
-    others = [name for name in found if name not in run.steps.values() and not _SIDE_FILE.fullmatch(name)]
+    others = [
+        name for name in found if name not in run.steps.values() and not folders.SIDE_FILE.fullmatch(name)
+    ]
     bundles = [name for name in others if found[name].format.name == "bundle"]
     latest = next(iter(run.state.names), None)
     if (
@@ -54,12 +52,15 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
         and (latest in found or latest in names)
     ):
         return [folder / latest]
-    is_named = not run.is_foreign and (bool(run.state.names) or not bundles)
-    if run.steps and (is_named or not others):
-        return [run.path(step) for step in run.resumable()]
-    if problems := folders.lone_shards(folder, found):
-        raise BundleError(problems[0])
     readable = [name for name in others if found[name].format.name != "foreign"]
+    if run.is_foreign and readable == ["last.ckpt"]:  # Lightning's copy of its newest step.
+        return [folder / readable[0], *map(run.path, run.resumable())]
+    is_named = not run.is_foreign and (bool(run.state.names) or not bundles)
+    if run.steps and (is_named or not readable):
+        run.note_a_lost_latest()
+        return [run.path(step) for step in run.resumable()]
+    if problems := folders.gaps(folder, names, found):
+        raise CorruptError(problems[0])
     # Beside weights that can only be a model's, a trainer keeps its own state in torch's files.
     models = [name for name in readable if found[name].format.name != "torch" or INDEX.fullmatch(name)]
     if choices := [

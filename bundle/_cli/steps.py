@@ -51,7 +51,7 @@ def _described(path: Location, data: set[str], finds_nan: bool) -> dict[str, Any
         if data
         else [path, *map(path.__truediv__, path.names())]
     )
-    seconds = path.storage.modified(files[0].path)
+    seconds = path.storage.modified(files[0].path) or path.storage.modified(files[-1].path)
     row: dict[str, Any] = {
         "time": datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
         if seconds

@@ -72,21 +72,25 @@ def _at(open_it: Callable[[], Tensors], executor: "Executor | None") -> Verifica
 
 def _of_folder(folder: Location, executor: "Executor | None") -> Verification:
     listing = state_file.listing_of(folder)
-    names, steps = listing.names, []
+    names, steps, lost = listing.names, [], []
     found = folders.checkpoints_in(folder, names)
     with suppress(BundleError):  # Several series, which are all among those found.
-        steps = list(Run.at(folder, listing).steps.values())
+        run = Run.at(folder, listing)
+        steps, lost = list(run.steps.values()), run.lost()
     variables = [folders.VARIABLES] if folders.GRAPH in names else []
     if not (checked := list(dict.fromkeys([*steps, *variables, *found]))):
         return _at(partial(as_tensors, folder), executor)
-    problems, unchecked, reports = folders.lone_shards(folder, found), [], {}
+    problems, unchecked, reports = folders.gaps(folder, names, found), [], {}
+    problems += [f"{folder / name} is listed in the file {state_file.NAME!r}, but is gone" for name in lost]
     for name in checked:
         try:
             reports[name] = _of_path(folder / name, executor)
         except (BundleError, OSError) as error:
             if isinstance(error, UnsupportedError) and len(checked) > 1 and not name.endswith(".distcp"):
                 unchecked.append(f"{name} was not checked: {error}")
-            elif not (isinstance(error, FileNotFoundError | OverwrittenError) and _is_gone(folder, name)):
+            elif name in variables or not (
+                isinstance(error, FileNotFoundError | OverwrittenError) and _is_gone(folder, name)
+            ):
                 problems.append(str(error))
     read = {
         *checked,
