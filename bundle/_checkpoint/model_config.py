@@ -18,7 +18,7 @@ _IN_STACK = re.compile(r"(?P<stack>.*?\w)\.(?P<number>\d+)\..+")
 _LAYER_COUNT = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_)?(layers?|blocks)|depth")
 _TOWERS = (("decoder",), ("vision", "visual"), ("audio",))
 # A model computes these afresh, whatever its file says.
-_RECOMPUTED = re.compile(r"(.*\.)?(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias)")
+RECOMPUTED = re.compile(r"(.*\.)?(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias)")
 
 
 def edited_config(original: Config, tensors: Tensors, old: Tensors | None) -> Config:
@@ -30,7 +30,12 @@ def edited_config(original: Config, tensors: Tensors, old: Tensors | None) -> Co
     if old is not None and not config.keys().isdisjoint(("model_type", "architectures", "_class_name")):
         olds = _infos(old)
         dtype = dtype or (main if (main := _main_dtype(infos)) != _main_dtype(olds) else None)
-        origins = {key: key if key in olds else stored_key(tensors, key) for key in infos}
+        origins = {key: own if (own := stored_key(tensors, key)) in olds else key for key in infos}
+        if moved := [key for key, own in origins.items() if not _still_loads(own, key, config)]:
+            risk(
+                f"the model's class does not know the new names {listed(moved)}, and would load random values "
+                "in their place; write them to a file, not to a model folder"
+            )
         restacked = _count_layers(config, origins, olds)
         _expect_same_tensors(config, original, infos, origins, olds, restacked)
     if dtype:
@@ -83,19 +88,32 @@ def _tower(name: str) -> list[bool]:
     return [any(word in name for word in words) for words in _TOWERS]
 
 
+def _still_loads(old: str, new: str, config: Config) -> bool:
+    """A layer may be renumbered, a wrapper's name may go, and transformers adds or drops its own prefix."""
+    if old == new:
+        return True
+    before, after = (re.sub(r"(?<![^.])\d+(?![^.])", "0", key).split(".") for key in (old, new))
+    before = [step for step in before if step not in ("module", "_orig_mod")]
+    is_prefixed = after[0] in ("model", "transformer", config.get("model_type")) and after[1:] == before
+    return is_prefixed or after in (before, before[1:])
+
+
 def _count_layers(config: Config, origins: Mapping[str, str], olds: Iterable[str]) -> dict[str, set[int]]:
     """Updates the count of each stack of layers that has changed. Returns their new numbers, by old name."""
-    before, now, changed = _stacks(olds), _stacks(origins), {}
-    pairs = ((_IN_STACK.fullmatch(key), _IN_STACK.fullmatch(old)) for key, old in origins.items())
+    before, changed = _stacks(olds), {}
+    matches = ((_IN_STACK.fullmatch(key), _IN_STACK.fullmatch(old)) for key, old in origins.items())
+    pairs = [(new, old) for new, old in matches if new and old]
     counts = [
         (path + n, part, n, part[n])
         for path, part in _sections(config)
         for n in part
         if _LAYER_COUNT.fullmatch(n)
     ]
-    for stack, old_stack in {new["stack"]: old["stack"] for new, old in pairs if new and old}.items():
-        if old_stack not in before or (numbers := now[stack]) == before[old_stack]:
+    for stack, old_stack in {new["stack"]: old["stack"] for new, old in pairs}.items():
+        sources = {int(new["number"]): int(old["number"]) for new, old in pairs if new["stack"] == stack}
+        if old_stack not in before or sources == {number: number for number in before[old_stack]}:
             continue
+        numbers = set(sources)
         changed[old_stack], count = numbers, len(before[old_stack])
         fields = [field for field in counts if field[3] == count]
         fields = [field for field in fields if len(fields) == 1 or _tower(field[0]) == _tower(old_stack)]
@@ -112,13 +130,6 @@ def _count_layers(config: Config, origins: Mapping[str, str], olds: Iterable[str
         else:
             _, section, name, _ = fields[0]
             section[name] = len(numbers)
-            sources = {
-                int(new["number"]): int(old["number"])
-                for key, origin in origins.items()
-                if (new := _IN_STACK.fullmatch(key))
-                and (old := _IN_STACK.fullmatch(origin))
-                and new["stack"] == stack
-            }
             for field, values in section.items():  # Such as layer_types, which has an entry for each layer.
                 if type(values) is list and len(values) == count and re.search("layer|block", field):
                     section[field] = [
@@ -140,7 +151,7 @@ def _expect_same_tensors(
     missing = [
         key
         for key in olds
-        if key not in kept and not _RECOMPUTED.fullmatch(key)
+        if key not in kept and not RECOMPUTED.fullmatch(key)
         if not (key == "lm_head.weight" and config.get("tie_word_embeddings"))
         if not (
             (m := _IN_STACK.fullmatch(key))
@@ -149,7 +160,10 @@ def _expect_same_tensors(
         )
     ]
     if missing:
-        risk(f"the config describes {listed(missing)}, which would be left out, and so load as random values")
+        risk(
+            f"the config describes {listed(missing)}, which would be left out, and so load as random values; "
+            "keep or --rename them, or write to a file"
+        )
     resized = {
         key: (old.shape, info.shape)
         for key, info in infos.items()

@@ -68,7 +68,10 @@ class Loader(Stateful):
         epoch = state.pop(_EPOCH, {}) if isinstance(state, dict) else {}
         self.value.load_state_dict(state)
         if self._sampler is not None and "drawn_from" in epoch:
-            self._sampler.drawn_from, self._sampler.repeats = epoch["drawn_from"], True
+            self._sampler.drawn_from, self._sampler.repeats = (
+                epoch["drawn_from"],
+                not state["_iterator_finished"],
+            )
         if self._base is not self.value:
             self.value.iteration = epoch.get("number", self.value.iteration)
             self.value.dl_state_dict = dict(state)  # Or a save before the next batch would lose the position.

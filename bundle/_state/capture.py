@@ -113,7 +113,7 @@ class Captured:
             raise UnsupportedTypeError(
                 f"cannot save {where(path)}: a {type(node).__module__}.{type(node).__qualname__} is not a "
                 "tensor, a plain value, a container of those, or an object with state_dict and "
-                "load_state_dict"
+                "load_state_dict" + "; use torchdata's StatefulDataLoader" * hasattr(node, "batch_sampler")
             )
         self._ancestors.remove(id(node))
         return value

@@ -75,8 +75,8 @@ class NewStep:
         self._step, self._folder, self._retention, self._transaction = step, folder, retention, transaction
         old, name = folder.survey(transaction.listing), folder.prefix(step).name
         abandoned = abandoned_by(step, origin, old, folder)
-        if step in old.steps and origin.step == step and not metrics:
-            metrics = folder.refresh(step).metrics or {}
+        if step in old.steps and origin.step == step:
+            metrics = {**(folder.refresh(step).metrics or {}), **metrics}
         self._metrics = metrics
         self.levels: Mapping[str, int] | None = None  # For the writer to set, before the commit.
         self._note = self._next_note(origin, old, abandoned)

@@ -1,6 +1,7 @@
 """Saves a training loop's state in the background, and resumes from the newest intact step."""
 
 import errno
+import math
 import operator
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -107,7 +108,8 @@ class CheckpointManager:
         was_saving, self._is_saving, trigger = self._is_saving, True, SaveTrigger()
         try:
             trigger = schedule.trigger(self._group("polling").highest) if schedule.is_local else trigger
-            is_due = bool(force or any(trigger) or schedule.is_on_interval(number))
+            is_milestone = (every := self._retention.keep_every) and number % every == 0
+            is_due = bool(force or any(trigger) or is_milestone or schedule.is_on_interval(number))
             if is_due or (self._background and not self._background.is_running and self._ranks.size == 1):
                 self.wait()
             if is_due:
@@ -302,8 +304,8 @@ def _scores(metrics: Mapping[str, Any]) -> dict[str, float]:
     if not all(isinstance(name, str) for name in metrics):
         raise TypeError(f"a metric's name must be a str: {list(metrics)}")
     for name, value in metrics.items():
-        if not hasattr(value, "__float__"):
-            raise TypeError(f"the metric {name!r} must be a number, not a {type(value).__name__}")
+        if not hasattr(value, "__float__") or math.prod(getattr(value, "shape", ())) != 1:
+            raise TypeError(f"the metric {name!r} must be one number, not a {type(value).__name__}")
     return {str(name): float(v.item() if hasattr(v, "item") else v) for name, v in metrics.items()}
 
 

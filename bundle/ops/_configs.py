@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -68,7 +68,7 @@ def tokenizer_risks(inputs: Sequence[Tensors]) -> list[str]:
         first, ours = files[0]
         if ours == theirs and all(_are_equal(first / name, other / name) for name in ours):
             continue
-        tokens, their_tokens = _tokens(first, ours), _tokens(other, theirs)
+        tokens, their_tokens = tokens_in(first, ours), tokens_in(other, theirs)
         clashing = [token for number, token in tokens.items() if their_tokens.get(number, token) != token]
         pieces = [
             name
@@ -89,7 +89,7 @@ def _are_equal(first: Location, second: Location) -> bool:
     return ours.size == theirs.size and ours.read(0, ours.size) == theirs.read(0, theirs.size)
 
 
-def _tokens(folder: Location, names: set[str]) -> dict[int, str]:
+def tokens_in(folder: Location, names: Collection[str]) -> dict[int, str]:
     tokens: dict[int, str] = {}
     with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
         if "tokenizer.json" in names:

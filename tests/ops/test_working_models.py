@@ -151,3 +151,58 @@ bundle.save("mean", bundle.ops.average([f"m{n}" for n in range(50)]))
 """
     python("-c", script)
     assert bundle.load("mean")["w11"].tolist() == [49] * 8
+
+
+def test_renames_that_the_class_would_not_know(models, cli, refused):
+    assert "query" in refused("convert", "a", "--rename", "q_proj=query", "-o", "out/")
+    assert "net." in refused("convert", "a", "--rename", "^model=net", "-o", "a", "--force")
+    cli("convert", "a", "--rename", r"^model\.=", "-o", "bare/")
+    assert_same(logits(pretrained("bare")), logits(pretrained("a")))
+
+
+@pytest.mark.parametrize("path", ["a", "a/model.safetensors"])
+def test_a_list_for_each_layer_follows_the_layers_that_stay(models, cli, path):
+    configure("a", layer_types=["sliding_attention", "full_attention"])
+    cli("convert", path, "--exclude", "model.layers.0.*", "--rename", r"s\.1\.=s.0.", "-o", path, "--force")
+    assert json.loads(Path("a/config.json").read_text())["layer_types"] == ["full_attention"]
+
+
+def test_a_variant_that_is_edited_in_place_does_not_stay_behind(torch, here, cli):
+    tiny("llama").save_pretrained("m", variant="fp16")
+    cli("convert", "m", "--exclude", "model.layers.1.*", "-o", "m", "--force")
+    assert [path.name for path in Path("m").glob("*.safetensors")] == ["model.safetensors"]
+
+
+def test_buffers_that_only_an_old_file_has_do_not_stop_a_soup(torch, here, cli):
+    for seed, name in enumerate(("new", "old")):
+        tiny("gpt2", seed).save_pretrained(name)
+    weights = dict(bundle.open("old")) | {"transformer.h.0.attn.bias": np.ones((1, 1, 4, 4), "f")}
+    bundle.save("old/model.safetensors", weights)
+    assert not cli("average", "new", "old", "-o", "soup/").stderr and pretrained("soup")
+
+
+@pytest.mark.parametrize("kind", ["Roberta", "Bert"])
+def test_a_classifier_folds_unless_its_pooler_was_never_saved(torch, here, cli, refused, kind):
+    library = need("transformers")
+    config = getattr(library, f"{kind}Config")(
+        vocab_size=40, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
+    library.AutoModelForMaskedLM.from_config(config).save_pretrained("base")
+    classifier = library.AutoModelForSequenceClassification
+    expected = logits(adapted(classifier.from_pretrained("base"), "adapter", task_type="SEQ_CLS"))
+    if kind == "Bert":
+        assert "pooler" in refused("convert", "base", "--lora", "adapter", "-o", "out/")
+    else:
+        cli("convert", "base", "--lora", "adapter", "-o", "out/")
+        torch.testing.assert_close(logits(classifier.from_pretrained("out")), expected)
+
+
+def test_an_adapters_tokenizer_gives_the_padding_and_must_fit_the_embedding(models, cli, refused):
+    classifier = need("transformers").AutoModelForSequenceClassification
+    adapted(classifier.from_pretrained("base"), "adapter", task_type="SEQ_CLS")
+    Path("adapter/tokenizer_config.json").write_text('{"pad_token": "pad"}')
+    Path("adapter/vocab.json").write_text('{"pad": 40}')
+    assert "40 rows" in refused("convert", "base", "--lora", "adapter", "-o", "out/")
+    Path("adapter/vocab.json").write_text('{"pad": 39}')
+    cli("convert", "base", "--lora", "adapter", "-o", "out/")
+    assert classifier.from_pretrained("out").config.pad_token_id == 39

@@ -34,6 +34,7 @@ def test_a_loop_killed_mid_save_ends_bit_identical(here, framework):
         ("torch", "torchdata", 8),
         ("torch", "torchdata", 6),  # The step before it ends an epoch.
         ("accelerate", "accelerate", 9),
+        ("accelerate", "accelerate", 6),
         ("lightning", "lightning", 8),
         ("flax", "flax", 8),
         ("nnx", "flax", 8),

@@ -142,7 +142,7 @@ def test_metrics_and_delete(here):
     with CheckpointManager("d") as manager:
         for step, metrics in ((1, {"loss": 3}), (1, None), (2, {"loss": 2}), (2, {"top": 1}), (3, None)):
             manager.save(step, state(step), metrics)
-        assert manager.metrics() == {1: {"loss": 3}, 2: {"top": 1}, 3: {}}
+        assert manager.metrics() == {1: {"loss": 3}, 2: {"loss": 2, "top": 1}, 3: {}}
         manager.delete(3)
         assert manager.restore().step == 2 and "ckpt-3" not in Path("d/checkpoint").read_text() + str(
             os.listdir("d")
@@ -237,3 +237,32 @@ def test_a_follower_reads_the_state_file_again_if_it_is_replaced():
         name == "read" and not calls and (calls.append(name), trainer.save(2, state(2)))
     )
     assert CheckpointManager(storage / "d").restore().step in (1, 2) and calls
+
+
+@pytest.mark.parametrize("template", [None, state(0)], ids=["no template", "other objects"])
+def test_a_look_at_a_step_does_not_let_a_fresh_run_overwrite_it(here, template):
+    with CheckpointManager("d") as manager:
+        manager.save(100, state(1)), manager.save(200, state(2))
+    before, manager = files("d"), CheckpointManager("d")
+    manager.restore(100, into=template)
+    with pytest.raises(bundle.BundleError, match="cannot save step 100"):
+        manager.save(100, state(-1))
+    assert files("d") == before
+
+
+def test_in_jax_a_look_abandons_nothing_and_a_rollback_does(jax, here):
+    live = {"w": jax.numpy.zeros(2)}
+    with CheckpointManager("d") as manager:
+        for step in range(1, 9):
+            manager.save(step, live := {"w": live["w"] + 1})
+            manager.restore(max(1, step - 1), into=live)
+        assert manager.steps() == [6, 7, 8]
+        manager.save(7, {"w": manager.restore(6, into=live).state["w"] + 10})
+        assert manager.restore().state["w"][0] == 16
+
+
+def test_a_milestone_is_saved_off_the_interval(here):
+    with CheckpointManager("d", save_interval=10, keep_every=25, max_to_keep=1) as manager:
+        for step in range(1, 61):
+            manager.save(step, state(step))
+        assert manager.steps() == [25, 50, 60]

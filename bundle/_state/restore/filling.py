@@ -111,6 +111,8 @@ def _judge(tensors: Tensors, match: Match, strict: bool) -> None:
             if is_unfilled and not strict
             else "does not fit the template"
         )
+        if not (mismatched or is_unfilled):
+            lines.append("strict=False restores only what both have")
         message = "\n  ".join([f"{tensors.name} {heading}:", *lines])
         raise MismatchError(message, missing, unexpected, [path for path, _ in mismatched])
     for notice in (

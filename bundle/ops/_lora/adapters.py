@@ -23,6 +23,7 @@ _PART = re.compile(
 _VARIANTS = ("alora_invocation_tokens", "trainable_token_indices", "layer_replication", "target_parameters")
 # Any other switch or table that is set asks for a variant whose forward pass is not plain LoRA's.
 _HARMLESS = ("use_dora", "use_rslora", "eva_config", "megatron_config", "runtime_config", "velora_config")
+USE_PEFT = "use peft's merge_and_unload for it"
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
@@ -88,7 +89,7 @@ class LoraAdapter:
         for name, value in config.items():
             is_variant = name in _VARIANTS or name.startswith("use_") or name.endswith("_config")
             if value and is_variant and name not in _HARMLESS:
-                raise UnsupportedError(f"{self._name}: an adapter with {name} is not folded")
+                raise UnsupportedError(f"{self._name}: an adapter with {name} is not folded; {USE_PEFT}")
 
     def _factors(self, module: str, parts: dict[str, str]) -> Factors:
         is_embedding = "embedding_A" in parts or "embedding_B" in parts
@@ -143,5 +144,4 @@ class LoraAdapter:
 
     def is_copy(self, key: str) -> bool:
         """Whether that whole tensor belongs to a module that peft trained as a copy, and so untied."""
-        module = key.rpartition(".")[0]
-        return any(module.endswith(str(name)) for name in self.config.get("modules_to_save") or ())
+        return any(f"{name}." in key for name in self.config.get("modules_to_save") or ())

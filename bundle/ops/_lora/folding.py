@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,13 +16,14 @@ from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import listed
 from bundle._core.source import Source
 from bundle._core.tensors import Context, TensorInfo, Tensors
+from bundle._formats.weight_maps import read_json
 from bundle._state import record
 from bundle._state.capture import info_of
-from bundle._storage import Options
+from bundle._storage import Location, Options
 from bundle.ops import _roles as roles
-from bundle.ops._configs import config_of
+from bundle.ops._configs import config_of, tokens_in
 from bundle.ops._diff import unequal
-from bundle.ops._lora.adapters import Factors, LoraAdapter, open_adapter
+from bundle.ops._lora.adapters import USE_PEFT, Factors, LoraAdapter, open_adapter
 from bundle.ops._lora.updates import Shift, Update
 from bundle.ops._merging.joining import Recipes
 from bundle.ops._rounding import Rounded
@@ -45,6 +47,8 @@ _OTHERWISE_TIED = {
     "roberta-prelayernorm", "roc_bert", "roformer", "rwkv", "trocr", "whisper", "xlm", "xlm-roberta",
     "xlm-roberta-xl", "xlnet", "xmod",
 }
+# Their sequence classifiers read a pooler, which a masked model does not have.
+_POOLED_MODELS = {"albert", "bert", "deberta", "deberta-v2", "ernie", "layoutlm", "megatron-bert"}
 # fmt: on
 # Their layers are transformers' Conv1D, which stores (in, out).
 _TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
@@ -69,6 +73,7 @@ class _Folding:
         self._infos = dict(zip(base.keys(), base.infos(base.keys()), strict=True))
         self._config, self._risks = config_of(base), list[str]()
         self._changes: dict[str, Any] = {}
+        self._prefixes = "model", "transformer", self._config.get("model_type")
         self._origins: dict[str, Operand] = {key: (base, key) for key in self._infos}
         self._whole = {self._key(name): key for name, key in adapter.whole.items()}
         self._modules = {self._key(f"{module}.weight"): own for module, own in adapter.modules.items()}
@@ -85,9 +90,9 @@ class _Folding:
         )
 
     def _key(self, name: str) -> str:
-        """A base that was saved without its head lacks the first step of the adapted model's names."""
-        shorter = name.partition(".")[2]
-        return shorter if name not in self._infos and shorter in self._infos else name
+        """A model without its head lacks the first step of the names. Either of the two may be that one."""
+        spellings = name, name.partition(".")[2], *(f"{first}.{name}" for first in self._prefixes)
+        return next((key for key in spellings if key in self._infos), name)
 
     def result(self) -> Rounded:
         is_tied = self._untie()
@@ -122,11 +127,28 @@ class _Folding:
             for name in companions.found_in(folder)
             if companions.TOKENIZER.fullmatch(name)
         }
+        self._fit_tokenizer(folder, own)
         if (source := companions.origin(context)) and all("chat_template" in name for name in own):
             names = filter(companions.TOKENIZER.fullmatch, companions.found_in(source)) if own else ()
             own = {name: source / name for name in names if "chat_template" not in name} | own
         changes, files = {**context.config, **self._changes}, {**context.files, **own}
         return replace(context, tree=tree, config=changes, files=files, folded=(*context.folded, mark))
+
+    def _fit_tokenizer(self, folder: Location, files: Collection[str]) -> None:
+        tokens = tokens_in(folder, files)
+        rows = self._info(self._embedding).shape[0] if self._embedding in self._origins else math.inf
+        source = companions.origin(self._base.context)
+        highest = max(tokens, default=0)
+        if highest >= rows and not (source and highest in tokens_in(source, source.names())):
+            self._risks.append(
+                f"the adapter's tokenizer has ids up to {highest}, and the embedding has only {rows} rows; "
+                "save the adapter with save_embedding_layers=True"
+            )
+        # A causal classifier finds each text's last token by the padding's id.
+        is_needed = "architectures" in self._changes and self._config.get("pad_token_id") is None
+        if is_needed and "tokenizer_config.json" in files:
+            padding = read_json((folder / "tokenizer_config.json").open()).get("pad_token")
+            self._changes |= {"pad_token_id": at for at, token in tokens.items() if token == padding}
 
     def _info(self, key: str) -> TensorInfo:
         """With the shape that the adapter leaves, and the base's dtype."""
@@ -172,8 +194,8 @@ class _Folding:
             or (has_head and str(self._config.get("model_type")) in _OTHERWISE_TIED)
         ):
             raise UnsupportedError(
-                f"the adapter changes {listed(sorted(touched))}, "
-                "whose tying in a model like this is not undone"
+                f"the adapter changes {listed(sorted(touched))}, which this kind of model ties to weights "
+                f"that cannot be told from its file; {USE_PEFT}"
             )
         if not (touched and has_head):
             return False
@@ -221,6 +243,12 @@ class _Folding:
         ]
         if task and stems:
             self._changes["architectures"] = [stems[0] + task]
+            is_pooled = task == _TASK_CLASSES["SEQ_CLS"] and self._config.get("model_type") in _POOLED_MODELS
+            if is_pooled and not any("pooler" in name for name in (*self._infos, *self._whole)):
+                self._risks.append(
+                    "the head was trained on a random pooler, which neither the base nor the adapter holds; "
+                    "train it with modules_to_save=['pooler']"
+                )
             if _LABEL_HEAD.fullmatch(key) and shape[0] != len(self._config.get("id2label") or ()):
                 labels = [f"LABEL_{number}" for number in range(shape[0])]
                 self._changes["id2label"] = {str(at): label for at, label in enumerate(labels)}
@@ -242,7 +270,7 @@ class _Folding:
                 what = (
                     "is a MultiheadAttention, which is not folded"
                     if is_attention
-                    else f"matches nothing in {self._base.name}"
+                    else f"matches nothing in {self._base.name}; if that is its base, align them with ops.rename"
                 )
                 raise (UnsupportedError if is_attention else BundleError)(
                     f"the adapter's {factors.down!r} {what}"

@@ -9,6 +9,7 @@ from dataclasses import replace
 from bundle._checkpoint.companions import module_folders, origin
 from bundle._checkpoint.folders import stem_of
 from bundle._checkpoint.load import Input, as_tensors
+from bundle._checkpoint.model_config import RECOMPUTED
 from bundle._checkpoint.run import numbers_in
 from bundle._core import dtypes
 from bundle._core.batching import collector_paused
@@ -19,6 +20,7 @@ from bundle._core.tensors import Context, TensorInfo, Tensors
 from bundle._state import tree as trees
 from bundle._state.capture import info_of
 from bundle._state.record import OBJECT_GRAPH_KEY
+from bundle._state.remap import remap
 from bundle._storage import Options
 from bundle.ops import _roles as roles
 from bundle.ops._configs import config_of, config_risks, tokenizer_risks
@@ -38,7 +40,7 @@ def in_shell_order(inputs: Sequence[Tensors]) -> list[str]:
     if is_series and names == sorted(names) != sorted(names, key=numbers_in):
         return [
             "order matters here, and the inputs are sorted as text, not by their numbers: "
-            f"{listed(names, 20)}"
+            f"{listed(names, 20)}; list them in their order"
         ]
     return []
 
@@ -55,6 +57,7 @@ def blended(
 
     If `widened`, the inputs' dtypes may differ, and the result is in float64 for a cast to round once.
     """
+    inputs = _without_redundant(inputs)
     last, risks = inputs[-1], list(risks)
     keys = [key for key in last.keys() if key != OBJECT_GRAPH_KEY]
     with collector_paused(len(keys)):
@@ -65,7 +68,12 @@ def blended(
         copied = tables | unshared | counters | trees.python_numbers(last) | {OBJECT_GRAPH_KEY}
         if len(inputs) > 1:
             risks += [*_meaning_risks(inputs, infos, tables, copied - tables, verb), *tokenizer_risks(inputs)]
-            risks += [] if has_base and config_of(inputs[0]) else config_risks(inputs)
+            if has_base and config_of(
+                inputs[0]
+            ):  # Its config is the result's, but a label is a row's meaning.
+                risks += [reason for reason in config_risks(inputs[1:]) if "id2label" in reason]
+            else:
+                risks += config_risks(inputs)
     model = (inputs[0] if has_base and origin(inputs[0].context) else last).context
     # A score that the inputs differ in is not the result's.
     metrics = {
@@ -83,6 +91,22 @@ def blended(
     )
     edit = _Blend(make_recipes(inputs), frozenset(copied), widened)
     return Derived(inputs, {key: (last, key) for key in last.keys()}, context, edit, risks=risks)
+
+
+def _without_redundant(inputs: Sequence[Tensors]) -> Sequence[Tensors]:
+    """Versions of transformers differ in whether they store a tied head, and buffers that they recompute."""
+
+    def trimmed(tensors: Tensors) -> Tensors:
+        config = config_of(tensors)
+        spare = {
+            key
+            for key in (tensors.keys() if config else ())
+            if RECOMPUTED.fullmatch(key) or (key == "lm_head.weight" and config.get("tie_word_embeddings"))
+            if not all(key in other for other in inputs)
+        }
+        return remap(tensors, lambda name: None if name in spare else name) if spare else tensors
+
+    return list(map(trimmed, inputs))
 
 
 def _weights_of_modules(inputs: Sequence[Tensors], model: Context) -> dict[str, list[Tensors]]:
@@ -144,7 +168,10 @@ def _expect_alike(
     if not problems and infos and unshared >= infos.keys():
         problems.append(f"no tensor of {last.name} is in all the others: {listed(sorted(unshared))}")
     if problems:
-        raise BundleError(bullets(f"the inputs cannot be {verb}:", problems))
+        heading = (
+            f"the inputs cannot be {verb}; --exclude what they do not share, and fold any adapter first:"
+        )
+        raise BundleError(bullets(heading, problems))
     return unshared
 
 
