@@ -31,10 +31,12 @@ def edited_config(original: Config, tensors: Tensors, old: Tensors | None) -> Co
         olds = _infos(old)
         dtype = dtype or (main if (main := _main_dtype(infos)) != _main_dtype(olds) else None)
         origins = {key: own if (own := stored_key(tensors, key)) in olds else key for key in infos}
-        if moved := [key for key, own in origins.items() if not _still_loads(own, key, config)]:
+        if moved := [
+            key for key, own in origins.items() if own not in infos and not _still_loads(own, key, config)
+        ]:
             risk(
-                f"the model's class does not know the new names {listed(moved)}, and would load random values "
-                "in their place; write them to a file, not to a model folder"
+                f"the model's class does not know the new names {listed(moved)}, and would load random "
+                "values in their place; write them to a file, not to a model folder"
             )
         restacked = _count_layers(config, origins, olds)
         _expect_same_tensors(config, original, infos, origins, olds, restacked)

@@ -224,5 +224,5 @@ def test_what_a_shell_pattern_or_a_folder_stands_for_is_said(cli, here):
     assert "count once" in notes
     assert_same(bundle.load("mean"), {"w": W})
     assert "sorted as text" in cli("average", "d/m-10", "d/m-9", "--ema", 0.9, "-o", "ema", exits=1).stderr
-    assert "--last" in cli("average", "d", "-o", "one", exits=1).stderr
+    assert "--last" in cli("average", "d", "-o", "one", exits=2).stderr
     assert all(name in cli("verify", "d").stdout for name in ("m-9", "m-10"))

@@ -176,7 +176,7 @@ def test_rank_files_of_any_format_are_joined(here, cli):
     ("make", "word"),
     [
         (
-            lambda n: {"a.weight": np.full((4, 4), 1, np.int8), "a.weight_scale": np.full(4, n + 1.0)},
+            lambda n: {"a.weight": np.full((4, 4), n, np.int8), "a.weight_scale": np.full(4, n + 1.0)},
             "quantized",
         ),
         (lambda n: {"a.lora_A.weight": np.full((1, 2), n * 1.0), "a.lora_B.weight": np.ones((2, 1))}, "LoRA"),

@@ -71,7 +71,7 @@ def test_a_tied_head_of_another_name_is_refused(torch, here, cli, options):
     )
     (model := transformers.AutoModelForCausalLM.from_config(config)).save_pretrained("base")
     adapted(model, "adapter", **options)
-    assert "tying" in cli("convert", "base", "--lora", "adapter", "-o", "out/", exits=1).stderr
+    assert "merge_and_unload" in cli("convert", "base", "--lora", "adapter", "-o", "out/", exits=1).stderr
 
 
 def test_the_models_that_tie_otherwise_are_those_of_transformers(torch):

@@ -251,14 +251,14 @@ def test_a_look_at_a_step_does_not_let_a_fresh_run_overwrite_it(here, template):
 
 
 def test_in_jax_a_look_abandons_nothing_and_a_rollback_does(jax, here):
-    live = {"w": jax.numpy.zeros(2)}
+    live = (jax.numpy.zeros(2),)
     with CheckpointManager("d") as manager:
         for step in range(1, 9):
-            manager.save(step, live := {"w": live["w"] + 1})
+            manager.save(step, live := (live[0] + 1,))
             manager.restore(max(1, step - 1), into=live)
         assert manager.steps() == [6, 7, 8]
-        manager.save(7, {"w": manager.restore(6, into=live).state["w"] + 10})
-        assert manager.restore().state["w"][0] == 16
+        manager.save(7, (manager.restore(6, into=live).state[0] + 10,))
+        assert manager.restore().state[0][0] == 16
 
 
 def test_a_milestone_is_saved_off_the_interval(here):

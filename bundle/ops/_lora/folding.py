@@ -148,7 +148,7 @@ class _Folding:
         is_needed = "architectures" in self._changes and self._config.get("pad_token_id") is None
         if is_needed and "tokenizer_config.json" in files:
             padding = read_json((folder / "tokenizer_config.json").open()).get("pad_token")
-            self._changes |= {"pad_token_id": at for at, token in tokens.items() if token == padding}
+            self._changes["pad_token_id"] = next((at for at, own in tokens.items() if own == padding), None)
 
     def _info(self, key: str) -> TensorInfo:
         """With the shape that the adapter leaves, and the base's dtype."""
@@ -270,7 +270,7 @@ class _Folding:
                 what = (
                     "is a MultiheadAttention, which is not folded"
                     if is_attention
-                    else f"matches nothing in {self._base.name}; if that is its base, align them with ops.rename"
+                    else f"matches nothing in {self._base.name}; ops.rename can align their names"
                 )
                 raise (UnsupportedError if is_attention else BundleError)(
                     f"the adapter's {factors.down!r} {what}"
