@@ -40,7 +40,8 @@ def test_unrelated_bundles_are_listed(here):
 @pytest.mark.parametrize(
     "state", [None, "", 'model_checkpoint_path: "m-9"', 'model_checkpoint_path: "m-11"', "\0junk"]
 )
-def test_the_latest_is_the_highest_step_whatever_the_state_file_says(here, state):
+@pytest.mark.filterwarnings("ignore:skipped .*m-11")
+def test_the_latest_is_the_highest_step_unless_the_state_file_lists_the_saves(here, state):
     save("d/m-9", "d/m-10")
     if state is not None:
         Path("d/checkpoint").write_text(state)
