@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from bundle._checkpoint import state_file
-from bundle._core.errors import BundleError, CorruptError, UnsupportedError
+from bundle._core.errors import BundleError, CorruptError, OverwrittenError, UnsupportedError
 from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors
 from bundle._formats import format_of
@@ -87,6 +87,8 @@ def _bundle(prefix: Location, opens: bool) -> Found | None:
         # It may be another program's index, or the page that a web server gives for any unknown name.
         is_ours = has_magic(index.open()) or BundleFiles(prefix).among(prefix.folder.names())
         return Found(prefix, BUNDLE) if is_ours else None
+    except (CorruptError, OverwrittenError):  # It changed while it was read, so another writer is at work.
+        return Found(prefix, BUNDLE)
     except OSError as error:
         _expect_absence(error, prefix)
         return None

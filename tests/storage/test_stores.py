@@ -210,3 +210,17 @@ def test_every_upload_of_a_bundle_to_gcs_has_a_precondition(gcs_server, monkeypa
     monkeypatch.setattr(GCSFileSystem, "_call", recorded)
     bundle.save(resolve(f"{gcs_server.folder()}/m", gcs_server.options), {"w": np.ones(4)})
     assert conditions == [True, True]
+
+
+def test_an_index_that_is_replaced_while_a_writer_identifies_it_is_still_a_bundles():
+    storage = Simulated(kind="store")
+    bundle.save(storage / "m", {"w": np.zeros(1)})
+
+    def overtake(name):
+        if name == "read":
+            storage.on_call = lambda _: None
+            bundle.save(storage / "m", {"w": np.ones(2)})
+
+    storage.on_call = overtake
+    bundle.save(storage / "m", {"w": np.full(3, 2.0)})
+    assert bundle.load(storage / "m")["w"].tolist() == [2, 2, 2]

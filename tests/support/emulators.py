@@ -48,7 +48,9 @@ def _serving(command, port, **options):
 @contextmanager
 def gcs():
     need("gcp_storage_emulator")
-    need("gcsfs").GCSFileSystem.retries = 1  # The emulator cannot cancel an upload, and gcsfs would insist.
+    # The emulator answers 501 when an upload is cancelled, and gcsfs would insist for half a minute.
+    retry = need("gcsfs.retry")
+    retry.errs = [status for status in retry.errs if int(status) != 501]
     (port,) = free_ports(1)
     flags = "--host", LOOPBACK, "--port", str(port), "--in-memory", "--default-bucket", "bucket", "-q"
     with _serving([sys.executable, "-m", "gcp_storage_emulator", "start", *flags], port):
