@@ -28,6 +28,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_loops.py")
+
+
 @pytest.fixture(scope="session")
 def tf():
     return oracles.need("tensorflow")
