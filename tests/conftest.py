@@ -1,6 +1,7 @@
 import os
 import signal
 
+import ml_dtypes  # noqa: F401  Lets a test name a dtype such as "bfloat16", whichever tests ran before it.
 import pytest
 from click.testing import CliRunner
 from hypothesis import HealthCheck, settings

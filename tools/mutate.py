@@ -69,7 +69,7 @@ MUTATIONS = {
         ("(self._samples[piece], self._digests[piece])", "(kept.sample, self._digests[piece])", INCREMENTAL),
         (".version() != file.version:", ".version() is None:", INCREMENTAL),
         ("is_for_good or base", "base", MODEL),
-        ("1 - self._family_of[step]", "self._family_of[step]", MODEL),
+        ("1 - self._family_of[step]", "self._family_of[step]", INCREMENTAL),
     ],
     "_checkpoint/destination.py": [
         ("    _check_occupant(path, form, old, named)\n", "", PATHS),
