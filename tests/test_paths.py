@@ -201,6 +201,8 @@ def test_verify_fails_a_run_that_has_lost_its_newest_step(here, cli, pattern):
     for file in Path("run").glob(pattern):
         file.unlink()
     assert "ckpt-2" in cli("verify", "run", exits=1).output
+    assert "ckpt-2" in cli("convert", "run", "-o", "copy", exits=1).stderr
+    assert "ckpt-2" in cli("average", "run", "--last", 1, "-o", "mean", exits=1).stderr
     for read in (bundle.load, lambda folder: bundle.CheckpointManager(folder).restore()):
         with pytest.warns(bundle.Notice, match="skipped"):
             read("run")

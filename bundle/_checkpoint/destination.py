@@ -76,9 +76,8 @@ def _check_occupant(path: Location, form: Format, old: Found | None, named: Form
     file = path + ".index" if form is BUNDLE else path
     if _is_writable(old) or named is form or not (file.version() or (0,))[0]:
         return
-    if not any(
-        map(_is_writable, candidates(path))
-    ):  # Another writer may have committed since the first look.
+    # Another writer may have committed since the first look.
+    if not any(map(_is_writable, candidates(path))):
         raise BundleError(
             f"{file} is not a checkpoint that can be written; remove it, or choose another name"
         )

@@ -10,7 +10,7 @@ from bundle._checkpoint import folders, state_file
 from bundle._checkpoint.state_file import State
 from bundle._checkpoint.step_note import note_at
 from bundle._core.errors import BundleError, CorruptError
-from bundle._core.reporting import listed, notify
+from bundle._core.reporting import listed
 from bundle._formats.bundle.index import bundles_among, data_files_among
 from bundle._formats.tf_v1 import V1_SHARD
 from bundle._formats.weight_maps import SHARD, whole_name
@@ -118,10 +118,10 @@ class Run(NamedTuple):
         still_listed = state_file.read(self.location).names if gone else []
         return [name for name in gone if name in still_listed]
 
-    def note_a_lost_latest(self) -> None:
-        latest = self.state.names[:1]
-        if latest and latest[0] not in self.steps.values() and self.lost()[:1] == latest:
-            notify(f"skipped {self.location / latest[0]}, which is listed as the latest step but is gone")
+    def lost_latest(self) -> list[Location]:
+        """The step that the state file lists as the latest, if it is gone. Otherwise, an empty list."""
+        latest = [name for name in self.state.names[:1] if name not in self.steps.values()]
+        return [self.location / name for name in latest if name in self.lost()]
 
     def _abandoned(self) -> set[int]:
         """The state file sums up the steps' notes, so only the steps that it has missed are looked into."""

@@ -57,8 +57,7 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
         return [folder / readable[0], *map(run.path, run.resumable())]
     is_named = not run.is_foreign and (bool(run.state.names) or not bundles)
     if run.steps and (is_named or not readable):
-        run.note_a_lost_latest()
-        return [run.path(step) for step in run.resumable()]
+        return [*run.lost_latest(), *map(run.path, run.resumable())]
     if problems := folders.gaps(folder, names, found):
         raise CorruptError(problems[0])
     # Beside weights that can only be a model's, a trainer keeps its own state in torch's files.

@@ -54,6 +54,8 @@ def average(
 
 def _newest(folder: Location, count: int) -> list[Location]:
     run = Run.at(folder, is_declared=True)
+    if lost := run.lost_latest():
+        raise BundleError(f"{lost[0]} is listed as the latest step but is gone; name the steps to average")
     if len(steps := run.resumable()) < count:
         raise BundleError(f"{folder} has {len(steps)} steps, which is fewer than {count}")
     chosen = steps[:count][::-1]

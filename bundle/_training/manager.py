@@ -216,7 +216,8 @@ class CheckpointManager:
         if step is not None:
             number = _step_number(step)
             return load(Origin(number, is_rollback=True), self._expect(number, survey))
-        survey.note_a_lost_latest()
+        for lost in survey.lost_latest():
+            notify(f"skipped {lost}, which is listed as the latest step but is gone")
         for _ in range(_MAX_SURVEYS):
             newest, survey = self._newest(survey, load)
             if not isinstance(newest, str):

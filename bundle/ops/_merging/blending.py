@@ -68,9 +68,8 @@ def blended(
         copied = tables | unshared | counters | trees.python_numbers(last) | {OBJECT_GRAPH_KEY}
         if len(inputs) > 1:
             risks += [*_meaning_risks(inputs, infos, tables, copied - tables, verb), *tokenizer_risks(inputs)]
-            if has_base and config_of(
-                inputs[0]
-            ):  # Its config is the result's, but a label is a row's meaning.
+            if has_base and config_of(inputs[0]):
+                # Its config is the result's, but a label is a row's meaning.
                 risks += [reason for reason in config_risks(inputs[1:]) if "id2label" in reason]
             else:
                 risks += config_risks(inputs)
