@@ -13,10 +13,15 @@ from tests.support.oracles import ROOT
 from tests.support.samples import python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_INPUTS = ["translating.md"]  # tests/ops/test_translate.py makes their inputs, and runs them.
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("page", list(filter(pages.blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if pages.blocks(page) and page.name not in WITH_INPUTS],
+    ids=lambda page: page.name,
+)
 def test_examples(page, here, request):
     pages.run(page, request)
     assert os.listdir()

@@ -122,7 +122,10 @@ def outcome(tmp_path, monkeypatch):
         cli("diff", source, path), cli("verify", path)
         after = files(".")
         for name in (name for name, data in before.items() if b"notes" in data or name.endswith(".txt")):
-            assert after[name] == before[name] or name.endswith((".pt", ".safetensors")), (path, writer)
+            assert after[name] == before[name] or name.endswith((".pt", ".safetensors", ".npz")), (
+                path,
+                writer,
+            )
         return sorted(after)
 
     return write
@@ -150,8 +153,8 @@ def test_a_write_is_refused_or_reads_back(outcome, contents, slash):
         ("a sharded bundle", "m", ["m.data-00000-of-00001", "m.index"]),
         ("a torch file", "m.ckpt", ["m.ckpt"]),
         ("notes", "m.pt", ["m.pt"]),
-        ("an npz", "m.npz", None),
-        ("an npz", "m", None),
+        ("an npz", "m.npz", ["m.npz"]),
+        ("an npz", "m", ["m"]),
         ("a sharded model", "m", ["m/config.json", "m/model.safetensors"]),
         ("a run", "m", None),
     ],

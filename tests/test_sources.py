@@ -1,9 +1,11 @@
 """One contract, for every reader and every edit, alone and stacked."""
 
+import io
 import json
 import pickle
 import shutil
 import tracemalloc
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +49,60 @@ def write_bin_shards(tensors):
     Path("in/m/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": names}))
 
 
+def write_flax(tensors):
+    Path("in").mkdir()
+    Path("in/m").write_bytes(need("flax.serialization").to_bytes(tensors))
+
+
+def write_keras(tensors):
+    Path("in/m").mkdir(parents=True)
+    with need("h5py").File(weights := io.BytesIO(), "w") as file:
+        file.update(tensors)
+    with zipfile.ZipFile("in/m/m.keras", "w") as archive:
+        archive.writestr("model.weights.h5", weights.getvalue())
+
+
+def write_orbax(tensors):
+    ocp = need("orbax.checkpoint")
+    chunked = {key: ocp.SaveArgs(chunk_byte_size=1 << 19) for key in tensors}
+    ocp.PyTreeCheckpointer().save(Path("in/m").absolute(), tensors, save_args=chunked)
+
+
+def write_zero(tensors):
+    """As stage 2 lays it out. tests/formats has DeepSpeed's own files."""
+    flat = np.concatenate(list(tensors.values()), axis=None)
+    for rank, part in enumerate(np.array_split(flat, 3)):
+        state = {"single_partition_of_fp32_groups": [part], "partition_count": [3]}
+        bundle.save(f"in/m/zero_pp_rank_{rank}_mp_rank_00_optim_states.pt", {"optimizer_state_dict": state})
+    shapes = {key: array.shape for key, array in tensors.items()}
+    bundle.save(
+        "in/m/mp_rank_00_model_states.pt", {"module": {}, "buffer_names": [], "param_shapes": [shapes]}
+    )
+
+
+def write_rank_files(tensors):
+    torch, distributed = need("torch"), need("torch.distributed.tensor")
+    Path("in/m").mkdir(parents=True)
+    for rank in range(3):
+        store = need("torch.testing._internal.distributed.fake_pg").FakeStore()
+        torch.distributed.init_process_group("fake", rank=rank, world_size=3, store=store)
+        mesh, columns = distributed.init_device_mesh("cpu", (3,)), [distributed.Shard(1)]
+        state = {
+            key: distributed.distribute_tensor(torch.from_numpy(array), mesh, columns, src_data_rank=None)
+            for key, array in tensors.items()
+        }
+        torch.save(state, f"in/m/model_world_size_3_rank_{rank}.pt")
+        torch.distributed.destroy_process_group()
+
+
+def write_deflated(tensors):
+    Path("in/m").mkdir(parents=True)
+    with zipfile.ZipFile("in/m/m.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive:
+        for key, array in tensors.items():
+            with archive.open(f"{key}.npy", "w") as member:
+                np.save(member, array)
+
+
 # How each writes "in/m", and how it is opened.
 READERS = {
     "bundle": (lambda t: bundle.save("in/m", t), bundle.open),
@@ -59,7 +115,15 @@ READERS = {
     "safetensors": (lambda t: bundle.save("in/m", t, format="safetensors"), bundle.open),
     "DCP": (write_distcp, bundle.open),
     "V1": (write_v1, bundle.open),
+    "npz": (lambda t: bundle.save("in/m", t, format="npz"), bundle.open),
+    "deflated npz": (write_deflated, bundle.open),
+    "Flax": (write_flax, bundle.open),
+    "Keras": (write_keras, bundle.open),
+    "orbax": (write_orbax, bundle.open),
+    "ZeRO": (write_zero, bundle.open),
+    "rank files": (write_rank_files, bundle.open),
 }
+UNCHECKED = ("safetensors", "Flax", "orbax")
 
 
 def other(source):
@@ -89,6 +153,7 @@ def doubled(_, array):
     return 2 * array
 
 
+SPLIT = {"from": "w.weight", "to": ["w.weight", "x"], "transpose": True, "axis": 0, "sizes": [1000, 24]}
 EDITS = {
     "none": lambda s: s,
     "select": lambda s: ops.select(s, exclude="b"),
@@ -103,6 +168,7 @@ EDITS = {
     "dare": lambda s: ops.combine([s], method="dare_ties", base=other(s), density=0.5),
     "slerp": lambda s: ops.combine([s, other(s)], method="slerp"),
     "lora": with_lora,
+    "translate": lambda s: ops.translate(s, [SPLIT, {"from": "b", "to": "c", "transpose": True}]),
     "union": lambda s: ops.union([s, ops.rename(other(s), {"^": "x"})]),
     "concat": lambda s: ops.concat([other(s), s], {"w.weight": 1, "b": 0}),
 }
@@ -133,7 +199,7 @@ def test_every_edit_is_in_the_suite_and_the_interface_has_no_defaults():
     assert Tensors.__abstractmethods__ >= {"check", "read", "stream", "verify", "audit", "close", "omitted"}
 
 
-@pytest.mark.parametrize(("reader", "edit"), [pair for pair in PAIRS if pair[0] != "safetensors"])
+@pytest.mark.parametrize(("reader", "edit"), [pair for pair in PAIRS if pair[0] not in UNCHECKED])
 def test_damage_shows(here, either_size, reader, edit):
     _, view = opened(reader, edit, before=damage)
     assert "w.weight" in ops.verify(view).bad_tensors
@@ -202,4 +268,4 @@ def test_memory_stays_bounded(here, reader, edit):
     assert ops.verify(view).ok
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 30 << 20 < view.info("w.weight").shape[0] * 4096
+    assert peak < 30 << 20 < max(view.info("w.weight").shape) * 4096

@@ -62,6 +62,6 @@ def _partial_inputs(tensors: Tensors, target: Location) -> list[str]:
     empty = [key for key, info in zip(weights, tensors.infos(weights), strict=True) if info.shape == (0,)]
     if 2 * len(empty) > len(weights):
         problems.append(
-            f"{listed(empty, 3)} are empty, as DeepSpeed's ZeRO leaves them; run its zero_to_fp32.py first"
+            f"{listed(empty, 3)} are empty, as DeepSpeed's ZeRO leaves them; open the ranks' folder"
         )
     return problems

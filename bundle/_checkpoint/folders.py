@@ -23,7 +23,9 @@ WEIGHT_STEMS = {
     "diffusion_pytorch_model": "diffusion_pytorch_model",
 }
 # What trainers keep beside a model's weights.
-SIDE_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|sampler)(_\d+)?\.\w+")
+SIDE_FILE = re.compile(
+    r"(training_args|optimizer|scheduler|scaler|rng_state|sampler)(_\d+)?\.\w+|(optim|extra_state)_world_size_.*"
+)
 
 
 class Entry(NamedTuple):
@@ -37,7 +39,9 @@ def checkpoints_in(folder: Location, names: list[str]) -> dict[str, Entry]:
     if swaps_in_progress(names):
         names = [name for name in names if (folder / name).exists()]
     found = ((form, form.among(folder, names)) for form in reversed(formats()))
-    return dict(sorted((name, Entry(form, files)) for form, own in found for name, files in own.items()))
+    entries = {name: Entry(form, files) for form, own in found for name, files in own.items()}
+    parts = {file for name, entry in entries.items() for file in entry.files if file != name}
+    return {name: entries[name] for name in sorted(entries) if name not in parts}
 
 
 def holds_checkpoint(folder: Location) -> bool:

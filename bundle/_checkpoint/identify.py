@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from bundle._checkpoint import state_file
+from bundle._checkpoint.folders import checkpoints_in
 from bundle._core.errors import BundleError, CorruptError, OverwrittenError, UnsupportedError
 from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors
@@ -61,6 +62,8 @@ def candidates(path: Location, is_reader: bool = False) -> list[Found | Folder]:
     """
     if not path.name:
         return [Folder(path)]
+    if "*" in path.name and (entry := checkpoints_in(path.folder, path.folder.names()).get(path.name)):
+        return [Found(path, entry.format)]
     prefix = prefix_of(path)
     if prefix != path and (own := [found for p in (path, prefix) if (found := _bundle(p, is_reader))]):
         return list(own)

@@ -12,6 +12,7 @@ from bundle._checkpoint.step_note import note_at
 from bundle._core.errors import BundleError, CorruptError
 from bundle._core.reporting import listed
 from bundle._formats.bundle.index import bundles_among, data_files_among
+from bundle._formats.orbax import UNFINISHED
 from bundle._formats.tf_v1 import V1_SHARD
 from bundle._formats.weight_maps import SHARD, whole_name
 from bundle._storage import Location
@@ -169,7 +170,11 @@ def _tensorflows_checkpoints(names: list[str], state: State) -> list[str]:
 
 def _other_steps(folder: Location, names: list[str], is_declared: bool) -> dict[int, str]:
     """Such as checkpoint-500/, step_500.pt or epoch=1-step=500.ckpt."""
-    names = [name for name in names if not name.startswith((".", "tmp-")) and numbers_in(name)]
+    names = [
+        name
+        for name in names
+        if not name.startswith((".", "tmp-")) and numbers_in(name) and UNFINISHED not in name
+    ]
     files = folders.checkpoints_in(folder, names)
     taken = {file for name, entry in files.items() for file in (name, *entry.files)}
     names = [

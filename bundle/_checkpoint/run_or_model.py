@@ -1,18 +1,22 @@
 """Chooses the checkpoint that a folder stands for: a model's weights, a run's newest step or its only one."""
 
 import errno
+import re
 from contextlib import suppress
 
 from bundle._checkpoint import folders, state_file
+from bundle._checkpoint.companions import text_of
 from bundle._checkpoint.folders import GRAPH, VARIABLES
 from bundle._checkpoint.identify import not_found
 from bundle._checkpoint.run import OWN_SERIES, Run, series_and_step
 from bundle._core.errors import BundleError, CorruptError
 from bundle._core.reporting import listed
 from bundle._formats.dcp import METADATA
-from bundle._formats.weight_maps import INDEX
+from bundle._formats.weight_maps import INDEX, is_plain_name
 from bundle._storage import Location
 from bundle._storage.base import Listing
+
+_EXPORTS = ("Keras", "Flax", "npz")  # Such files count only where there is no other checkpoint.
 
 
 def holds_any(folder: Location) -> bool:
@@ -39,6 +43,8 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
     if weights := folders.model_weights(folder, names, found):
         steps = [name for name in found if series_and_step(name)[0] == OWN_SERIES]
         return [_only(folder, weights + steps)]
+    if tagged := _tagged(folder, names):
+        return [tagged]
     run = Run.at(folder, listing)
     others = [
         name for name in found if name not in run.steps.values() and not folders.SIDE_FILE.fullmatch(name)
@@ -52,7 +58,7 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
         and (latest in found or latest in names)
     ):
         return [folder / latest]
-    readable = [name for name in others if found[name].format.name != "foreign"]
+    readable = [name for name in others if found[name].format.name not in ("foreign", *_EXPORTS)]
     if run.is_foreign and readable == ["last.ckpt"]:  # Lightning's copy of its newest step.
         return [folder / readable[0], *map(run.path, run.resumable())]
     is_named = not run.is_foreign and (bool(run.state.names) or not bundles)
@@ -62,13 +68,14 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
         raise CorruptError(problems[0])
     # Beside weights that can only be a model's, a trainer keeps its own state in torch's files.
     models = [name for name in readable if found[name].format.name != "torch" or INDEX.fullmatch(name)]
+    exports = [name for name in others if found[name].format.name in _EXPORTS]
     if choices := [
         *run.steps.values(),
-        *([METADATA] if METADATA in found else models or readable or others or found),
+        *([METADATA] if METADATA in found else models or readable or exports or others or found),
     ]:
         if len(bundles) > 1 and state_file.NAME in names and not state_file.is_foreign(folder):
             state_file.read(folder)  # If it is unreadable, that is the cause.
-        return [_only(folder, choices if readable or run.steps else choices[:1])]
+        return [_only(folder, choices if readable or exports or run.steps else choices[:1])]
     if _has_variables(folder, listing):
         return [folder / VARIABLES]
     if inner := folders.folders_of_checkpoints(folder, names):
@@ -81,3 +88,14 @@ def _only(folder: Location, names: list[str]) -> Location:
     if len(names) > 1:
         raise BundleError(f"{folder} holds several checkpoints; name one of {listed(sorted(names), 20)}")
     return folder / names[0]
+
+
+def _tagged(folder: Location, names: list[str]) -> Location | None:
+    """DeepSpeed and Megatron name their last finished step in a file."""
+    for name, spelling in (("latest", "{}"), ("latest_checkpointed_iteration.txt", "iter_{:0>7}")):
+        if name in names and (version := (folder / name).version()) and version[0] < 1000:
+            text = text_of(folder / name).strip()
+            tag = text if text == "release" else spelling.format(text)
+            if is_plain_name(tag) and (tag in names or re.fullmatch(r"global_step\d+|iter_\d+", tag)):
+                return folder / tag
+    return None

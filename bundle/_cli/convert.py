@@ -7,6 +7,8 @@ from bundle._cli import editing, options
 from bundle._cli.writing import write
 from bundle.ops._lora.adapters import open_adapter
 from bundle.ops._lora.folding import folded
+from bundle.ops._translation.rules import read_rules
+from bundle.ops._translation.translate import shaped_like, translated
 
 
 @click.command()
@@ -14,14 +16,36 @@ from bundle.ops._lora.folding import folded
 @options.dest
 @click.option("--lora", metavar="ADAPTER", help="Fold this peft LoRA adapter into INPUT.")
 @editing.flags
+@click.option("--map", "rules", metavar="RULES", help="Rename, transpose, join and split by this YAML file.")
+@click.option("--reverse", is_flag=True, help="Run the rules of --map backwards.")
+@click.option(
+    "--like", metavar="TARGET", help="Require the names and shapes of this checkpoint, and take its config."
+)
 @options.writing
-def convert(path: str, lora: str | None, edits: editing.Edits, **writing: Any) -> None:
+def convert(
+    path: str,
+    lora: str | None,
+    rules: str | None,
+    reverse: bool,
+    like: str | None,
+    edits: editing.Edits,
+    **writing: Any,
+) -> None:
     """Edit, reshard or change the format of a checkpoint.
 
-    DEST's suffix picks the format: .pt, .pth, .bin, .safetensors, or else a bundle. DEST/ is a model
+    DEST's suffix picks the format: .pt, .pth, .bin, .safetensors, .npz, or else a bundle. DEST/ is a model
     folder. Edits apply in the order listed below.
     """
+    if reverse and rules is None:
+        raise click.UsageError("--reverse needs --map")
+    parsed = None if rules is None else read_rules(rules, writing["storage_options"])
     tensors = opening.as_tensors(path, writing["storage_options"])
     if lora is not None:
         tensors = folded(tensors, open_adapter(lora, writing["storage_options"]), bool(edits.cast))
-    write(edits.of_result(*edits.of_inputs([tensors])), **writing)
+    (tensors,) = edits.of_inputs([tensors])
+    if parsed:
+        tensors = translated(tensors, parsed, reverse)
+    if like is not None:
+        with opening.as_tensors(like, writing["storage_options"]) as target:
+            tensors = shaped_like(tensors, target)
+    write(edits.of_result(tensors), **writing)

@@ -1,4 +1,5 @@
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -54,7 +55,8 @@ def ls(
                 }
             )
             return
-        _table(infos, with_slices=True)
+        slices = {key: str(len(info.slices)) for key, info in infos.items() if info.slices}
+        _table(infos, {"SLICES": slices} if slices else {})
         output.say(*(f"{name} = {output.brief(value)}" for name, value in values.items()))
         output.say(*(f"{key}: {what}, which cannot be read" for key, what in omitted.items()))
         totals = (
@@ -82,14 +84,26 @@ def described(info: TensorInfo) -> dict[str, Any]:
 
 
 def list_tensors(tensors: Tensors) -> None:
-    _table(dict(zip(tensors.keys(), tensors.infos(tensors.keys()), strict=True)), with_slices=False)
+    """If any key has changed, each old one is shown beside its new one."""
+    keys = tensors.keys()
+    olds = (
+        {key: " + ".join(tensors.stored_keys(key)) for key in keys} if hasattr(tensors, "stored_keys") else {}
+    )
+    is_renamed = any(old != key for key, old in olds.items())
+    _table(dict(zip(keys, tensors.infos(keys), strict=True)), {"FROM": olds} if is_renamed else {})
 
 
-def _table(infos: dict[str, TensorInfo], with_slices: bool) -> None:
-    rows = [("KEY", "DTYPE", "SHAPE", "SIZE", "SLICES")]
+def _table(infos: dict[str, TensorInfo], more: Mapping[str, Mapping[str, str]]) -> None:
+    """`more` gives further columns, by heading and by key."""
+    rows = [("KEY", "DTYPE", "SHAPE", "SIZE", *more)]
     rows += [
-        (k, i.dtype_name, str(list(i.shape)), output.size(i.nbytes), str(len(i.slices) or ""))
+        (
+            k,
+            i.dtype_name,
+            str(list(i.shape)),
+            output.size(i.nbytes),
+            *(own.get(k, "") for own in more.values()),
+        )
         for k, i in infos.items()
     ]
-    is_sliced = with_slices and any(info.slices for info in infos.values())
-    output.table([row if is_sliced else row[:-1] for row in rows], right=(3, 4))
+    output.table(rows, right=[at for at, heading in enumerate(rows[0]) if at > 2 and heading != "FROM"])

@@ -67,7 +67,10 @@ split_any_dtype = click.option(
 
 
 format_name = click.option(
-    "--format", "format_name", metavar="FORMAT", help="bundle, torch or safetensors, whatever DEST's name is."
+    "--format",
+    "format_name",
+    metavar="FORMAT",
+    help="bundle, torch, safetensors or npz, whatever DEST's name is.",
 )
 include = click.option(
     "--include", multiple=True, metavar="PATTERN", help="Only keys that match, such as 'encoder/*'."

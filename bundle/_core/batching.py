@@ -4,7 +4,11 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
+
+from bundle._core import region
 from bundle._core.dtypes import Array
+from bundle._core.region import Box
 from bundle._core.tensors import TensorInfo, Tensors
 
 SMALL = 256 << 10
@@ -51,9 +55,13 @@ def host_groups(sizes: Sequence[int]) -> Iterator[slice]:
 class ElementStream:
     """Hands out a tensor's elements in runs of any length, reading the tensor once."""
 
-    def __init__(self, tensors: Tensors, key: str) -> None:
-        self._chunks = tensors.stream(key, tensors.chunk_count(tensors.info(key)))
+    def __init__(self, chunks: Iterator[Array]) -> None:
+        self._chunks = chunks
         self._rest: Array | None = None
+
+    @classmethod
+    def of(cls, tensors: Tensors, key: str) -> "ElementStream":
+        return cls(tensors.stream(key, tensors.chunk_count(tensors.info(key))))
 
     def take(self, count: int) -> Iterator[Array]:
         while count:
@@ -61,6 +69,11 @@ class ElementStream:
             self._rest = flat[count:] if len(flat) > count else None
             yield flat[:count]
             count -= min(count, len(flat))
+
+    def shaped(self, box: Box) -> Array:
+        """The next elements, in the shape of a box that is not empty."""
+        runs = list(self.take(region.volume(box)))
+        return (runs[0] if len(runs) == 1 else np.concatenate(runs)).reshape(region.shape_of(box))
 
 
 @contextmanager

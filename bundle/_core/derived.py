@@ -19,6 +19,7 @@ from bundle._core.finite import level_of
 from bundle._core.region import Box
 from bundle._core.reporting import listed, risk
 from bundle._core.tensors import Audit, Context, Request, TensorInfo, Tensors, Traits, delivered
+from bundle._core.window import Window
 
 _HEAP_KEPT = 16 << 20
 _COMPARED = 1 << 16
@@ -42,9 +43,12 @@ class Recipe(NamedTuple):
     places: Sequence[Box] = ()  # Where each operand lies in the result, for one that has no function.
     is_whole: bool = False  # Whether the function needs its operands whole.
     stays_finite: bool = False  # Whether the result must be finite wherever an operand is.
+    window: Window | None = None  # What the result is of its one operand, if it has no function.
 
     def needs(self, box: Box | None) -> list[tuple[Operand, Box | None]]:
         """The part of each operand that goes into a box of the result."""
+        if self.window:
+            return [(self.operands[0], self.window.in_source(box))]
         if box is None or self.is_whole:
             return [(operand, None) for operand in self.operands]
         if not self.places:
@@ -113,6 +117,12 @@ class Derived(Tensors):
         """What the tensor was called before any renaming."""
         tensors, name = self._origins[key]
         return stored_key(tensors, name)
+
+    def stored_keys(self, key: str) -> list[str]:
+        """The same for each tensor that goes into it."""
+        operands = self._recipes([key])[0].operands
+        inner = (own.stored_keys(name) if isinstance(own, Derived) else [name] for own, name in operands)
+        return list(dict.fromkeys(chain.from_iterable(inner)))
 
     def computed_keys(self) -> list[str]:
         """The keys of the tensors that are not mere copies of stored ones."""
@@ -196,6 +206,11 @@ class Derived(Tensors):
         needed: list[Request] = []
         results: list[Array | int] = []  # An array that is being filled, or the number of a read.
         for (_, box, out), recipe in zip(requests, recipes, strict=True):
+            if recipe.window:
+                ((tensors, key), part) = recipe.needs(box)[0]
+                values = tensors.read([(key, part, None)], as_opened)[0].transpose(recipe.window.axes)
+                results.append(np.asarray(values, order="C") if out is None else delivered(values, out))
+                continue
             if not recipe.places:
                 results.append(len(needed))
                 operands += recipe.operands
@@ -247,8 +262,10 @@ class Derived(Tensors):
         boxes = region.chunks(region.whole(shape), count)
         if recipe.is_whole:
             return _cut(lambda: self.read_whole([key])[0], boxes, self.traits.is_portable)
+        if recipe.window:
+            return recipe.window.stream(*recipe.operands[0], boxes)
         if recipe.places:
-            return _joined(recipe, [ElementStream(*operand) for operand in recipe.operands], boxes)
+            return _joined(recipe, [ElementStream.of(*operand) for operand in recipe.operands], boxes)
         streams = [tensors.stream(name, count) for tensors, name in recipe.operands]
         if recipe.function is None:
             return streams[0]
@@ -272,7 +289,7 @@ class Derived(Tensors):
         for recipe in recipes:
             parts = [next(found) for _ in (*recipe.operands, *recipe.consulted)]
             maker = getattr(recipe.function, "identity", recipe.function)  # Equal if their results would be.
-            identities.append(None if None in parts else (maker, *recipe.places, *parts))
+            identities.append(None if None in parts else (maker, recipe.window, *recipe.places, *parts))
         return identities
 
     def close(self) -> None:
@@ -327,9 +344,7 @@ def _joined(recipe: Recipe, streams: list[ElementStream], boxes: Iterable[Box]) 
         chunk = np.empty(region.shape_of(box), recipe.info.dtype)
         for place, stream in zip(recipe.places, streams, strict=True):
             if common := region.intersect(place, box):
-                runs = list(stream.take(region.volume(common)))
-                flat = runs[0] if len(runs) == 1 else np.concatenate(runs)
-                chunk[region.index(common, box)] = flat.reshape(region.shape_of(common))
+                chunk[region.index(common, box)] = stream.shaped(common)
         yield chunk
 
 

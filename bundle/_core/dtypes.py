@@ -54,6 +54,9 @@ BY_NAME = {
         DType("qint32", 4, "integer", "int32"),
         DType("complex32", 4, "packed", "uint32"),
         DType("float4_e2m1fn_x2", 1, "packed", "uint8"),
+        *(
+            DType(f"void{8 * size}", size, "packed", f"V{size}") for size in (1, 2)
+        ),  # An .npz forgets bfloat16.
         DType("string", 0, "bytes"),
         DType("variant", 0, "bytes", "object"),
     )

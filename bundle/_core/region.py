@@ -136,3 +136,16 @@ def _position(value: Any, size: int, key: str) -> int:
         raise TypeError(f"tensor {key!r}: a region is made of slices and integers, not {value!r}")
     position = operator.index(value)
     return position + size if position < 0 else position
+
+
+def spanning(shape: Shape, start: int, stop: int) -> Iterator[tuple[int, Box]]:
+    """The boxes that make up a run of elements in row-major order, each with the place where it starts."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if not shape and start < stop:
+        yield 0, ()
+    while shape and start < stop:
+        axis = next(axis for axis, step in enumerate(strides) if start % step == 0 and step <= stop - start)
+        *outer, first = (start // step % size for step, size in zip(strides[: axis + 1], shape, strict=False))
+        count = min((stop - start) // strides[axis], shape[axis] - first)
+        yield start, (*((at, at + 1) for at in outer), (first, first + count), *whole(shape[axis + 1 :]))
+        start += count * strides[axis]

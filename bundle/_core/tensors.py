@@ -62,6 +62,9 @@ class Context:
     )  # Other files for that model: locations or tensors.
     folded: tuple[str, ...] = ()  # A hash of each adapter that has been folded into it.
     carried: Mapping[tuple[Any, ...], Any] = field(default_factory=dict)  # A pickle's unopened objects.
+    # For a Keras file, the key of the variable at each place by which Keras finds it.
+    places: Mapping[str, str] = field(default_factory=dict)
+    main_item: str | None = None  # In an orbax step, the only item that holds tensors.
     transient: frozenset[str] = frozenset()  # A pickled module's buffers that its state dict leaves out.
 
 

@@ -6,7 +6,19 @@ from importlib import import_module
 from bundle._formats.base import Format, Probe
 from bundle._storage import Location
 
-_PACKAGES = ("bundle", "safetensors", "torch", "dcp", "tf_v1")
+_PACKAGES = (
+    "bundle",
+    "safetensors",
+    "npz",
+    "torch",
+    "dcp",
+    "tf_v1",
+    "keras",
+    "orbax",
+    "flax",
+    "zero",
+    "rank_files",
+)
 
 
 @cache

@@ -59,7 +59,8 @@ class Probe:
         return [] if self.first_member is None else [m.orig_filename for m in members_of(self.file)]
 
 
-# The checkpoints among a folder's files: the name that opens each, and its other files.
+# The checkpoints among a folder's files: the name that opens each, and its other files. A set of files
+# that has no index goes by a name with a star in it.
 Among = Callable[[Location, list[str]], Mapping[str, Collection[str]]]
 
 

@@ -11,7 +11,6 @@ from bundle._storage import Location
 MARKER = b"This checkpoint is the tensor bundle beside it: this name plus .index, and its data files.\n"
 
 _MARKS = {  # Where each format's mark lies, and what it is.
-    "an HDF5 file, as Keras' .h5 weights are": (0, b"\x89HDF\r\n\x1a\n"),
     "only a marker, without the bundle's .index and data files": (0, MARKER),
     "a GGUF file": (0, b"GGUF"),
     "a NumPy .npy file": (0, b"\x93NUMPY"),
@@ -21,12 +20,10 @@ _MARKS = {  # Where each format's mark lies, and what it is.
 }
 _UNMARKED = {
     ".onnx": "an ONNX file",
-    ".msgpack": "a Flax msgpack file",
     ".pb": "a TensorFlow graph",
     ".pkl": "a plain pickle",
 }
-_ORBAX_FILES = ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt")
-_WEIGHT_SUFFIXES = (".h5", ".hdf5", ".keras", ".gguf", ".npz", ".tflite", ".onnx", ".msgpack")
+_WEIGHT_SUFFIXES = (".gguf", ".tflite", ".onnx")
 
 
 def _kind(probe: Probe) -> str | None:
@@ -36,13 +33,8 @@ def _kind(probe: Probe) -> str | None:
         kinds += [kind for suffix, kind in _UNMARKED.items() if probe.name.endswith(suffix)]
     if start[:1] == b"\x08" and start[2:3] in (b"\x12", b"\x3a") and 0 < start[1] < 32:  # Its first fields.
         kinds.append(_UNMARKED[".onnx"])
-    if probe.name in _ORBAX_FILES:
-        kinds.append("part of an orbax checkpoint")
-    if names := probe.members:
-        kinds += ["a NumPy .npz file"] * all(name.endswith(".npy") for name in names)
-        kinds += [
-            "a Keras .keras file" if "config.json" in names else "a zip file, but not a PyTorch archive"
-        ]
+    if probe.members:
+        kinds.append("a zip file, but not a PyTorch archive, an .npz or a .keras file")
     return next(iter(kinds), None)
 
 
@@ -51,8 +43,7 @@ def refuse(location: Location) -> NoReturn:
 
 
 def _among(_: Location, names: list[str]) -> Mapping[str, Collection[str]]:
-    orbax = [name for name in _ORBAX_FILES if name in names]
-    return dict.fromkeys([*orbax[:1], *sorted(n for n in names if n.endswith(_WEIGHT_SUFFIXES))], ())
+    return dict.fromkeys(sorted(name for name in names if name.endswith(_WEIGHT_SUFFIXES)), ())
 
 
 FORMAT = Format(

@@ -71,6 +71,8 @@ def indexed_suffix(probe: Probe) -> str | None:
         return match["suffix"]
     if not (is_json(probe.start) and b"weight_map" in probe.start):
         return None
+    if probe.name.endswith(".weights.json") or b'.weights.h5"' in probe.start:  # Keras' own sort.
+        return ".h5"
     return next((PurePath(name).suffix for name in read_weight_map(probe.file).values()), None)
 
 

@@ -3,8 +3,13 @@
 import struct
 import zipfile
 
+from bundle._formats.records import ArchiveRecord, Container
 from bundle._storage import ReadFile
 from bundle._storage.stream import Stream
+
+LOCAL_SIGNATURE = b"PK\x03\x04"
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_UTF8_NAME, _ENCRYPTED = 0x800, 0x1
 
 
 def members_of(file: ReadFile) -> list[zipfile.ZipInfo]:
@@ -15,3 +20,52 @@ def members_of(file: ReadFile) -> list[zipfile.ZipInfo]:
             raise error.__context__ from None
         problem = f"its zip directory is missing or damaged; the file may be cut short ({error})"
         raise file.damaged(problem) from None
+
+
+class Zip(Container):
+    def __init__(self, file: ReadFile, members: list[zipfile.ZipInfo] | None = None) -> None:
+        self.file = file
+        self.records: dict[str, ArchiveRecord] = {}
+        self._headers: dict[str, tuple[int, bytes]] = {}
+        self._offsets: dict[str, int] = {}
+        for member in members_of(file) if members is None else members:
+            self._add(member, self._name_of(member.orig_filename))
+
+    def _name_of(self, path: str) -> str:
+        return path
+
+    @staticmethod
+    def _folded(name: str, /) -> str:
+        """The form in which names are compared."""
+        return name
+
+    def _add(self, member: zipfile.ZipInfo, name: str) -> None:
+        path, deflated = member.orig_filename, member.compress_type == zipfile.ZIP_DEFLATED
+        if path.endswith("/"):
+            return
+        is_stored = member.compress_type == zipfile.ZIP_STORED and member.compress_size == member.file_size
+        if member.flag_bits & _ENCRYPTED or not (deflated or is_stored):
+            raise self.file.damaged(f"the record {name!r} is neither stored nor deflated")
+        # torch writes a CRC of 0 when it is told not to compute one.
+        crc = member.CRC if member.CRC or not member.file_size else None
+        record = ArchiveRecord(name, member.file_size, member.compress_size, crc, deflated)
+        if self.records.setdefault(self._folded(name), record) is not record:
+            raise self.file.damaged(f"the record {name!r} is listed twice")
+        encoding = "utf-8" if member.flag_bits & _UTF8_NAME else "cp437"
+        self._headers[name] = member.header_offset, path.encode(encoding)
+
+    def find(self, name: str) -> ArchiveRecord | None:
+        return self.records.get(self._folded(name))
+
+    def offset(self, record: ArchiveRecord) -> int:
+        if record.name not in self._offsets:
+            start, path = self._headers[record.name]
+            subject = f"the record {record.name!r} "
+            self.file.require(start, _LOCAL_HEADER.size + len(path), subject)
+            header = self.file.read(start, _LOCAL_HEADER.size + len(path))
+            signature, name_size, extra_size = _LOCAL_HEADER.unpack_from(header)
+            if (signature, name_size, header[_LOCAL_HEADER.size :]) != (LOCAL_SIGNATURE, len(path), path):
+                raise self.file.damaged(f"{subject}has a header that disagrees with the zip directory")
+            self.file.require(start + len(header) + extra_size, record.stored_size, subject)
+            self._offsets[record.name] = start + len(header) + extra_size
+        return self._offsets[record.name]

@@ -56,6 +56,8 @@ class Live(ABC):
     # Set by whoever saves or restores it: the whole state, and whether all ranks are saving together.
     surroundings: Any = None
     is_joint = False
+    # Set by whoever restores it from a flat checkpoint with no object graph: see `Context.places`.
+    places: Mapping[str, str] | None = None
 
     def __init__(self, value: Any) -> None:
         self.value = value

@@ -9,6 +9,7 @@ from bundle._core.dtypes import Array, DType
 from bundle._core.region import Shape
 from bundle._frameworks import adapter
 from bundle._frameworks.base import ANY, Adapter, Links, Live, LocalShard
+from bundle._frameworks.keras_files import template_for
 
 _LEARNED = ".LEARNED"
 
@@ -51,8 +52,8 @@ def _tracked(value: Any) -> Live:
     return Trackable(value, seeds)
 
 
-class _Adapted(Live):
-    """An object with layers whose `adapt` learns more than their variables hold."""
+class _Object(Live):
+    """Adds what `adapt` learns beyond the layers' variables, and the layouts of other tools' files."""
 
     def __init__(self, inner: Live, layers: list[Any]) -> None:
         super().__init__(inner.value)
@@ -67,6 +68,10 @@ class _Adapted(Live):
 
     def template(self, saved: Callable[[], Any]) -> Any:
         """TensorFlow and release 0.1 saved none of this, which is no loss to an adapted layer."""
+        if self.places is not None and isinstance(self.value, keras.Layer) and not _is_ours(saved()):
+            _build_optimizer(self.value)
+            self._inner = _Variables(self.value)
+            return template_for(self.value, self.places)
         is_saved = isinstance(saved(), Mapping) and _LEARNED in saved()
         wanted = {str(at): ANY for at, layer in enumerate(self._learners) if is_saved or not _learned(layer)}
         return self._inner.template(saved) | ({_LEARNED: wanted} if wanted else {})
@@ -84,12 +89,24 @@ class _Adapted(Live):
         for layer in self._layers:
             if isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()
-        if isinstance(self.value, keras.Model):  # Their traces hold the old statistics as constants.
+        if self._layers and isinstance(
+            self.value, keras.Model
+        ):  # Their traces hold the old statistics as constants.
             self.value.train_function = self.value.test_function = self.value.predict_function = None
         return self.value
 
     def links(self) -> Links | None:
         return self._inner.links()
+
+
+def _is_ours(saved: Any) -> bool:
+    """Whether it has the keys under which a model is saved here, though it has lost its nesting."""
+    return isinstance(saved, Mapping) and not {
+        "variables",
+        "_functional",
+        "_operations",
+        "_layers",
+    }.isdisjoint(saved)
 
 
 def _learned(layer: Any) -> dict[str, Any]:
@@ -144,7 +161,7 @@ class _Keras(Adapter):
         getattr(value, "state_sync", bool)()  # While JAX trains a model, its variables are elsewhere.
         inner = _tracked(value) if keras.backend.backend() == "tensorflow" else _Variables(value)
         layers = [own for own in getattr(value, "_flatten_layers", list)() if hasattr(own, "finalize_state")]
-        return _Adapted(inner, layers) if layers else inner
+        return _Object(inner, layers)
 
     def own_shards(self, tensor: Any) -> list[LocalShard] | None:
         return self._backend.own_shards(tensor.value)

@@ -59,6 +59,8 @@ def remap(
     omitted = {new: tensors.omitted[old] for old, new in labels.items()}
     context = tensors.context
     if context.tree is None:
+        kept_places = {place: renames[key] for place, key in context.places.items() if key in renames}
+        context = replace(context, places=kept_places)
         return rekeyed(tensors, origins, context, strings, omitted)
 
     names = Names(tensors)

@@ -9,6 +9,7 @@ from typing import IO, Any
 from bundle._storage.base import ReadFile, WriteFile
 
 _MAX_LINE_SIZE = 4096
+_EDGE = 4096  # An archive's small records lie at its two ends.
 
 
 class Stream(io.RawIOBase):
@@ -94,3 +95,23 @@ class CallbackWriteFile(WriteFile):
 
     def discard(self) -> None:
         pass
+
+
+class Section(ReadFile):
+    """One file inside another, whose ends are read once."""
+
+    def __init__(self, file: ReadFile, start: int, size: int) -> None:
+        file.require(start, size)
+        self._file, self._start = file, start
+        self.name, self.size, self.version = file.name, size, file.version
+        edge = min(_EDGE, size)
+        self._ends = {at: file.read(start + at, edge) for at in {0, size - edge}}
+
+    def _fill(self, offset: int, buffer: memoryview) -> int:
+        buffer = buffer[: max(0, self.size - offset)]
+        for start, data in self._ends.items():
+            if start <= offset and offset + len(buffer) <= start + len(data):
+                buffer[:] = data[offset - start : offset - start + len(buffer)]
+                return len(buffer)
+        self._file.read_into(self._start + offset, buffer)
+        return len(buffer)

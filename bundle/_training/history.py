@@ -135,3 +135,15 @@ def _past(run: Run) -> list[int]:
     """The steps that retention considers, in falling order."""
     named = reversed(run.steps.items())
     return [step for step, name in named if step not in run.abandoned and name.startswith(OWN_SERIES)]
+
+
+def other_trainers(run: Run) -> Run:
+    """For a folder with no step of ours: another trainer's steps, if each is a whole state."""
+    theirs = Run.at(run.location, run.listing, run.state)
+    newest = theirs.steps[max(theirs.steps)] if theirs.steps else None
+    present = folders.checkpoints_in(run.location, run.listing.names)
+    if not newest or re.search(r"(?i)epoch(?!.*(step|iter))", newest):  # An epoch's number is no step's.
+        return run
+    inside = folders.checkpoints_in(folder := run.location / newest, folder.names())
+    rivals = [name for name in present if _RESUMABLE_NAME.search(name) and name not in theirs.steps.values()]
+    return run if rivals or len(inside) > 1 else theirs

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from bundle._checkpoint.load import DAMAGE
+from bundle._checkpoint.load import DAMAGE, as_tensors
 from bundle._checkpoint.run import Run
 from bundle._core.errors import BundleError, CorruptError, OverwrittenError
 from bundle._core.reporting import bullets, listening, notify
@@ -22,7 +22,7 @@ from bundle._storage import Options, PathLike, resolve
 from bundle._training import ranks
 from bundle._training.background import Background
 from bundle._training.folder import StepFolder
-from bundle._training.history import NewStep, abandoned_by, expect_no_other_run
+from bundle._training.history import NewStep, abandoned_by, expect_no_other_run, other_trainers
 from bundle._training.incremental import Families
 from bundle._training.lineage import Lineage, Origin
 from bundle._training.retention import Retention
@@ -211,8 +211,10 @@ class CheckpointManager:
         self.wait()
         watch(into)
         options = {"framework": framework, "into": into, "strict": strict, "verify_first": verify_first}
-        load: Callable[[Origin, str], Checkpoint] = partial(self._load, **options)
         survey = self._survey()
+        load: Callable[[Origin, str], Checkpoint] = partial(
+            self._load, is_foreign=survey.is_foreign, **options
+        )
         if step is not None:
             number = _step_number(step)
             return load(Origin(number, is_rollback=True), self._expect(number, survey))
@@ -227,7 +229,11 @@ class CheckpointManager:
         )
 
     def _survey(self) -> Run:
-        return self._ranks.gather_and_broadcast(lambda: None, lambda _: self._folder.survey())
+        def survey(_: object) -> Run:
+            run = self._folder.survey()
+            return run if run.steps else other_trainers(run)
+
+        return self._ranks.gather_and_broadcast(lambda: None, survey)
 
     def _newest(
         self, survey: Run, load: Callable[[Origin, str], Checkpoint]
@@ -259,14 +265,14 @@ class CheckpointManager:
         expect_no_other_run(survey)
         return None, survey
 
-    def _load(self, origin: Origin, name: str, **options: Any) -> Checkpoint:
+    def _load(self, origin: Origin, name: str, is_foreign: bool, **options: Any) -> Checkpoint:
         step, loaded, touched = origin.step or 0, [], list[Any]()
 
         def read() -> Exception | None:
             """Damage is returned, so that any other failure on another rank comes first for all."""
             try:
                 with (
-                    BundleTensors(self._folder.location / name) as tensors,
+                    (as_tensors if is_foreign else BundleTensors)(self._folder.location / name) as tensors,
                     listening(ranked.place, self._ranks.place),
                 ):
                     state = restore(tensors, **options, touched=touched)

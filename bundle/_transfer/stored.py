@@ -1,5 +1,7 @@
 """The reading that all formats share. A format only says where each tensor's pieces are."""
 
+import os
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -52,6 +54,8 @@ class StoredTensors(Tensors):
             max(CHUNK_BYTES, location.storage.read_size), True, False, frozenset([version]), (location,)
         )
         self._crc = crc
+        self._passed: set[tuple[Any, int]] = set()
+        self._passing: dict[int, threading.Lock] = {}  # By process, since a fork could inherit one held.
         self._threads = thread_count(threads) if threads is not None else location.storage.threads
 
     @abstractmethod
@@ -67,6 +71,13 @@ class StoredTensors(Tensors):
     def _before_reading(self, pieces: Sequence[Piece]) -> None:
         """For a format whose checksums cover more than the pieces, or that has many files to open."""
 
+    def _verify_once(self, runs: Sequence[Piece]) -> None:
+        """For checksums that each cover several tensors."""
+        with self._passing.setdefault(os.getpid(), threading.Lock()):
+            new = {run[:2]: run for run in runs if run[:2] not in self._passed}
+            self._fetcher().fetch([(run, None, None) for run in new.values()])
+            self._passed.update(new)
+
     def _fetcher(self, verified: bool = True) -> Fetcher:
         return Fetcher(self._file, self._crc if verified else None, self.location.storage, self._threads)
 
@@ -78,7 +89,7 @@ class StoredTensors(Tensors):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the location, and opens only the version that was pickled."""
-        return _reopen, (type(self), self.location, self.version[:2])
+        return reopen, (type(self), self.location, self.version[:2])
 
     def _parts(self, key: str, stored: Stored, box: Box | None) -> Parts | None:
         """The pieces that fill `box`, each with its share of it. None stands for all, each of them whole."""
@@ -260,7 +271,7 @@ class _Cursor:
         return values
 
 
-def _reopen(reader: Callable[[Location], StoredTensors], location: Location, version: Version) -> Tensors:
+def reopen(reader: Callable[[Location], StoredTensors], location: Location, version: Version) -> Tensors:
     tensors = reader(location)
     if tensors.version[:2] != version:
         raise OverwrittenError.at(location)

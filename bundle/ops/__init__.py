@@ -10,6 +10,7 @@ from bundle.ops._merging.map import map
 from bundle.ops._rename import rename
 from bundle.ops._select import select
 from bundle.ops._strip import strip_optimizer
+from bundle.ops._translation.translate import translate
 from bundle.ops._verify import verify
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "rename",
     "select",
     "strip_optimizer",
+    "translate",
     "union",
     "verify",
 ]

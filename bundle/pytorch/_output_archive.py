@@ -10,7 +10,7 @@ from bundle._core.errors import UnsupportedTypeError
 from bundle._formats.torch import emit as pickles
 from bundle._formats.torch.dtypes import STORAGES
 from bundle._formats.torch.emit import Pickled
-from bundle._formats.torch.zip_writer import ZipWriter
+from bundle._formats.zip_writer import ZipWriter
 from bundle._frameworks import adapter_for
 from bundle._state.memory import MemoryTensors, describe
 from bundle._state.tree import MAX_DEPTH
@@ -141,14 +141,19 @@ class _Module:
         return annotation, pickles.call("torch.jit._pickle.restore_type_tag", container, annotation)
 
     def write(self, file: WriteFile, pickled: Pickled) -> None:
-        archive = ZipWriter(file)
-        archive.add_tensors(MemoryTensors(self._tensors), list(self._tensors))
+        archive = ZipWriter(file, "archive/")
+        archive.add_tensors(
+            MemoryTensors(self._tensors),
+            list(self._tensors),
+            map("data/{}".format, range(len(self._tensors))),
+        )
         archive.add("data.pkl", pickles.document(pickled))
         for name, source in self.classes.items():
             archive.add("code/" + name.removesuffix(".Module").replace(".", "/") + ".py", source.encode())
         archive.add("constants.pkl", pickles.document(pickles.emit(())))
         archive.add("version", b"3\n")
         archive.add("byteorder", b"little")
+        archive.add(".data/serialization_id", archive.serialization_id())
         archive.finish()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from bundle._core.dtypes import as_bytes
 from bundle._core.errors import TensorNotFoundError
-from bundle._formats.torch.records import DATA_ALLOWANCE, ArchiveRecord, Cursor
+from bundle._formats.records import DATA_ALLOWANCE, ArchiveRecord, Cursor
 from bundle._formats.torch.zip_reader import Archive
 from bundle._storage import Options, ReadFile, resolve
 from bundle._storage.stream import StreamReadFile

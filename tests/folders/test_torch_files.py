@@ -156,22 +156,9 @@ def test_a_file_keeps_its_format_under_any_name(here, form):
         bundle.save("x.ckpt", {}, format="bundle")
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_sound_file_of_another_format_is_named(tf, here):
-    keras = need("keras")
-    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    model.save("m.keras"), model.save_weights("m.weights.h5"), np.savez("m.npz", w=np.ones(1))
-    need("orbax.checkpoint").PyTreeCheckpointer().save(here / "orbax", {"w": np.ones(1)})
+def test_a_sound_file_of_another_format_is_named(here):
     Path("model").write_bytes(b"GGUF\3" + bytes(30)), Path("m.onnx").write_bytes(b"\x08\x07\x12\x07pytorch")
-    names = {
-        "m.keras": "keras",
-        "m.weights.h5": "HDF5",
-        "m.npz": "npz",
-        "orbax": "orbax",
-        "model": "GGUF",
-        "m.onnx": "ONNX",
-    }
-    for path, name in names.items():
+    for path, name in {"model": "GGUF", "m.onnx": "ONNX"}.items():
         with pytest.raises(bundle.UnsupportedError, match=f"is .*{name}"):
             bundle.open(path)
 

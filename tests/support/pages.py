@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from contextlib import ExitStack
+from pathlib import Path
 
 from click.testing import CliRunner
 
@@ -57,8 +58,13 @@ def run(page, request):
                 n_workers=1, host=LOOPBACK, dashboard_address=f"{LOOPBACK}:0"
             )
             monkeypatch.setenv("SCHEDULER", stack.enter_context(cluster).scheduler_address)
+        for name, text in re.findall(
+            r"^```yaml (\S+)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL
+        ):
+            Path(name).write_text(text, "utf-8")
         for language, text in blocks(page):
             if language == "console":
                 _run_console(text)
             else:
                 exec(compile(text, page.name, "exec"), names)
+    return names

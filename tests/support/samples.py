@@ -15,6 +15,7 @@ import bundle
 from bundle._core import dtypes
 from bundle._formats.bundle import entries
 from tests.support.oracles import ROOT
+from tests.support.servers import LOOPBACK, free_ports
 
 BUNDLE_DTYPES = list(entries.CODES)
 _BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2, "float4_e2m1fn": 4, "bool": 1}
@@ -110,3 +111,10 @@ def python(*arguments, exits=0):
     result = subprocess.run(command, env=child_environment(), capture_output=True, text=True, timeout=600)
     assert result.returncode == exits, result.stdout + result.stderr[-6000:]
     return result
+
+
+def torchrun(ranks, *arguments, exits=0):
+    rendezvous = f"--master-addr={LOOPBACK}", f"--master-port={free_ports(1)[0]}", f"--local-addr={LOOPBACK}"
+    return python(
+        "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, *arguments, exits=exits
+    )

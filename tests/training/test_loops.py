@@ -9,8 +9,8 @@ import pytest
 
 import bundle
 from tests.support.oracles import need, need_installed
-from tests.support.samples import assert_same, flip, python, start_python
-from tests.support.servers import LOOPBACK, free_ports
+from tests.support.samples import assert_same, flip, python, start_python, torchrun
+from tests.support.servers import free_ports
 
 LOOPS = Path(__file__).with_name("loops.py")
 
@@ -60,21 +60,8 @@ def test_live_objects_resume_with_every_loss_equal(here, monkeypatch, loop, modu
     assert len(straight) <= len(before) + len(after) <= len(straight) + 7 and len(after) < len(straight)
 
 
-def torchrun(ranks, *arguments, exits=0, script=LOOPS):
-    rendezvous = f"--master-addr={LOOPBACK}", f"--master-port={free_ports(1)[0]}", f"--local-addr={LOOPBACK}"
-    return python(
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={ranks}",
-        *rendezvous,
-        script,
-        *arguments,
-        exits=exits,
-    )
-
-
 def test_fsdp_saves_on_two_ranks_and_resumes_on_three(torch, here):
-    assert "SIGKILL" in torchrun(2, "fsdp", here, "save", exits=1).stderr
+    assert "SIGKILL" in torchrun(2, LOOPS, "fsdp", here, "save", exits=1).stderr
     assert bundle.CheckpointManager("steps").steps() == [1, 2]
     saved = torch.load("saved.pt")
     for name, key in (("sync", "model.0.weight"), ("async", "model.0.weight"), ("steps", "model/0.weight")):
@@ -92,15 +79,15 @@ def test_fsdp_saves_on_two_ranks_and_resumes_on_three(torch, here):
     assert python("-c", script).stdout == "190.0\n"
 
     flip("steps/ckpt-2.data-00001-of-00003", 0)
-    assert torchrun(3, "fsdp", here, "load").stdout == "resumed 1\n" * 3
+    assert torchrun(3, LOOPS, "fsdp", here, "load").stdout == "resumed 1\n" * 3
     for name in ("sync", "async", "steps"):
         assert_same(torch.load(f"loaded-{name}.pt"), saved)
         torch.testing.assert_close(torch.load(f"next-{name}.pt"), torch.load("next.pt"))
 
 
 def test_live_objects_and_each_ranks_own_state_on_two_ranks_and_then_three(torch, here):
-    torchrun(2, here, "save", script=LOOPS.with_name("ranked.py"))
-    torchrun(3, here, "resume", script=LOOPS.with_name("ranked.py"))
+    torchrun(2, LOOPS.with_name("ranked.py"), here, "save")
+    torchrun(3, LOOPS.with_name("ranked.py"), here, "resume")
     assert bundle.load("own")["cursor"] == {0: {"at": 10}, 1: {"at": 11}}
 
 

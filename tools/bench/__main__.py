@@ -1,6 +1,6 @@
 """Run tensorbundle beside its peers, and print ratios: python tools/bench [SUITE...]
 
-Needs the `bench` extra. The s3 suite also needs SeaweedFS's `weed`, and the merging suite mergekit.
+Needs the `bench` extra. The s3 suite needs SeaweedFS's `weed`, merging mergekit, and trainers DeepSpeed.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 import report
 from timing import Row
 
-SUITES = ("large", "small", "scaling", "training", "offline", "merging", "ranks", "s3", "release")
+SUITES = ("large", "small", "scaling", "training", "offline", "merging", "ranks", "trainers", "s3", "release")
 
 
 def main() -> None:

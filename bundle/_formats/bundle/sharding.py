@@ -139,7 +139,7 @@ def _write_group(
                 for key, box, _ in run:
                     assert box is not None
                     if key not in streams:
-                        streams = {key: ElementStream(tensors, key)}
+                        streams = {key: ElementStream.of(tensors, key)}
                     info, chunks = tensors.info(key), streams[key].take(region.volume(box))
                     part.add_slice(
                         key, dtypes.BY_NAME[info.dtype_name], slicing.of_box(info.shape, box), chunks

@@ -1,20 +1,26 @@
 """Reads the tensors and nested state of a DCP folder."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from bundle._core import dtypes, region
 from bundle._core.checksum import CRC32
 from bundle._core.dtypes import Array
-from bundle._core.errors import CorruptError, UnsupportedError
+from bundle._core.errors import BundleError, CorruptError, UnsupportedError
 from bundle._core.region import Box
-from bundle._core.tensors import Audit, Context, TensorInfo, Tree
+from bundle._core.tensors import Audit, Context, TensorInfo, Tensors, Tree
 from bundle._core.tiling import Layout
-from bundle._formats.dcp import METADATA, SHARD_SUFFIX, metadata
+from bundle._formats.composite import Composite
+from bundle._formats.dcp import COMMON, METADATA, RANK_SHARDS, SHARD_SUFFIX, metadata, safetensors_shards
 from bundle._formats.dcp.metadata import ItemLocation, TensorItem
+from bundle._formats.dcp.safetensors_shards import Parts
+from bundle._formats.safetensors import has_header
 from bundle._formats.torch import views
 from bundle._formats.torch.dtypes import STORAGES
+from bundle._formats.torch.reader import TorchTensors
 from bundle._formats.torch.values import Unpacker
 from bundle._formats.torch.views import View
 from bundle._formats.torch.zip_reader import Archive, parse_record
@@ -22,32 +28,11 @@ from bundle._state import tree as trees
 from bundle._state.kinds import Unread
 from bundle._state.tree import Leaf
 from bundle._storage import Location, ReadFile
+from bundle._storage.stream import Section
 from bundle._transfer.fetcher import Fetcher
 from bundle._transfer.open_files import OpenFiles
 from bundle._transfer.pieces import Piece
 from bundle._transfer.stored import Stored, StoredTensors
-
-_EDGE = 4096  # An archive's small records lie at its two ends.
-
-
-class _Window(ReadFile):
-    """One archive inside a shard file, whose ends are read once."""
-
-    def __init__(self, file: ReadFile, place: ItemLocation) -> None:
-        file.require(place.offset, place.size)
-        self._file, self._start = file, place.offset
-        self.name, self.size, self.version = file.name, place.size, file.version
-        edge = min(_EDGE, place.size)
-        self._ends = {at: file.read(place.offset + at, edge) for at in {0, place.size - edge}}
-
-    def _fill(self, offset: int, buffer: memoryview) -> int:
-        buffer = buffer[: max(0, self.size - offset)]
-        for start, data in self._ends.items():
-            if start <= offset and offset + len(buffer) <= start + len(data):
-                buffer[:] = data[offset - start : offset - start + len(buffer)]
-                return len(buffer)
-        self._file.read_into(self._start + offset, buffer)
-        return len(buffer)
 
 
 class DistcpTensors(StoredTensors):
@@ -57,12 +42,17 @@ class DistcpTensors(StoredTensors):
                 f"{location} is one rank's share of a torch.distributed.checkpoint (DCP); open its folder, "
                 f"which must hold {METADATA}"
             )
-        file = location.open()
+        of_ranks = safetensors_shards.names_in(location.folder) if location.name == RANK_SHARDS else []
+        anchor = location.folder / of_ranks[0] if of_ranks else location
+        file = anchor.open()
         super().__init__(location, file.version, CRC32)
         self.name = str(location.folder)
-        self._files: OpenFiles | None = OpenFiles(location, file, location.folder.__truediv__)
+        self._files: OpenFiles | None = OpenFiles(anchor, file, location.folder.__truediv__)
+        self._headers: dict[tuple[str, int], Parts] = {}
         try:
-            self._metadata = metadata.read(file)
+            self._metadata = (
+                safetensors_shards.described(of_ranks, self._parts_at) if of_ranks else metadata.read(file)
+            )
         except ValueError as error:
             raise file.damaged(f"not a DCP's metadata: {error}") from None
         self._items: dict[str, TensorItem] = {}
@@ -91,9 +81,17 @@ class DistcpTensors(StoredTensors):
             ) from None
 
     def _archive(self, place: ItemLocation) -> Archive:
-        if place.file.endswith(".safetensors"):
-            raise UnsupportedError(f"{self.name}: a DCP whose shards are safetensors is not read")
-        return Archive(_Window(self._file(place.file), place))
+        return Archive(Section(self._file(place.file), place.offset, place.size))
+
+    def _parts_at(self, place: ItemLocation) -> Parts:
+        """Of the safetensors file that starts there, or nothing if none does."""
+        if place[:2] not in self._headers:
+            file = self._file(place.file)
+            if not (place.file.endswith(".safetensors") or has_header(file.read(place.offset, 10))):
+                return {}
+            window = Section(file, place.offset, file.size - place.offset)
+            self._headers[place[:2]] = safetensors_shards.parts_in(window)
+        return self._headers[place[:2]]
 
     def _unpacked(self, name: str, place: ItemLocation) -> tuple[Archive, Unpacker, Any]:
         unpacker = Unpacker(".")
@@ -142,6 +140,14 @@ class DistcpTensors(StoredTensors):
         piece = Piece(place.file, 0, 0, None, key, dtypes.BY_NAME[item.dtype], box, region.shape_of(box))
         if (key, box) in self._views and self._metadata.items.get(key) is not item:
             return piece
+        if parts := self._parts_at(place):
+            if parts.get(key, ())[:2] != (item.dtype, box):
+                raise self._file(place.file).damaged(
+                    f"it lacks {item.dtype} {region.describe(box)} of tensor {key!r}"
+                )
+            return piece._replace(
+                offset=place.offset + parts[key][2], size=region.volume(box) * piece.dtype.itemsize
+            )
         archive, unpacker, value = self._unpacked(key, place)
         view = unpacker.tensors[value.key] if isinstance(value, Leaf) else None
         if not isinstance(view, View) or view.shape != piece.shape:
@@ -173,7 +179,17 @@ class DistcpTensors(StoredTensors):
         return Context(Tree(self._values if root is None else root), separator=".", home=self.location)
 
     def audit(self) -> Audit:
-        return Audit(self.keys())
+        for item in self._items.values() if not self._headers else ():
+            with suppress(BundleError, OSError):  # Reported for the tensor.
+                if item.shards:
+                    self._parts_at(item.shards[0][1])
+                    break
+        caveats = ["safetensors has no checksums: only the headers and the files' sizes could be checked"]
+        if self.location.name == RANK_SHARDS:
+            caveats += [
+                "the number of ranks is not recorded: if the last ranks' files are lost, tensors are short"
+            ]
+        return Audit(self.keys(), (), caveats if self._headers else ())
 
 
 def _info(item: TensorItem) -> TensorInfo:
@@ -182,3 +198,22 @@ def _info(item: TensorItem) -> TensorInfo:
         tuple(tuple(slice(*span) for span in box) for box, _ in item.shards) if len(item.shards) > 1 else ()
     )
     return TensorInfo(item.dtype, item.shape, nbytes, slices)
+
+
+def open_dcp(location: Location) -> Tensors:
+    sharded = DistcpTensors(location)
+    if not (location.folder / COMMON).exists():
+        return sharded
+    common = TorchTensors(location.folder / COMMON)
+
+    def conflict(path: trees.Path) -> None:
+        raise CorruptError(f"{sharded.name}: {COMMON} and the shards both hold {trees.label(path)!r}")
+
+    root = trees.union(trees.root_of(sharded), trees.root_of(common), conflict)
+    tensors = {key: (own, key) for own in (sharded, common) for key in own.keys()}
+    carried = {
+        path: own._replace(label=own.label.replace("/", ".")) for path, own in common.context.carried.items()
+    }
+    context = replace(sharded.context, tree=Tree(root), carried=carried)
+    omitted = {**sharded.omitted, **{path.replace("/", "."): what for path, what in common.omitted.items()}}
+    return Composite(open_dcp, location, [common, sharded], tensors, context, omitted)

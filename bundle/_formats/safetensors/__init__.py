@@ -17,7 +17,7 @@ def has_header(start: bytes) -> bool:
 
 
 def _claims(probe: Probe) -> bool:
-    return has_header(probe.start) or indexed_suffix(probe) == SUFFIX
+    return (has_header(probe.start) and not probe.name.endswith(".distcp")) or indexed_suffix(probe) == SUFFIX
 
 
 FORMAT = Format(

@@ -111,6 +111,5 @@ def _refuse_part_of_rank(location: Location, metadata: Mapping[str, str]) -> Non
         ranks = {name[:12] for name in beside if name.startswith("shard-")}
         if len(ranks) > 1 or re.search(r'"saved_offsets": *\[[0, ]*[1-9]', offsets):
             raise UnsupportedError(
-                f"{location} holds one rank's parts of tensors; join them first, with torch's "
-                "consolidate_safetensors_files"
+                f"{location} holds one rank's parts of tensors; its folder opens the whole"
             )

@@ -7,8 +7,8 @@ There are no checksums.
 """
 
 from bundle._core.errors import UnsupportedError
+from bundle._formats.records import ArchiveRecord, Container
 from bundle._formats.torch import unpickle
-from bundle._formats.torch.records import ArchiveRecord, Container
 from bundle._formats.torch.views import UnknownDType, parse_storage
 from bundle._storage import ReadFile
 from bundle._storage.stream import Stream

@@ -1,5 +1,6 @@
 """Reads the tensors and nested state of torch.save files, OutputArchives and TorchScript modules."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,10 +9,11 @@ from bundle._core import dtypes, region
 from bundle._core.checksum import CRC32
 from bundle._core.dtypes import Array
 from bundle._core.errors import CorruptError, UnsupportedError
+from bundle._core.region import Shape
 from bundle._core.tensors import Audit, Context, TensorInfo, Tree
+from bundle._formats.records import Container
 from bundle._formats.torch import unpickle, views
 from bundle._formats.torch.legacy import LegacyFile
-from bundle._formats.torch.records import Container
 from bundle._formats.torch.values import Unpacker
 from bundle._formats.torch.views import View
 from bundle._formats.torch.zip_reader import Archive, parse_record
@@ -27,11 +29,11 @@ STATE_RECORD = "tensorbundle.json"
 
 
 class TorchTensors(StoredTensors):
-    def __init__(self, location: Location, file: ReadFile | None = None) -> None:
-        file = file or location.open()
+    def __init__(self, location: Location, file: ReadFile | None = None, opens_parts: bool = False) -> None:
+        """With `opens_parts`, a DTensor reads as this rank's part of it, which `parts` then describes."""
+        file, self._opens_parts = file or location.open(), opens_parts
         super().__init__(location, file.version, CRC32)
         self._opened: Container | None
-        self._verified: set[str] = set()
         self._has_code = False
         try:
             if file.read(0, 1) == b"\x80":
@@ -42,7 +44,7 @@ class TorchTensors(StoredTensors):
                 unpacker, root = self._unpack(self._opened)
         except ValueError as error:
             raise file.damaged(f"its pickle cannot be read: {error}") from None
-        self._tensors = unpacker.tensors
+        self._tensors, self.parts = unpacker.tensors, unpacker.parts
         own = self._own_context(root)
         self._omitted = {} if own else unpacker.omitted
         self._context = replace(
@@ -57,7 +59,7 @@ class TorchTensors(StoredTensors):
             )
         self._big_endian = archive.is_big_endian()
         is_script = archive.find("constants.pkl") is not None
-        unpacker = Unpacker("." if is_script else "/")
+        unpacker = Unpacker("." if is_script else "/", self._opens_parts)
         root = unpacker.unpack(parse_record(archive, "data.pkl"), "data/")
         if is_script:
             sources = (found for name, found in archive.records.items() if name.endswith(".py"))
@@ -122,13 +124,28 @@ class TorchTensors(StoredTensors):
 
     def _before_reading(self, pieces: Sequence[Piece]) -> None:
         """A CRC covers a whole storage, so one that a tensor only views is checked apart, once."""
-        for key in (piece.key for piece in pieces if piece.crc is None):
-            view = self._tensors[key]
-            if isinstance(view, View) and view.record not in self._verified:
-                storage = views.locate(self._container, view, key)
+        container, runs = self._container, []
+        for piece in pieces:
+            if piece.crc is None and isinstance(view := self._tensors[piece.key], View):
+                storage = views.locate(container, view, piece.key)
                 if storage.crc is not None and not storage.deflated:
-                    self._container.verify(storage, f"tensor {key!r}: ")
-                    self._verified.add(view.record)
+                    runs.append(
+                        piece._replace(offset=container.offset(storage), size=storage.size, crc=storage.crc)
+                    )
+        if runs:
+            self._verify_once(runs)
+
+    def add_run(self, key: str, start: int, shape: Shape, label: str) -> str:
+        """Makes a tensor of consecutive elements of a flat one. Returns its key, which shows `label`."""
+        view, new = self._tensors[key], f"{label} (in {key} at {start})"
+        if not (
+            isinstance(view, View) and view.is_plain and start + math.prod(shape) <= math.prod(view.shape)
+        ):
+            raise CorruptError(f"{self.name}: {key!r} does not hold its part of {label!r}")
+        self._tensors[new] = view._replace(
+            offset=view.offset + start, shape=shape, strides=views.row_major_strides(shape)
+        )
+        return new
 
     def identities(self, keys: Sequence[str]) -> list[Hashable]:
         return [(id(self), view) if isinstance(view := self._tensors[key], View) else None for key in keys]

@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 
-from bundle._core.derived import Derived
 from bundle._core.tensors import Context, Tensors, Tree
+from bundle._formats.composite import Composite
 from bundle._formats.torch.reader import TorchTensors
 from bundle._formats.weight_maps import ShardIndex, is_json
 from bundle._state.names import plain_values
@@ -24,8 +24,8 @@ def open_torch(location: Location) -> Tensors:
     origins = {key: (shards[name], key) for key, name in homes.items() if key in shards[name]}
     values = {name: value for shard in shards.values() for name, value in plain_values(shard).items()}
     tree = Tree(OrderedDict({key: Leaf(key, "torch") for key in origins}, **values)) if values else None
-    whole = Derived(list(shards.values()), origins, Context(tree, "torch", home=location), name=str(location))
-    whole.traits = whole.traits._replace(
-        versions=whole.traits.versions | {file.version}, locations=(location, *whole.traits.locations)
+    whole = Composite(
+        open_torch, location, list(shards.values()), origins, Context(tree, "torch", home=location)
     )
+    whole.traits = whole.traits._replace(versions=whole.traits.versions | {file.version})
     return whole

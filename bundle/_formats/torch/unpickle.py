@@ -163,3 +163,10 @@ class _Machine:
                     return found[1]
                 return Call(PERSISTENT, (found,))
         raise ValueError(f"the opcode {opcode} does not occur in torch's files")
+
+
+def fields_of(node: Any) -> dict[str, Any]:
+    """A dict's items, or an object's attributes. Anything else has none."""
+    node = node.state if isinstance(node, Call) and node.has_state else node
+    items = node.items if isinstance(node, Call) else []
+    return {key: value for key, value in zip(items[::2], items[1::2], strict=False) if type(key) is str}

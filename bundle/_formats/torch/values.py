@@ -10,7 +10,7 @@ from bundle._core.errors import UnsupportedError
 from bundle._core.tensors import MAX_SHARING, SHARING_ALLOWANCE
 from bundle._formats.torch import numpy_values
 from bundle._formats.torch.dtypes import DTYPE_NAMES
-from bundle._formats.torch.unpickle import PERSISTENT, Call, Global, Parsed
+from bundle._formats.torch.unpickle import PERSISTENT, Call, Global, Parsed, fields_of
 from bundle._formats.torch.views import REBUILDERS, UnknownDType, View, parse_view
 from bundle._frameworks.base import Named
 from bundle._state import tree as trees
@@ -76,7 +76,9 @@ class Carried(NamedTuple):
 class Unpacker:
     """Raises ValueError for a malformed or oversized pickle."""
 
-    def __init__(self, separator: str) -> None:
+    def __init__(self, separator: str, opens_parts: bool = False) -> None:
+        self._opens_parts = opens_parts
+        self.parts: dict[str, tuple[Any, Any]] = {}  # Each DTensor's shape and spec, as they were pickled.
         self.tensors: dict[str, View | Array] = {}
         self.omitted: dict[str, str] = {}
         self.carried: dict[Path, Carried] = {}
@@ -183,6 +185,18 @@ class Unpacker:
         if (data := numpy_values.as_bytes(call)) is not None:
             return self._visit(data, path)
         match name, call.arguments:
+            case "torch._tensor._rebuild_from_type_v2", (_, Global(cls), (_, _, shape, *_), state) if (
+                cls.endswith(".DTensor")
+            ):
+                if not self._opens_parts:
+                    return self._omit(
+                        path, "one rank's part of a DTensor (its folder opens the whole)", is_tensor=True
+                    )
+                fields = fields_of(state[-1] if type(state) is tuple else state)
+                part = self._visit(fields.get("_local_tensor"), path)
+                if isinstance(part, Leaf):
+                    self.parts[part.key] = shape, fields.get("_spec")
+                return part
             case "torch._tensor._rebuild_from_type_v2" | "torch._tensor._rebuild_from_type", (
                 Global(f),
                 _,

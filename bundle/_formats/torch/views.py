@@ -9,8 +9,8 @@ from bundle._core import dtypes, region
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import CorruptError
 from bundle._core.region import Shape
+from bundle._formats.records import DATA_ALLOWANCE, ArchiveRecord, Container
 from bundle._formats.torch.dtypes import ELEMENTS, STORAGES
-from bundle._formats.torch.records import DATA_ALLOWANCE, ArchiveRecord, Container
 from bundle._formats.torch.unpickle import PERSISTENT, Call, Global
 from bundle._transfer.pieces import Piece
 

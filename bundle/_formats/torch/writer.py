@@ -14,7 +14,7 @@ from bundle._formats.torch.dtypes import STORAGES
 from bundle._formats.torch.emit import MAX_INT_BITS, Pickled
 from bundle._formats.torch.reader import STATE_RECORD
 from bundle._formats.torch.values import Unpacker
-from bundle._formats.torch.zip_writer import ALIGNMENT, ZipWriter
+from bundle._formats.zip_writer import ALIGNMENT, ZipWriter
 from bundle._frameworks.base import Named
 from bundle._state import record
 from bundle._state import tree as trees
@@ -140,15 +140,16 @@ def write_archive(
 
     `storages` are the keys of the records data/0, data/1 and so on.
     """
-    archive = ZipWriter(file)
+    archive = ZipWriter(file, "archive/")
     archive.add("data.pkl", pickled)
     archive.add(".format_version", b"1")
     archive.add(".storage_alignment", b"%d" % ALIGNMENT)
     archive.add("byteorder", b"little")
-    archive.add_tensors(tensors, storages)
+    archive.add_tensors(tensors, storages, map("data/{}".format, range(len(storages))))
     if state:
         archive.add(STATE_RECORD, state)
     archive.add("version", b"3\n")
+    archive.add(".data/serialization_id", archive.serialization_id())
     archive.finish()
 
 

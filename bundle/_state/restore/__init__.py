@@ -1,11 +1,12 @@
 """From stored tensors back to state: new objects, or a caller's template."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from bundle._core.batching import collector_paused
 from bundle._core.reporting import bullets, notify, risk
-from bundle._core.tensors import Tensors
+from bundle._core.tensors import Tensors, Tree
 from bundle._frameworks import FRAMEWORKS, convert, is_installed
 from bundle._state import tree as trees
 from bundle._state.record import RANKS_KEY
@@ -36,6 +37,7 @@ def restore(
 
         tensors = for_this_rank(tensors, strict, is_resuming=into is not None or touched is not None)
     if into is not None:
+        tensors = _item_for(into, tensors)
         from bundle._state.restore.filling import fill
 
         return fill(tensors, into, strict, verify_first, [] if touched is None else touched)
@@ -55,3 +57,19 @@ def restore(
             return built(context.tree.root, arrays, framework, touched)
         kind = framework or context.kind
         return arrays if kind == "numpy" else {key: convert(array, kind) for key, array in arrays.items()}
+
+
+def _item_for(template: Any, tensors: Tensors) -> Tensors:
+    """A template may be that of the only item of an orbax step that has tensors."""
+    context, name = tensors.context, tensors.context.main_item
+    if not (name and context.tree and name in context.tree.root) or (
+        isinstance(template, Mapping) and name in template
+    ):
+        return tensors
+    from bundle._state.remap import rekeyed
+
+    if others := [other for other in context.tree.root if other != name]:
+        notify(f"only the item {name!r} of {tensors.name} is loaded; to get {others}, name each item")
+    return rekeyed(
+        tensors, {key: key for key in tensors.keys()}, replace(context, tree=Tree(context.tree.root[name]))
+    )

@@ -109,6 +109,10 @@ class Match:
         if not adapter_for(template) and (live := live_for(template)):
             return self._live(live, saved, path)
         wanted, stored = trees.children(template), trees.children(saved)
+        if (
+            saved is None and isinstance(template, tuple) and not template
+        ):  # orbax keeps optax's empty states so.
+            return lambda: template
         if wanted is not None and (stored is not None or isinstance(saved, Folder)):
             is_sequence = type(template) in (list, tuple) and type(saved) in (list, tuple)
             if (
@@ -180,6 +184,7 @@ class Match:
             )
 
         live.surroundings, start = self._template, len(self.targets.leaves)
+        live.places = self._tensors.context.places if self._saved.is_bare else None
         try:
             inner = self._plan(live.template(described), saved, path)
         except Unrestorable as error:

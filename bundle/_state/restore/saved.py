@@ -30,6 +30,7 @@ class Saved:
         tree = tensors.context.tree
         self.root = tree.root if tree else self.at(())
         self.is_flat = tree is None
+        self.is_bare = self.is_flat and not self._has_graph
 
     @cached_property
     def _labels(self) -> dict[str, str]:

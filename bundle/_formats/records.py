@@ -1,8 +1,9 @@
-"""The named runs of bytes in a torch file, whichever container holds them."""
+"""The named runs of bytes in a zip, or in a legacy torch file."""
 
-import zlib
 from abc import ABC, abstractmethod
 from typing import NamedTuple
+
+from zlib_ng import zlib_ng as zlib
 
 from bundle._core.errors import CorruptError, UnsupportedError
 from bundle._storage import ReadFile
@@ -85,7 +86,7 @@ class Cursor:
                 self._position += len(data)
             try:
                 inflated = self._inflater.decompress(data, len(buffer))
-            except zlib.error as error:
+            except zlib.error as error:  # type: ignore[misc]
                 raise self._damaged(f"cannot be inflated: {error}") from None
             if not inflated and (not data or self._inflater.eof):
                 raise self._damaged("inflates to less than its size")

@@ -6,17 +6,18 @@ local header | name | zip64 field, if needed | "FB" padding | data, aligned | de
 
 import struct
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import repeat
 
 from bundle._core.checksum import CRC32
 from bundle._core.parallel import thread_count
 from bundle._core.tensors import Tensors
-from bundle._formats.torch.zip_reader import LOCAL_SIGNATURE
+from bundle._formats.zips import LOCAL_SIGNATURE
 from bundle._storage import WriteFile
 from bundle._transfer.appender import Appender, one_by_one
 
 ALIGNMENT = 64
-_TOP = b"archive/"
 _U16_MAX, _U32_MAX = 0xFFFF, 0xFFFFFFFF
 _UTF8_NAME, _HAS_DESCRIPTOR = 0x800, 0x8
 
@@ -27,6 +28,7 @@ class _Member:
     offset: int
     size: int
     crc: int = 0
+    preamble: bytes = b""  # What comes before a tensor's values.
 
     @property
     def flags(self) -> int:
@@ -38,6 +40,8 @@ class _Member:
         return struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large) if large else b""
 
     def descriptor(self, crc: int, _: object = ()) -> bytes:
+        if self.preamble:
+            crc = CRC32.join([(zlib.crc32(self.preamble), 0), (crc, self.size - len(self.preamble))])
         self.crc = crc
         layout = "<4sIQQ" if self.zip64 else "<4sIII"
         return struct.pack(layout, b"PK\x07\x08", crc, self.size, self.size) if self.size else b""
@@ -49,7 +53,8 @@ class _Member:
 
 
 class ZipWriter:
-    def __init__(self, file: WriteFile) -> None:
+    def __init__(self, file: WriteFile, top: str = "") -> None:
+        self._top = top
         self._appender = Appender(file, CRC32, thread_count())
         self._members: list[_Member] = []
 
@@ -58,17 +63,23 @@ class ZipWriter:
         self._appender.write(data)
         self._appender.write(member.descriptor(zlib.crc32(data)))
 
-    def add_tensors(self, tensors: Tensors, keys: list[str]) -> None:
-        """As `data/0`, `data/1` and so on."""
-        for number, (info, values, held) in enumerate(one_by_one(tensors, keys)):
-            member = self._begin(f"data/{number}", info.nbytes)
-            self._appender.write_tensor(
-                info.nbytes, values, member.descriptor, len(member.descriptor(0)), held
-            )
+    def add_tensors(
+        self,
+        tensors: Tensors,
+        keys: list[str],
+        names: Iterable[str],
+        preambles: Iterable[bytes] = repeat(b""),
+    ) -> None:
+        for (info, values, held), name, preamble in zip(
+            one_by_one(tensors, keys), names, preambles, strict=False
+        ):
+            member = self._begin(name, len(preamble) + info.nbytes)
+            trailer, member.preamble = len(member.descriptor(0)), preamble
+            self._appender.write(preamble)
+            self._appender.write_tensor(info.nbytes, values, member.descriptor, trailer, held)
 
     def finish(self) -> None:
         self._appender.flush()
-        self.add(".data/serialization_id", self._serialization_id())
         start, count = self._appender.offset, len(self._members)
         directory = b"".join(member.directory_entry() for member in self._members)
         size, short_count = len(directory), min(count, _U16_MAX)
@@ -88,7 +99,7 @@ class ZipWriter:
         self._appender.flush()
 
     def _begin(self, name: str, size: int) -> _Member:
-        member = _Member(_TOP + name.encode(), self._appender.offset, size)
+        member = _Member((self._top + name).encode(), self._appender.offset, size)
         padding = -(member.offset + 30 + len(member.name) + len(member.zip64) + 4) % ALIGNMENT
         extra = member.zip64 + struct.pack("<2sH", b"FB", padding) + b"Z" * padding
         header = struct.pack("<4s2xH18xHH", LOCAL_SIGNATURE, member.flags, len(member.name), len(extra))
@@ -96,7 +107,9 @@ class ZipWriter:
         self._members.append(member)
         return member
 
-    def _serialization_id(self) -> bytes:
+    def serialization_id(self) -> bytes:
+        """torch's hash of the members so far."""
+        self._appender.flush()
         names = contents = 0
         for member in self._members:
             names = zlib.crc32(member.name, names)

@@ -1,0 +1,15 @@
+"""The names and places that a Keras model's variables have in common with a file's."""
+
+from collections.abc import Sequence
+
+LEGACY_LAYERS, LEGACY_OPTIMIZER = "model_weights", "optimizer_weights"
+OPTIMIZER_PLACES = ("optimizer/", f"{LEGACY_OPTIMIZER}/")
+TRAINING_PLACES = (*OPTIMIZER_PLACES, "metrics/", "_compile_metrics/")
+
+
+def keys_in_layer(layer: str, paths: Sequence[str]) -> list[str]:
+    """LAYER/VARIABLE for a simple layer. In one with several parts, each keeps its path below the layer."""
+    steps = [path.removesuffix(":0").split("/") for path in paths]
+    if len({own[-1] for own in steps}) == len(steps) and len({tuple(own[:-1]) for own in steps}) == 1:
+        return [f"{layer}/{own[-1]}" for own in steps]
+    return ["/".join([layer, *own[own.index(layer) + 1 if layer in own[:-1] else 0 :]]) for own in steps]

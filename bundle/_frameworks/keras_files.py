@@ -1,0 +1,78 @@
+"""A Keras model as a template for a flat checkpoint: one of Keras' own files, or keys such as head/kernel."""
+
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from typing import Any
+
+import keras
+
+from bundle._core.keras_names import (
+    LEGACY_LAYERS,
+    LEGACY_OPTIMIZER,
+    OPTIMIZER_PLACES,
+    TRAINING_PLACES,
+    keys_in_layer,
+)
+from bundle._core.reporting import notify
+from bundle._frameworks.base import KEEP, Misfit
+
+
+def template_for(model: Any, places: Mapping[str, str]) -> dict[str, Any]:
+    """By place if the checkpoint has places, as Keras itself loads it; and otherwise by name."""
+    if not (model.built and model.weights):
+        raise Misfit("is not built, so it has no variables to fill; call it once, or give it an Input")
+    if not places:
+        return dict(_by_name(model))
+    is_legacy = any(place.startswith(LEGACY_LAYERS) for place in places)
+    own = dict(_by_legacy_place(model)) if is_legacy else _by_place(model)
+    template = {
+        places.get(place, place): v for place, v in own.items() if not place.startswith(TRAINING_PLACES)
+    }
+    if any(not isinstance(variable, keras.Variable) for variable in template.values()):
+        raise Misfit("has a layer that converts its weights as they load; use its load_weights")
+    template |= {key: KEEP for place, key in places.items() if place.startswith(TRAINING_PLACES)}
+    saved, wanted = ({p for p in held if p.startswith(OPTIMIZER_PLACES)} for held in (places, own))
+    if saved == wanted:
+        template |= {places[place]: own[place] for place in saved}
+    elif saved and wanted:
+        notify(f"the optimizer has {len(wanted)} variables, but {len(saved)} were saved, so it starts afresh")
+    return template
+
+
+def _by_name(model: Any) -> Iterator[tuple[str, Any]]:
+    owners = [(layer.name, layer.weights) for layer in getattr(model, "layers", ())]
+    taken = {id(variable) for _, variables in owners for variable in variables}
+    for name, variables in (*owners, (model.name, [v for v in model.weights if id(v) not in taken])):
+        yield from zip(keys_in_layer(name, [variable.path for variable in variables]), variables, strict=True)
+
+
+def _by_legacy_place(model: Any) -> Iterator[tuple[str, Any]]:
+    layers = [layer for layer in model.layers if layer.weights]
+    groups = {
+        f"{LEGACY_LAYERS}/{at}": own.trainable_weights + own.non_trainable_weights
+        for at, own in enumerate(layers)
+    }
+    taken = {id(variable) for variables in groups.values() for variable in variables}
+    groups[f"{LEGACY_LAYERS}/top"] = [variable for variable in model.weights if id(variable) not in taken]
+    groups[LEGACY_OPTIMIZER] = getattr(getattr(model, "optimizer", None), "variables", [])
+    return ((f"{place}/{at}", v) for place, variables in groups.items() for at, v in enumerate(variables))
+
+
+def _by_place(model: Any) -> dict[str, Any]:
+    """Keras' own walk decides the places, so it is run with a store that only takes note of them."""
+    from keras.src.saving import saving_lib
+
+    groups: dict[str, dict[str, Any]] = {}
+
+    def make(_: Any, path: str, **__: Any) -> dict[str, Any]:
+        return groups.setdefault(path, {})
+
+    members = {"__init__": lambda _: None, "__bool__": lambda _: True, "make": make}
+    saving_lib._save_state(model, type("Noting", (saving_lib.H5IOStore,), members)(), None, "", set())
+    for path in groups:  # An optimizer stores copies of its variables.
+        if isinstance(
+            owner := reduce(lambda own, name: getattr(own, name, None), path.split("/"), model),
+            keras.Optimizer,
+        ):
+            groups[path] = {str(at): variable for at, variable in enumerate(owner.variables)}
+    return {f"{path}/vars/{name}".lstrip("/"): v for path, own in groups.items() for name, v in own.items()}

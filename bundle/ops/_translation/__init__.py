@@ -1,0 +1,1 @@
+"""Moves weights between frameworks by a file of rules."""
