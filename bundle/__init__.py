@@ -38,11 +38,11 @@ __all__ = [
     "merge",
     "open",
     "save",
+    "warm_start",
 ]
 
-# Imported on first use: dcp and lightning need their frameworks, and the rest would slow a command that
-# only reads.
-_LAZY_MODULES = ("dcp", "lightning", "ops", "pytorch")
+# Imported on first use: some need their frameworks, and the rest would slow a command that only reads.
+_LAZY_MODULES = ("dcp", "lightning", "ops", "pytorch", "transformers")
 _LAZY_NAMES = {
     "BundleWriter": "_checkpoint.bundle_writer",
     "CheckpointManager": "_training.manager",
@@ -50,6 +50,7 @@ _LAZY_NAMES = {
     "RandomStates": "_state.ranked",
     "merge": "ops._merging.merge",
     "save": "_checkpoint.save",
+    "warm_start": "ops._warm.start",
 }
 
 if _typing.TYPE_CHECKING:
@@ -57,11 +58,13 @@ if _typing.TYPE_CHECKING:
     from bundle import lightning as lightning
     from bundle import ops as ops
     from bundle import pytorch as pytorch
+    from bundle import transformers as transformers
     from bundle._checkpoint.bundle_writer import BundleWriter
     from bundle._checkpoint.save import save
     from bundle._state.ranked import PerRank, RandomStates
     from bundle._training.manager import CheckpointManager
     from bundle.ops._merging.merge import merge
+    from bundle.ops._warm.start import warm_start
 else:
 
     def __getattr__(name):

@@ -4,9 +4,7 @@ Importing this module imports Lightning.
 """
 
 import importlib
-import io
 import os
-import pickle
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +17,7 @@ from bundle._core.errors import CorruptError
 from bundle._formats.bundle.index import BundleFiles
 from bundle._formats.torch import FORMAT as TORCH
 from bundle._formats.torch.writer import write_archive
+from bundle._frameworks.torch_saving import StoragePickler
 from bundle._state.memory import MemoryTensors
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.commit import replacing, stage
@@ -45,7 +44,7 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Options = None
     ) -> None:
-        target, pickler = resolve(path, storage_options or self._options), _Pickler()
+        target, pickler = resolve(path, storage_options or self._options), StoragePickler()
         pickler.dump(checkpoint)
         if os.path.islink(target.path):  # As `save_last="link"` makes.
             target.remove()
@@ -78,29 +77,3 @@ def _remove_bundle(prefix: Location) -> None:
     if version := (prefix + ".index").version():
         with stage(prefix, True, BundleFiles) as staging:
             staging.exclusively(lambda: staging.remove(version))
-
-
-class _Pickler(pickle.Pickler):
-    """Pickles as torch.save does, and collects each storage as a tensor of bytes."""
-
-    def __init__(self) -> None:
-        self.stream = io.BytesIO()
-        super().__init__(self.stream, protocol=2)
-        self.storages: dict[str, Any] = {}
-        self._known: dict[int, tuple[Any, ...]] = {}
-
-    def persistent_id(self, value: Any) -> Any:
-        if not isinstance(value, torch.storage.TypedStorage | torch.UntypedStorage):
-            return None
-        storage = getattr(value, "_untyped_storage", value)
-        kind, count = torch.UntypedStorage, storage.nbytes()
-        if storage is not value:
-            kind, count = getattr(torch, value._pickle_storage_type()), value._size()
-        found = "storage", kind, str(len(self._known)), torch.serialization.location_tag(storage), count
-        if (known := self._known.setdefault(storage._cdata, found)) is found:
-            self.storages[found[2]] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        elif count and known[1] is not kind:
-            raise ValueError(
-                "tensors of different dtypes share memory, which torch could not load; clone one"
-            )
-        return (*found[:2], known[2], *found[3:])

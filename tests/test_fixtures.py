@@ -65,3 +65,11 @@ def test_step_notes_the_ranks_entry_and_the_mark_of_a_fold_open(tmp_path):
         assert bundle.load(folder / name, framework="numpy")["fc.weight"].tolist() == [[1, 1], [1, 1]]
         with pytest.raises(bundle.BundleError, match="already"):
             bundle.save(tmp_path / "twice", bundle.ops.fold_lora(folder / name, folder / "adapter"))
+
+
+def test_scores_and_a_trainers_checksums(tmp_path):
+    assert bundle.CheckpointManager(FIXTURES / "0.2.0" / "scored").metrics() == {1: {"score": 0.5}}
+    step = shutil.copytree(FIXTURES / "0.2.0" / "checkpoint-1", tmp_path / "step")
+    assert bundle.ops.verify(step).ok
+    flip(step / "model.safetensors", -1)
+    assert not bundle.ops.verify(step).ok

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 import bundle
+from bundle._checkpoint import checksums
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
@@ -43,6 +44,14 @@ def write_runs(folder: Path) -> None:
             manager.save(step, TENSORS_ONLY)
 
 
+def write_side_files(folder: Path) -> None:
+    with bundle.CheckpointManager(folder / "scored") as manager:
+        manager.save(1, TENSORS_ONLY)
+        manager.set_metrics(1, {"score": 0.5})
+    bundle.save(folder / "checkpoint-1/model.safetensors", TENSORS_ONLY)
+    checksums.record(folder / "checkpoint-1")
+
+
 def write_as_rank(rank: int, folder: Path, meeting: str) -> None:
     torch.distributed.init_process_group("gloo", f"file://{meeting}", world_size=2, rank=rank)
     with bundle.CheckpointManager(folder / "ranks") as manager:
@@ -66,5 +75,6 @@ if __name__ == "__main__":
     write_records(target)
     write_runs(target)
     write_folds(target)
+    write_side_files(target)
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(write_as_rank, (target, f"{scratch}/meeting"), 2)

@@ -40,6 +40,13 @@ def origin(context: Context | None) -> Location | None:
         return None
     if (home.name, home.folder.name) == ("variables", "variables") and (home.folder.folder / GRAPH).exists():
         return home.folder.folder
+    if "*" in home.name:  # verl keeps the config below its ranks' files, and the Trainer above DeepSpeed's.
+        places = (
+            home.folder,
+            home.folder / "huggingface",
+            *[home.folder.folder] * home.name.endswith("_states.pt"),
+        )
+        return next((place for place in places if (place / CONFIG).exists()), None)
     return home.folder if any((home.folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG)) else None
 
 

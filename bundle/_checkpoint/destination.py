@@ -54,7 +54,7 @@ def destination(path: Location, context: Context | None, format_name: str | None
     form = given or (implied if implied and implied.writer else kept or implied) or BUNDLE
     if not form.writer or (form is BUNDLE and implied and kept is not BUNDLE):
         raise ValueError(
-            f"the suffix of {path} names a format that this write would not have; end the name in .pt, "
+            f"{path} has the suffix of a format that is not the one to be written; end the name in .pt, "
             ".safetensors or .npz, or in no such suffix for a bundle"
         )
     _check_occupant(path, form, old, named)

@@ -16,6 +16,7 @@ from bundle._storage.commit.leases import is_staged
 
 CONFIG, ADAPTER_CONFIG, GRAPH = "config.json", "adapter_config.json", "saved_model.pb"
 VARIABLES = "variables/variables"
+ROLES = ("actor", "critic")  # The folders of a verl step that each hold a model.
 # The stem of a model's safetensors file, with that of its torch file, for transformers, peft and diffusers.
 WEIGHT_STEMS = {
     "model": "pytorch_model",
@@ -26,6 +27,8 @@ WEIGHT_STEMS = {
 SIDE_FILE = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|sampler)(_\d+)?\.\w+|(optim|extra_state)_world_size_.*"
 )
+# What an evaluator keeps in a manager's folder: scores for a step, and its place in the run.
+RUN_FILE = re.compile(r"(ckpt-(?P<step>\d+)\.scores-(?P<serial>\d+)|follower)-[0-9a-f]+\.json")
 
 
 class Entry(NamedTuple):
@@ -89,6 +92,8 @@ def gaps(folder: Location, names: list[str], found: Collection[str]) -> list[str
     is_left_over = bool(found) and all(map(SIDE_FILE.fullmatch, found))
     if is_left_over and {CONFIG, ADAPTER_CONFIG} & {*names} and not folders_of_checkpoints(folder, names):
         return [f"{folder} has a config and a trainer's state, but the model's weights are missing"]
+    if is_left_over and any("_world_size_" in name for name in found):
+        return [f"{folder} has the ranks' training state, but the files of the model are missing"]
     sets = Counter((whole_name(m[0]), int(m["count"])) for m in map(SHARD.fullmatch, found) if m)
     wholes = {whole_name(name) for name in found if not SHARD.fullmatch(name)}
     return [

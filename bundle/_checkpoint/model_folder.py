@@ -59,7 +59,10 @@ class ModelFolder:
                 f"{self._folder} is a model folder, whose weights cannot be in the format {self.format}"
             )
         stems = map(_stem_of, [self._home.name if self._home else "", *sorted(self._names, reverse=True)])
-        self._stem = next(filter(None, stems), "model")
+        is_adapter = context is not None and ADAPTER_CONFIG in context.files
+        self._stem = _ADAPTER if is_adapter else next(filter(None, stems), "model")
+        if self._stem == _ADAPTER and not is_adapter and context and CONFIG in context.files:
+            self._stem = "model"
         if self._stem != _ADAPTER and ADAPTER_CONFIG in self._names:
             raise BundleError(
                 f"{self._folder} holds an adapter, which would be loaded over a model written there"
@@ -123,7 +126,11 @@ class ModelFolder:
             self._spare_unread(plan.tensors)
         home, traits = self._home, plan.tensors.traits
         # Last, so that every file which was opened above belongs to the same version as the weights.
-        if home and traits.versions.isdisjoint([home.version(), (home + ".index").version()]):
+        if (
+            home
+            and "*" not in home.name
+            and traits.versions.isdisjoint([home.version(), (home + ".index").version()])
+        ):
             raise OverwrittenError.at(home)
         for only in traits.locations if len(traits.locations) == 1 else ():
             peers = (

@@ -45,6 +45,9 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
         return [_only(folder, weights + steps)]
     if tagged := _tagged(folder, names):
         return [tagged]
+    roles = [name for name in folders.ROLES if name in names and folders.holds_checkpoint(folder / name)]
+    if roles and found.keys() <= {"data.pt"}:
+        return [_only(folder, roles)]
     run = Run.at(folder, listing)
     others = [
         name for name in found if name not in run.steps.values() and not folders.SIDE_FILE.fullmatch(name)
@@ -91,11 +94,15 @@ def _only(folder: Location, names: list[str]) -> Location:
 
 
 def _tagged(folder: Location, names: list[str]) -> Location | None:
-    """DeepSpeed and Megatron name their last finished step in a file."""
-    for name, spelling in (("latest", "{}"), ("latest_checkpointed_iteration.txt", "iter_{:0>7}")):
-        if name in names and (version := (folder / name).version()) and version[0] < 1000:
+    """DeepSpeed, Megatron and verl name their last finished step in a file."""
+    for name in {"latest", "latest_checkpointed_iteration.txt"}.intersection(names):
+        if (version := (folder / name).version()) and version[0] < 1000:
             text = text_of(folder / name).strip()
-            tag = text if text == "release" else spelling.format(text)
-            if is_plain_name(tag) and (tag in names or re.fullmatch(r"global_step\d+|iter_\d+", tag)):
-                return folder / tag
+            tags = [f"iter_{text:0>7}", f"global_step_{text}", text] if name != "latest" else [text]
+            if is_plain_name(tag := next((own for own in tags if own in names), None)):
+                return folder / str(tag)
+            if name != "latest" or re.fullmatch(r"global_step\d+", text):
+                raise FileNotFoundError(
+                    errno.ENOENT, f"The step {text!r} is missing, though it is named in", str(folder / name)
+                )
     return None

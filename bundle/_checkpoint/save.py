@@ -3,12 +3,14 @@
 import os
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.fitting import fitted
+from bundle._checkpoint.model_folder import is_model
+from bundle._checkpoint.pretrained import exported, pretrained_in
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, RiskError
 from bundle._core.reporting import bullets, listening, notify, on_risk, risk
@@ -45,12 +47,15 @@ def save(
     file keeps its own. A model's folder, or a path ending in "/", gets a model's weights. Any other path
     is a bundle's prefix.
     """
-    location, tensors = resolve(path, storage_options), of_state(state, object_graph)
-    target = destination(location, tensors.context, format)
-    if object_graph and not target.writer.keeps_graph:
-        raise ValueError(f"only a bundle can hold an object graph, and {target.location} is not one")
+    location = resolve(path, storage_options)
     options = SaveOptions(durable, max_shard_size, split_any_dtype, allow_loss, block_checksums, executor)
-    plan_save(target, tensors, options).write(target.location)
+    model = pretrained_in(state)
+    is_export = model is not None and (not location.name or is_model(location))
+    with exported(model) if is_export else nullcontext(of_state(state, object_graph)) as tensors:
+        target = destination(location, tensors.context, format)
+        if object_graph and not target.writer.keeps_graph:
+            raise ValueError(f"only a bundle can hold an object graph, and {target.location} is not one")
+        plan_save(target, tensors, options).write(target.location)
 
 
 def of_state(state: Any, object_graph: bool = False) -> Tensors:
@@ -82,7 +87,7 @@ def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> Sa
         plan = target.writer.plan(tensors, target.location, options)
         plan = target.folder.around(plan, options) if target.folder else plan
     if not options.allow_loss:
-        risk(*dict.fromkeys([*reasons, *(_risks_of_reading(tensors) if reasons else ())]))
+        risk(*dict.fromkeys([*reasons, *(risks_of_reading(tensors) if reasons else ())]))
     elif reasons:
         notify(bullets("accepted by allow_loss:", reasons))
 
@@ -94,18 +99,18 @@ def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> Sa
             ):
                 plan.write(location)
         except RiskError:
-            risk(*_risks_of_reading(tensors))
+            risk(*risks_of_reading(tensors))
             raise
 
     return plan._replace(write=write)
 
 
-def _risks_of_reading(tensors: Tensors) -> list[str]:
+def risks_of_reading(tensors: Tensors, keys: list[str] | None = None) -> list[str]:
     """Some risks show only in the values. A write stops at the first, and this finds them all."""
     reasons: list[str] = []
     if isinstance(tensors, Derived):
         with listening(on_risk, reasons.append), suppress(BundleError, OSError):
-            for batch in in_batches(tensors, tensors.computed_keys()):
+            for batch in in_batches(tensors, tensors.computed_keys() if keys is None else keys):
                 for values in batch.values:
                     deque(values if isinstance(values, Iterator) else (), maxlen=0)
     return reasons

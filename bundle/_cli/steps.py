@@ -13,6 +13,8 @@ from bundle._core.reporting import listed
 from bundle._formats.bundle.index import data_files_among
 from bundle._storage import Location, Options, resolve
 from bundle._training.divergence import levels_in
+from bundle._training.evaluators import score_files
+from bundle._training.folder import StepFolder
 
 _BAR_WIDTH = 8
 
@@ -29,7 +31,7 @@ def steps(run: str, finds_nan: bool, as_json: bool, storage_options: Options) ->
         raise BundleError(f"there are no steps in {found.location}")
     data = data_files_among(found.listing.names)
     with output.progress("reading", None):
-        rows = [
+        rows: list[dict[str, Any]] = [
             {
                 "step": step,
                 "abandoned": step in found.abandoned,
@@ -37,6 +39,10 @@ def steps(run: str, finds_nan: bool, as_json: bool, storage_options: Options) ->
             }
             for step, name in found.steps.items()
         ]
+    if score_files(found.listing.names):
+        (folder := StepFolder(found.location)).survey(found.listing)
+        for row in rows:
+            row["metrics"] |= folder.scores(row["step"])
     if as_json:
         output.say_json({"steps": rows})
     else:
@@ -46,11 +52,7 @@ def steps(run: str, finds_nan: bool, as_json: bool, storage_options: Options) ->
 
 
 def _described(path: Location, data: set[str], finds_nan: bool) -> dict[str, Any]:
-    files = (
-        [path + ".index", *(path.folder / name for name in data)]
-        if data
-        else [path, *map(path.__truediv__, path.names())]
-    )
+    files = [path + ".index", *(path.folder / name for name in data)] if data else _files_at(path)
     seconds = path.storage.modified(files[0].path) or path.storage.modified(files[-1].path)
     row: dict[str, Any] = {
         "time": datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
@@ -68,6 +70,12 @@ def _described(path: Location, data: set[str], finds_nan: bool) -> dict[str, Any
     except (BundleError, FileNotFoundError) as error:
         row["problem"] = output.describe(error)
     return row
+
+
+def _files_at(path: Location, depth: int = 0) -> list[Location]:
+    if path.exists() or depth > 4:
+        return [path]
+    return [file for name in path.names() for file in _files_at(path / name, depth + 1)] or [path]
 
 
 def _print(rows: list[dict[str, Any]]) -> None:

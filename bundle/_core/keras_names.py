@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 LEGACY_LAYERS, LEGACY_OPTIMIZER = "model_weights", "optimizer_weights"
 OPTIMIZER_PLACES = ("optimizer/", f"{LEGACY_OPTIMIZER}/")
-TRAINING_PLACES = (*OPTIMIZER_PLACES, "metrics/", "_compile_metrics/")
+TRAINING_PLACES = (*OPTIMIZER_PLACES, "metrics/", "compile_metrics/")
 
 
 def keys_in_layer(layer: str, paths: Sequence[str]) -> list[str]:
@@ -13,3 +13,10 @@ def keys_in_layer(layer: str, paths: Sequence[str]) -> list[str]:
     if len({own[-1] for own in steps}) == len(steps) and len({tuple(own[:-1]) for own in steps}) == 1:
         return [f"{layer}/{own[-1]}" for own in steps]
     return ["/".join([layer, *own[own.index(layer) + 1 if layer in own[:-1] else 0 :]]) for own in steps]
+
+
+def place_of(path: str) -> str:
+    """Keras 2 put an underscore before some attributes, and 2.13 had another name for the list of layers."""
+    return "/".join(
+        step.lstrip("_") for step in path.replace("_layer_checkpoint_dependencies", "layers").split("/")
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from bundle._core.dtypes import Array, DType
-from bundle._core.region import Box, Shape
+from bundle._core.region import Box, Shape, index
 
 ANY: Any = object()  # In a template: take whatever was saved there, as new objects.
 KEEP: Any = object()  # In a template: what was saved there is not this process's.
@@ -76,6 +76,10 @@ class Live(ABC):
     def links(self) -> Links | None:
         return None
 
+    def members(self) -> Sequence[Any]:
+        """The objects in it that must be seen before they run; see `live.watch`."""
+        return ()
+
     def buffers(self) -> Collection[Any]:
         """The keys of its state that are a model's buffers. Asked only in a job of several ranks."""
         return ()
@@ -105,6 +109,11 @@ class Adapter(ABC):
     def local_boxes(self, template: Any) -> Sequence[Box | None]:
         """The parts that this process holds, where None is the whole."""
         return (None,)
+
+    def values_in(self, tensor: Any, box: Box) -> Array:
+        """Of one of its local boxes, or of any box if it is all here."""
+        values: Array = self.to_numpy(tensor)[index(box)]
+        return values
 
     def destinations(self, template: Any) -> Sequence[Array | None]:
         """For each local box, memory to read it into, or None for a new array."""

@@ -71,6 +71,8 @@ def _is_code(value: Any) -> bool:
 class _Pytree(Live):
     """One level of a registered class, by the names of its children."""
 
+    _is_bare = False
+
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         pairs, self._structure = jax.tree_util.tree_flatten_with_path(value, lambda node: node is not value)
@@ -84,6 +86,9 @@ class _Pytree(Live):
     def template(self, saved: Callable[[], Any]) -> Any:
         """An nnx module and its `nnx.state` differ only in members that hold nothing, so each fills both."""
         own, nnx = self.take(), sys.modules.get("flax.nnx")
+        if nnx and isinstance(self.value, nnx.Variable) and len(own) == 1 and hasattr(saved(), "dtype_name"):
+            self._is_bare = True  # As `nnx.to_pure_dict` leaves it.
+            return next(iter(own.values()))
         if not (
             nnx
             and isinstance(self.value, getattr(nnx, "Pytree", ()))
@@ -93,6 +98,7 @@ class _Pytree(Live):
         return {name: child for name, child in own.items() if name in stored or jax.tree.leaves(child)}
 
     def put(self, state: Any) -> Any:
+        state = dict.fromkeys(self._children, state) if self._is_bare else state
         children = {
             name: _with_code(old, state[name]) if name in state else old
             for name, old in self._children.items()
@@ -182,6 +188,10 @@ class _Jax(Adapter):
             return (None,)
         indices = data.sharding.addressable_devices_indices_map(data.shape).values()
         return sorted({_box(index, data.shape) for index in indices})
+
+    def values_in(self, tensor: Any, box: Box) -> Array:
+        shards = {_box(shard.index, tensor.shape): shard.data for shard in tensor.addressable_shards}
+        return self.to_numpy(shards[box]) if box in shards else super().values_in(tensor, box)
 
     def own_shards(self, tensor: Any) -> list[LocalShard] | None:
         data = _data(tensor)

@@ -174,6 +174,11 @@ class _Torch(Adapter):
     def local_boxes(self, template: Any) -> Sequence[Box | None]:
         return [shard.box for shard in _local_shards(template)] if _is_distributed(template) else (None,)
 
+    def values_in(self, tensor: Any, box: Box) -> Array:
+        if not _is_distributed(tensor):
+            return super().values_in(tensor, box)
+        return self.to_numpy(dict(_local_shards(tensor))[box])
+
     def destinations(self, template: Any) -> Sequence[Array | None]:
         parts = self._parts(template)
         return [self.to_numpy(part) if part.is_cpu and _is_bare(part) else None for part in parts]

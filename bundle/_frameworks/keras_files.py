@@ -1,6 +1,6 @@
 """A Keras model as a template for a flat checkpoint: one of Keras' own files, or keys such as head/kernel."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 
@@ -12,9 +12,10 @@ from bundle._core.keras_names import (
     OPTIMIZER_PLACES,
     TRAINING_PLACES,
     keys_in_layer,
+    place_of,
 )
 from bundle._core.reporting import notify
-from bundle._frameworks.base import KEEP, Misfit
+from bundle._frameworks.base import ANY, KEEP, Live, Misfit
 
 
 def template_for(model: Any, places: Mapping[str, str]) -> dict[str, Any]:
@@ -22,7 +23,7 @@ def template_for(model: Any, places: Mapping[str, str]) -> dict[str, Any]:
     if not (model.built and model.weights):
         raise Misfit("is not built, so it has no variables to fill; call it once, or give it an Input")
     if not places:
-        return dict(_by_name(model))
+        return _with_counters(dict(by_name(model)))
     is_legacy = any(place.startswith(LEGACY_LAYERS) for place in places)
     own = dict(_by_legacy_place(model)) if is_legacy else _by_place(model)
     template = {
@@ -36,10 +37,33 @@ def template_for(model: Any, places: Mapping[str, str]) -> dict[str, Any]:
         template |= {places[place]: own[place] for place in saved}
     elif saved and wanted:
         notify(f"the optimizer has {len(wanted)} variables, but {len(saved)} were saved, so it starts afresh")
-    return template
+    return _with_counters(template)
 
 
-def _by_name(model: Any) -> Iterator[tuple[str, Any]]:
+def _with_counters(template: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _Counter(v) if v is not KEEP and not v.shape and "int" in v.dtype else v
+        for key, v in template.items()
+    }
+
+
+class _Counter(Live):
+    """Each backend gives it an integer type of its own."""
+
+    def take(self) -> Any:
+        return self.value
+
+    def template(self, saved: Callable[[], Any]) -> Any:
+        if getattr(saved(), "shape", None) != () or "int" not in saved().dtype_name:
+            raise Misfit("is a counter, but something else was saved")
+        return ANY
+
+    def put(self, state: Any) -> Any:
+        self.value.assign(int(state))
+        return self.value
+
+
+def by_name(model: Any) -> Iterator[tuple[str, Any]]:
     owners = [(layer.name, layer.weights) for layer in getattr(model, "layers", ())]
     taken = {id(variable) for _, variables in owners for variable in variables}
     for name, variables in (*owners, (model.name, [v for v in model.weights if id(v) not in taken])):
@@ -75,4 +99,8 @@ def _by_place(model: Any) -> dict[str, Any]:
             keras.Optimizer,
         ):
             groups[path] = {str(at): variable for at, variable in enumerate(owner.variables)}
-    return {f"{path}/vars/{name}".lstrip("/"): v for path, own in groups.items() for name, v in own.items()}
+    return {
+        place_of(f"{path}/vars/{name}".lstrip("/")): v
+        for path, own in groups.items()
+        for name, v in own.items()
+    }

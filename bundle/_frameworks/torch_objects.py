@@ -22,16 +22,20 @@ def live_object(value: Any) -> Live | None:
     return _Generator(value) if isinstance(value, torch.Generator) else None
 
 
+def unwrapped(module: Any) -> Any:
+    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+    while isinstance(module, (compiled, wrappers)):
+        module = module.module if isinstance(module, wrappers) else module._orig_mod
+    return module
+
+
 class _Module(Live):
     """Without the wrappers that only change how it runs, so that it restores under any of them."""
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
-        compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
-        wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
-        self._inner = value
-        while isinstance(self._inner, (compiled, wrappers)):
-            self._inner = self._inner.module if isinstance(self._inner, wrappers) else self._inner._orig_mod
+        self._inner = unwrapped(value)
         self._own_keys: dict[str, str] = {}  # If blocks are compiled: the module's key for each saved one.
 
     def take(self) -> Any:

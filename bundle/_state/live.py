@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import inspect
 import random
+import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from bundle._core.errors import UnsupportedTypeError
 from bundle._core.reporting import risk
 from bundle._core.source import Source, inside
 from bundle._frameworks import adapter_for, convert, in_use
+from bundle._frameworks.accelerators import Accelerator
 from bundle._frameworks.base import ANY, Live, Misfit
 from bundle._frameworks.stateful import Stateful, is_stateful
 from bundle._state import tree as trees
@@ -61,6 +63,9 @@ class _Dataclass(Live):
     def _others(self) -> dict[str, Any]:
         known, attributes = {*self._fields(), *self._caches()}, getattr(self.value, "__dict__", {}).items()
         return {k: v for k, v in attributes if not (k in known or k.startswith("__") or inspect.isroutine(v))}
+
+    def members(self) -> list[Any]:
+        return list(self.take().values())
 
     def take(self) -> Any:
         return self._fields() | ({_OTHERS: others} if (others := self._others()) else {})
@@ -143,6 +148,11 @@ def _of_frameworks(value: Any) -> Live | None:
     return next(filter(None, (adapter.live(value) for adapter in in_use())), None)
 
 
+def _of_accelerate(value: Any) -> Live | None:
+    is_one = isinstance(value, getattr(sys.modules.get("accelerate"), "Accelerator", ()))
+    return Accelerator(value, PerRank, RandomStates()) if is_one else None
+
+
 def _when(fits: Callable[[Any], bool], cls: type[Live]) -> Callable[[Any], Live | None]:
     return lambda value: cls(value) if fits(value) else None
 
@@ -154,6 +164,7 @@ _LIVE: tuple[Callable[[Any], Live | None], ...] = (
     _when(lambda value: isinstance(value, enum.Enum), _Member),
     _when(lambda value: isinstance(value, str | int | float | bytes), _Subclass),
     _of_frameworks,
+    _of_accelerate,
     _when(is_stateful, Stateful),
     _when(lambda value: dataclasses.is_dataclass(value) and not isinstance(value, type), _Dataclass),
     _when(lambda value: type(value) is random.Random, _Random),
@@ -174,8 +185,5 @@ def watch(node: Any, depth: int = 0) -> None:
     """Shows a state's objects to their `Live`, since a loader's has to see its epochs begin."""
     if depth < 8 and not adapter_for(node):
         live = live_for(node)
-        inner = [node.value] if isinstance(live, ByRank) and hasattr(node, "value") else []
-        for child in live.take().values() if isinstance(live, _Dataclass) else inner:
-            watch(child, depth + 1)
-        for _, child in () if live else trees.children(node) or ():
+        for child in live.members() if live else [child for _, child in trees.children(node) or ()]:
             watch(child, depth + 1)

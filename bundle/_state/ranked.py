@@ -75,6 +75,9 @@ class ByRank(Live):
     def _own(self, saved: Any) -> Any:
         return self.value.value
 
+    def members(self) -> list[Any]:
+        return [self.value.value] if isinstance(self.value, PerRank) else []
+
     def template(self, saved: Callable[[], Any]) -> Any:
         stored = saved()
         if not (isinstance(stored, Mapping) and stored and set(stored) == set(range(len(stored)))):

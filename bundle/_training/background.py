@@ -37,9 +37,9 @@ def _finish_before_exit() -> None:
 
 
 def _finish_all() -> None:
-    for background in list(_unfinished):
+    while _unfinished:  # A save may start a mirror's copy as it ends.
         try:
-            background.wait()
+            _unfinished.pop().wait()
         except Exception as error:
             error.add_note("A checkpoint was not saved. Close the manager to get this error as an exception.")
             traceback.print_exception(error)

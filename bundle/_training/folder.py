@@ -1,6 +1,8 @@
 """A manager's folder: what its steps say, its state file, and the deletion of steps."""
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from bundle._storage.base import Listing, Version
 from bundle._storage.commit import stage
 from bundle._storage.commit.staging import run_requests
 from bundle._training.divergence import levels_in
+from bundle._training.evaluators import followers_among, last_followed, read_scores, score_files
 
 
 class Known(NamedTuple):
@@ -35,6 +38,11 @@ class StepFolder:
         self.known: dict[int, Known] = {}
         self._state: tuple[Version | None, State] | None = None
         self._has_foreign_state = False
+        self.least_serial = 0  # The highest that a mirror has, which new steps must pass.
+        self.in_use: int | None = None  # A step that is being copied, which retention spares.
+        self.spared: list[int] = []  # Expired, but left for a copy or a follower.
+        self._score_files: dict[str, dict[str, float]] = {}
+        self._scores: dict[tuple[int, int], dict[str, float]] = {}  # By step and serial.
         self._left: tuple[Run, set[str]] | None = None  # As this manager left it, with its index files.
 
     def prefix(self, step: int) -> Location:
@@ -44,6 +52,7 @@ class StepFolder:
         """Other trainers' steps are not the manager's, so it sees none."""
         listing = listing or state_file.listing_of(self.location)
         state = self._read_state(listing)
+        self._read_scores(listing.names)
         if self._left and self._left[0].state is state and self._left[1] == _indexes(listing):
             return self._left[0]._replace(listing=listing)
         return Run.at(self.location, listing, state, with_foreign=False)
@@ -62,6 +71,44 @@ class StepFolder:
                 return State([])
         return self._state[1]
 
+    def _read_scores(self, names: Sequence[str]) -> None:
+        files, old, self._scores = score_files(names), self._score_files, {}
+        self._score_files = {name: old.get(name) or read_scores(self.location / name) for name in files}
+        for name, owner in files.items():
+            self._scores.setdefault(owner, {}).update(self._score_files[name])
+
+    def size_of(self, step: int) -> int:
+        listing, files = self.location.listing(), BundleFiles(self.prefix(step))
+        names = [files.index.name, *files.among(listing.names)]
+        return sum(
+            (listing.versions.get(name) or (self.location / name).version() or (0,))[0] for name in names
+        )
+
+    def next_after(
+        self, serial: int, given: Collection[int], timeout: float | None
+    ) -> tuple[int, int] | None:
+        """Waits for the next step to be saved, and returns it with its serial.
+
+        A step that has no serial is new if no step with one has come, and it was not `given`.
+        """
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            run = self.survey()
+            steps = [step for step in run.steps if step not in run.abandoned]
+            readable = [
+                s for s in steps if self.refresh(s, run.listing.versions.get(f"{run.steps[s]}.index")).version
+            ]
+            ordered = sorted((self.serial(step), step) for step in readable)
+            for own, step in ordered:
+                if own > serial or (own == serial == 0 and step not in given):
+                    return step, own
+            if (left := deadline - time.monotonic()) <= 0:
+                return None
+            time.sleep(min(left, 2 if self.location.storage.is_store else 0.2))
+
+    def serial(self, step: int) -> int:
+        return note.serial if (note := self.look_into(step).note) else 0
+
     def look_into(self, step: int) -> Known:
         """One that is too damaged to tell who wrote it counts as another's, and is looked into again."""
         if step not in self.known:
@@ -75,7 +122,30 @@ class StepFolder:
         return self.known[step]
 
     def metrics(self, step: int) -> Mapping[str, float] | None:
-        return self.look_into(step).metrics
+        saved = self.look_into(step).metrics
+        return saved if saved is None or not self._scores else {**saved, **self.scores(step)}
+
+    def scores(self, step: int) -> Mapping[str, float]:
+        """The metrics that were set after the step was saved."""
+        return self._scores.get((step, self.serial(step)), {}) if self._scores else {}
+
+    def current_scores(self, step: int) -> Mapping[str, float]:
+        if self._scores:
+            self.refresh(step)
+        return self.scores(step)
+
+    def prune(self, run: Run, expired: Callable[[], list[int]], is_ranked: bool) -> None:
+        """Removes the steps that have expired, unless a follower or a copy has yet to finish with them."""
+        steps, names = expired(), run.listing.names
+        if steps and (is_ranked or followers_among(names) or not self.location.storage.is_store):
+            done = last_followed(self.location, self.location.names())
+            if is_ranked:  # Only now, since a follower scores a step before it moves on.
+                self._read_scores(self.location.names())
+                steps = expired()
+            self.spared = [step for step in steps if self.serial(step) > done or step == self.in_use]
+        else:
+            self.spared = [step for step in steps if step == self.in_use]
+        self.remove(run, [step for step in steps if step not in self.spared], only_ours=True)
 
     def ours(self, steps: Sequence[int]) -> list[int]:
         unknown = [step for step in steps if step not in self.known]
@@ -95,7 +165,10 @@ class StepFolder:
         for step in steps:
             self.refresh(step)
         ours = set(self.ours(steps))
-        return {step: dict(self.metrics(step) or {}) if step in ours else {} for step in steps}
+        return {
+            step: dict(self.metrics(step) or {}) if step in ours else dict(self.scores(step))
+            for step in steps
+        }
 
     def refresh(self, step: int, version: Version | None = None) -> Known:
         known = self.known.get(step)
@@ -123,6 +196,7 @@ class StepFolder:
         kept = dict(run.steps)
         indexes = _indexes(run.listing) - {f"{kept.pop(step)}.index" for step in steps}
         self._left = run._replace(steps=kept, state=state, abandoned=state.abandoned), indexes
+        stale = [name for name, (step, _) in score_files([*self._score_files]).items() if step not in kept]
         for step in [*steps, *unfinished]:
             prefix = run.path(step) if step in run.steps else self.prefix(step)
             try:
@@ -131,6 +205,8 @@ class StepFolder:
                 if not only_ours:
                     raise
                 notify(f"could not delete the old checkpoint {prefix}: {error}")
+        with suppress(OSError):
+            run_requests(self.location, [(self.location / name).remove for name in stale])
 
     def _delete(
         self, step: int, prefix: Location, listing: Listing, only_ours: bool, has_index: bool

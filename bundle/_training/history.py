@@ -1,7 +1,10 @@
 """Decides where a new step stands in its run: what it continues, what it abandons and what expires."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 from bundle._checkpoint import folders
 from bundle._checkpoint.run import OWN_SERIES, Run
@@ -76,7 +79,8 @@ class NewStep:
         old, name = folder.survey(transaction.listing), folder.prefix(step).name
         abandoned = abandoned_by(step, origin, old, folder)
         if step in old.steps and origin.step == step:
-            metrics = {**(folder.refresh(step).metrics or {}), **metrics}
+            folder.refresh(step)
+            metrics = {**(folder.metrics(step) or {}), **metrics}
         self._metrics = metrics
         self.levels: Mapping[str, int] | None = None  # For the writer to set, before the commit.
         self._note = self._next_note(origin, old, abandoned)
@@ -92,14 +96,14 @@ class NewStep:
         transaction.as_step = AsStep(metrics, lambda: self._note._replace(nonfinite=self.levels).encode())
 
     def _next_note(self, origin: Origin, old: Run, abandoned: set[int]) -> StepNote:
-        folder, retention, past = self._folder, self._retention, _past(old)
+        folder, retention, past = self._folder, self._retention, past_of(old)
         newest = next((step for step in past if folder.metrics(step) is not None), None)
         last = None if newest is None else folder.look_into(newest).note
         kept = set(last.kept if last else ())
         if newest is not None and (last is None or last.policy != retention.policy):
             kept |= retention.inherited(last and last.policy, past, folder)
         notes = filter(None, (last, *(folder.look_into(step).note for step in old.abandoned)))
-        serial = 1 + max((note.serial for note in notes), default=0)
+        serial = 1 + max([folder.least_serial, *(note.serial for note in notes)])
         return StepNote(
             serial, origin.step, sorted(abandoned), retention.policy, sorted(kept & old.steps.keys())
         )
@@ -109,7 +113,7 @@ class NewStep:
 
     def outlook(self) -> tuple[int | None, bool]:
         """Returns the newest other step that will be kept, and whether this one will be kept for good."""
-        folder, step, past = self._folder, self._step, _past(self._run)
+        folder, step, past = self._folder, self._step, past_of(self._run)
         folder.known[step] = self._known()
         try:
             expired = {step, *self._retention.expired(past, folder, self._note.kept), *folder.damaged}
@@ -126,12 +130,14 @@ class NewStep:
         folder.damaged.discard(self._step)
         folder.last_saved = self._step
         folder.known[self._step] = self._known()
-        folder.remove(
-            self._run, self._retention.expired(_past(self._run), folder, self._note.kept), only_ours=True
-        )
+        prune(folder, self._run, self._retention, self._note.kept)
 
 
-def _past(run: Run) -> list[int]:
+def prune(folder: StepFolder, run: Run, retention: Retention, kept: Collection[int]) -> None:
+    folder.prune(run, partial(retention.expired, past_of(run), folder, kept), bool(retention.keep_best))
+
+
+def past_of(run: Run) -> list[int]:
     """The steps that retention considers, in falling order."""
     named = reversed(run.steps.items())
     return [step for step, name in named if step not in run.abandoned and name.startswith(OWN_SERIES)]
@@ -146,4 +152,33 @@ def other_trainers(run: Run) -> Run:
         return run
     inside = folders.checkpoints_in(folder := run.location / newest, folder.names())
     rivals = [name for name in present if _RESUMABLE_NAME.search(name) and name not in theirs.steps.values()]
+    rivals = [name for name in rivals if not (run.location / name).is_same_file(folder)]
     return run if rivals or len(inside) > 1 else theirs
+
+
+def best_step(word: str, places: Sequence[StepFolder], retention: Retention) -> int:
+    """By the manager's own metric, or else by the one that the run was kept by."""
+    if word != "best":
+        raise ValueError(f'a step is a number or "best", not {word!r}')
+    found: dict[int, StepFolder] = {}
+    abandoned: set[int] = set()
+    for folder in places:
+        run = folder.survey()
+        folder.current_metrics(past := past_of(run))
+        found = {step: folder for step in past if step not in abandoned} | found
+        abandoned.update(run.abandoned)
+    note = found[max(found)].look_into(max(found)).note if found else None
+    if retention.best_metric is None and note and "best_metric" in note.policy:
+        retention = replace(
+            retention, best_metric=note.policy["best_metric"], best_mode=note.policy["best_mode"]
+        )
+    if (name := retention.best_metric) is None:
+        raise ValueError('restore("best") needs a manager with best_metric')
+    sign = 1 if retention.best_mode == "min" else -1
+    scores = {
+        step: sign * (own.metrics(step) or {}).get(name, math.nan)
+        for step, own in sorted(found.items())[::-1]
+    }
+    if not (scored := [step for step, score in scores.items() if not math.isnan(score)]):
+        raise BundleError(f"no step in {places[0].location} has the metric {name!r}")
+    return min(scored, key=scores.__getitem__)

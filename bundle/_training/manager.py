@@ -1,13 +1,16 @@
 """Saves a training loop's state in the background, and resumes from the newest intact step."""
 
 import errno
+import logging
 import math
 import operator
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
+from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, TypeVar
 
 from bundle._checkpoint.load import DAMAGE, as_tensors
 from bundle._checkpoint.run import Run
@@ -21,15 +24,26 @@ from bundle._state.restore import restore
 from bundle._storage import Options, PathLike, resolve
 from bundle._training import ranks
 from bundle._training.background import Background
+from bundle._training.commits import LOG, Commit
+from bundle._training.evaluators import Follower, write_scores
 from bundle._training.folder import StepFolder
-from bundle._training.history import NewStep, abandoned_by, expect_no_other_run, other_trainers
+from bundle._training.history import (
+    NewStep,
+    abandoned_by,
+    best_step,
+    expect_no_other_run,
+    other_trainers,
+    prune,
+)
 from bundle._training.incremental import Families
 from bundle._training.lineage import Lineage, Origin
+from bundle._training.mirror import Mirror
 from bundle._training.retention import Retention
 from bundle._training.schedule import SaveTrigger, Schedule
 from bundle._training.snapshot import Snapshot
 from bundle._training.step_writer import JointWrite, SaveJob, is_stored, write_alone
 
+T = TypeVar("T")
 _MAX_SURVEYS = 100
 
 
@@ -64,11 +78,20 @@ class CheckpointManager:
         blocking: bool = False,
         object_graph: bool = False,
         distributed: bool = True,
+        mirror: PathLike | None = None,
+        on_commit: Callable[[Commit], object] | None = None,
         storage_options: Options = None,
     ) -> None:
         self._folder = StepFolder(resolve(directory, storage_options))
         self._retention = Retention(max_to_keep, keep_every, keep_best, best_metric, best_mode, keep_finite)
-        self._object_graph, self._distributed = object_graph, distributed
+        self._object_graph, self._distributed, self._on_commit = object_graph, distributed, on_commit
+        self._mirror = (
+            None
+            if mirror is None
+            else Mirror(self._folder, resolve(mirror, storage_options), self._retention)
+        )
+        self._mirror_failure: Exception | None = None
+        self._followed = 0  # The serial of the last step that `follow` gave.
         self._snapshot = None if blocking else Snapshot()
         self._families, self._lineage = Families() if incremental else None, Lineage()
         self._background: Background | None = None
@@ -86,6 +109,10 @@ class CheckpointManager:
     @property
     def _ranks(self) -> ranks.Ranks:
         return self._group("saving")
+
+    def _on_first_rank(self, job: Callable[[], T]) -> T:
+        """Every rank gets its result, or its error."""
+        return self._ranks.gather_and_broadcast(lambda: None, lambda _: job())
 
     def save(
         self,
@@ -107,16 +134,20 @@ class CheckpointManager:
         number, schedule = _step_number(step), self._schedule
         was_saving, self._is_saving, trigger = self._is_saving, True, SaveTrigger()
         try:
-            trigger = schedule.trigger(self._group("polling").highest) if schedule.is_local else trigger
-            is_milestone = (every := self._retention.keep_every) and number % every == 0
-            is_due = bool(force or any(trigger) or is_milestone or schedule.is_on_interval(number))
+            start, trigger = time.perf_counter(), self._trigger()
+            is_due = force or self._is_due(number, trigger)
             if is_due or (self._background and not self._background.is_running and self._ranks.size == 1):
                 self.wait()
             if is_due:
                 # A save that interrupts another must leave the buffers to that one.
-                self._save(number, state, metrics, is_blocking=was_saving or bool(trigger.signal))
+                failure, self._mirror_failure = self._mirror_failure, None
+                self._save(number, state, metrics, start, is_blocking=was_saving or bool(trigger.signal))
                 schedule.restart_clock()
-            return is_due
+                if trigger.signal and (mirror := self._mirror):
+                    self._on_first_rank(lambda: mirror.catch_up())
+                elif failure:  # Only now, so that it costs no local step.
+                    raise failure
+            return bool(is_due)
         except Exception as error:
             if trigger.signal:  # The signal may end the process before anything else could report this.
                 notify(f"the save of step {number}, for signal {trigger.signal}, failed: {error}")
@@ -126,7 +157,24 @@ class CheckpointManager:
             if trigger.signal:
                 schedule.deliver(trigger.signal)
 
-    def _save(self, number: int, state: Any, metrics: Mapping[str, Any] | None, is_blocking: bool) -> None:
+    def should_save(self, step: SupportsIndex) -> bool:
+        """What `save` would decide now, alike on all ranks."""
+        return self._is_due(_step_number(step), self._trigger())
+
+    def _trigger(self) -> SaveTrigger:
+        return (
+            self._schedule.trigger(self._group("polling").highest)
+            if self._schedule.is_local
+            else SaveTrigger()
+        )
+
+    def _is_due(self, number: int, trigger: SaveTrigger) -> bool:
+        is_milestone = (every := self._retention.keep_every) and number % every == 0
+        return bool(any(trigger) or is_milestone or self._schedule.is_on_interval(number))
+
+    def _save(
+        self, number: int, state: Any, metrics: Mapping[str, Any] | None, start: float, is_blocking: bool
+    ) -> None:
         folder, alone = self._folder, self._ranks.size == 1
         snapshot = None if is_blocking or (alone and is_stored(state)) else self._snapshot
         job = SaveJob(
@@ -148,10 +196,10 @@ class CheckpointManager:
                 else JointWrite(job, self._ranks).begin(state)
             )
         if snapshot:
-            self._background = Background(partial(self._finish, number, write))
+            self._background = Background(partial(self._finish, number, write, start, time.perf_counter()))
             self._background.start()
         else:
-            self._finish(number, write)
+            self._finish(number, write, start, None)
 
     def _admit(self, number: int, tensors: Collection[Any]) -> Origin:
         """A step that follows on from its origin can hardly be refused, so it waits for no listing."""
@@ -160,13 +208,30 @@ class CheckpointManager:
             abandoned_by(number, origin, self._folder.survey(), self._folder)
         return origin
 
-    def _finish(self, number: int, write: Callable[[], None]) -> None:
+    def _finish(self, number: int, write: Callable[[], None], called: float, returned: float | None) -> None:
+        """The times are those of `save`, which has not returned if it blocks."""
+        start = time.perf_counter()
         try:
             write()
         except BaseException:
             self._families = self._families and Families()
             raise
-        self._lineage.origin = Origin(number)
+        self._lineage.origin, end = Origin(number), time.perf_counter()
+
+        def announce() -> Exception | None:
+            failure = self._mirror.notice_commit() if self._mirror else None
+            if self._on_commit or LOG.isEnabledFor(logging.INFO):
+                prefix, blocked = self._folder.prefix(number), (returned or end) - called
+                (
+                    commit := Commit(number, str(prefix), self._folder.size_of(number), blocked, end - start)
+                ).log()
+                if self._on_commit:
+                    self._on_commit(commit)
+            return failure and OSError(
+                f"the mirror keeps failing, though the local steps are intact: {failure}"
+            )
+
+        self._mirror_failure = self._on_first_rank(announce)
 
     def wait(self) -> None:
         """Block until the last save is durable, and raise its failure if it had one."""
@@ -182,16 +247,53 @@ class CheckpointManager:
         """Each step's metrics, in rising order of step."""
         return self._folder.current_metrics(self.steps())
 
+    def set_metrics(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Add metrics to a saved step, from any process. They count for `keep_best`."""
+        number, scores = _step_number(step), _scores(metrics)
+        self.wait()
+        self._expect(number, self._folder.survey())
+        self._folder.refresh(number)
+        write_scores(self._folder.prefix(number), self._folder.serial(number), scores)
+
+    def follow(self, timeout: float | None = None) -> Iterator[int]:
+        """Each step that this manager has not yet given, in order, until none comes for `timeout` seconds.
+
+        Meanwhile no manager deletes a step before the loop has finished with it.
+        """
+        self.wait()
+        follower = Follower(self._folder.location, self._followed)
+        with follower.registered() if self._ranks.rank == 0 else nullcontext():
+            wait_for_one = partial(self._folder.next_after, timeout=timeout)
+            given: set[int] = set()
+            while True:
+                found = self._on_first_rank(lambda: wait_for_one(self._followed, given))
+                if found is None:
+                    return
+                step, self._followed = found
+                given.add(step)
+                yield step
+                if self._ranks.rank == 0:
+                    follower.advance(self._followed)
+
     def delete(self, step: SupportsIndex) -> None:
         """Delete a step, whoever wrote it."""
         number = _step_number(step)
         self.wait()
 
-        def delete(_: object) -> None:
-            self._expect(number, run := self._folder.survey())
-            self._folder.remove(run, [number], only_ours=False)
+        def delete() -> None:
+            runs = {folder: folder.survey() for folder in self._places()}
+            self._expect(number, max(runs.values(), key=lambda run: number in run.steps))
+            for folder, run in runs.items():
+                if number in run.steps:
+                    folder.remove(run, [number], only_ours=False)
 
-        self._ranks.gather_and_broadcast(lambda: None, delete)
+        self._on_first_rank(delete)
+
+    def _places(self) -> list[StepFolder]:
+        if not self._mirror:
+            return [self._folder]
+        self._mirror.join()
+        return [self._folder, self._mirror.folder]
 
     def _expect(self, step: int, survey: Run) -> str:
         if step not in survey.steps:
@@ -200,23 +302,29 @@ class CheckpointManager:
 
     def restore(
         self,
-        step: SupportsIndex | None = None,
+        step: SupportsIndex | Literal["best"] | None = None,
         *,
         framework: str | None = None,
         into: Any = None,
         strict: bool = True,
         verify_first: bool = True,
     ) -> Checkpoint | None:
-        """The given step, or else the newest intact one; None only if there is no checkpoint at all."""
+        """The given step, the "best" one, or else the newest intact one. None if there is none at all."""
         self.wait()
         watch(into)
         options = {"framework": framework, "into": into, "strict": strict, "verify_first": verify_first}
+        number: int | None
+        if isinstance(word := step, str):
+            number = self._on_first_rank(lambda: best_step(word, self._places(), self._retention))
+        else:
+            number = None if word is None else _step_number(word)
+        if mirror := self._mirror:
+            self._on_first_rank(lambda: mirror.bring_back(number))
         survey = self._survey()
         load: Callable[[Origin, str], Checkpoint] = partial(
             self._load, is_foreign=survey.is_foreign, **options
         )
-        if step is not None:
-            number = _step_number(step)
+        if number is not None:
             return load(Origin(number, is_rollback=True), self._expect(number, survey))
         for lost in survey.lost_latest():
             notify(f"skipped {lost}, which is listed as the latest step but is gone")
@@ -229,11 +337,11 @@ class CheckpointManager:
         )
 
     def _survey(self) -> Run:
-        def survey(_: object) -> Run:
+        def survey() -> Run:
             run = self._folder.survey()
             return run if run.steps else other_trainers(run)
 
-        return self._ranks.gather_and_broadcast(lambda: None, survey)
+        return self._on_first_rank(survey)
 
     def _newest(
         self, survey: Run, load: Callable[[Origin, str], Checkpoint]
@@ -276,7 +384,11 @@ class CheckpointManager:
                     listening(ranked.place, self._ranks.place),
                 ):
                     state = restore(tensors, **options, touched=touched)
-                    loaded.append(Checkpoint(step, state, dict(tensors.context.metrics)))
+                    loaded.append(
+                        Checkpoint(
+                            step, state, {**tensors.context.metrics, **self._folder.current_scores(step)}
+                        )
+                    )
             except DAMAGE as error:
                 return error
             return None
@@ -293,12 +405,22 @@ class CheckpointManager:
         self._closed, self._snapshot = True, None
         try:
             self.wait()
+            self._settle()
         finally:
             self._schedule.close()
             if self._process == os.getpid() and not (self._background and self._background.is_running):
                 for purpose, group in self._groups.items():
                     group.close()
                     self._groups[purpose] = ranks.Ranks()
+
+    def _settle(self) -> None:
+        """Waits for the mirror, and deletes any step that stayed only while it was copied."""
+        if not self._mirror or self._process != os.getpid():
+            return
+        self._mirror.catch_up()
+        if self._folder.spared and (last := self._folder.last_saved) is not None:
+            note = self._folder.look_into(last).note
+            prune(self._folder, self._folder.survey(), self._retention, note.kept if note else ())
 
     def __enter__(self) -> Self:
         return self

@@ -87,10 +87,10 @@ class _Cast:
         if key in self.plain or roles.is_counter(key, info):
             return None
         changed = replace(info, dtype_name=dtype.name, nbytes=prod(info.shape) * dtype.itemsize)
-        return Recipe(changed, [origin], _Conversion(key, dtype))
+        return Recipe(changed, [origin], Conversion(key, dtype))
 
 
-class _Conversion:
+class Conversion:
     def __init__(self, key: str, dtype: DType) -> None:
         self._key, self._dtype, self.identity = key, dtype, dtype
 

@@ -1,11 +1,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from bundle._checkpoint import folders, state_file
+from bundle._checkpoint import checksums, folders, state_file
 from bundle._checkpoint.identify import Folder, identify
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._checkpoint.run import Run
@@ -78,13 +78,20 @@ def _of_folder(folder: Location, executor: "Executor | None") -> Verification:
         run = Run.at(folder, listing)
         steps, lost = list(run.steps.values()), run.lost()
     variables = [folders.VARIABLES] if folders.GRAPH in names else []
-    if not (checked := list(dict.fromkeys([*steps, *variables, *found]))):
+    roles = [name for name in folders.ROLES if name in names]
+    if not (checked := list(dict.fromkeys([*steps, *variables, *roles, *found]))):
         return _at(partial(as_tensors, folder), executor)
     problems, unchecked, reports = folders.gaps(folder, names, found), [], {}
     problems += [f"{folder / name} is listed in the file {state_file.NAME!r}, but is gone" for name in lost]
+    covered: set[str] = set()
+    if checksums.NAME in names:
+        problems += checksums.problems_in(folder)
+        with suppress(CorruptError):
+            covered = {checksums.NAME, *(name.partition("/")[0] for name in checksums.read(folder))}
     for name in checked:
         try:
-            reports[name] = _of_path(folder / name, executor)
+            report = _of_path(folder / name, executor)
+            reports[name] = replace(report, notes=[]) if name in covered else report
         except (BundleError, OSError) as error:
             if isinstance(error, UnsupportedError) and len(checked) > 1 and not name.endswith(".distcp"):
                 unchecked.append(f"{name} was not checked: {error}")
@@ -94,6 +101,8 @@ def _of_folder(folder: Location, executor: "Executor | None") -> Verification:
                 problems.append(str(error))
     read = {
         *checked,
+        *covered,
+        *filter(folders.RUN_FILE.fullmatch, names),
         *(file for entry in found.values() for file in entry.files),
         state_file.NAME,
         "variables",
@@ -122,6 +131,8 @@ def _of_folder(folder: Location, executor: "Executor | None") -> Verification:
 def _is_gone(folder: Location, name: str) -> bool:
     """A live run deletes its old steps, which is not the same as losing one."""
     listing = state_file.listing_of(folder)
+    if name in folders.checkpoints_in(folder, listing.names):
+        return False
     with suppress(BundleError):
         if name in Run.at(folder, listing).steps.values():
             return False

@@ -167,3 +167,13 @@ def test_a_folder_on_s3(ocp, s3_server, here, monkeypatch):
         bundle.load("s3://bucket/orbax", storage_options={"endpoint_url": s3_server.options["endpoint_url"]}),
         STATE,
     )
+
+
+def test_nnx_objects_take_their_states_and_their_pure_dicts(ocp, here):
+    nnx = need("flax.nnx")
+    old, new = (nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    optimizers = [nnx.Optimizer(own, need("optax").adam(0.1), wrt=nnx.Param) for own in (old, new)]
+    optimizers[0].update(old, nnx.state(old))
+    ocp.PyTreeCheckpointer().save(here / "m", [nnx.to_pure_dict(nnx.state(old)), nnx.state(optimizers[0])])
+    bundle.load("m", into=[new, optimizers[1]])
+    assert (new.kernel[...] == old.kernel[...]).all() and optimizers[1].step[...] == 1

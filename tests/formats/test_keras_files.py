@@ -101,3 +101,26 @@ def test_values_that_are_not_in_the_file_are_refused(here, way):
             file.create_dataset("w", (8,), "u1", external=[("secret", 0, 8)] if way == "storage" else None)
     with pytest.raises(bundle.BundleError, match=r"link|another file|not all written"):
         bundle.open("m.h5")
+
+
+def test_another_backends_counters_load_and_a_vocabulary_is_never_dropped_silently(tf, here):
+    keras = need("keras")
+    models = [
+        keras.Sequential(
+            [keras.Input((1,), dtype="int64"), keras.layers.IntegerLookup(), keras.layers.Normalization()]
+        )
+        for _ in range(2)
+    ]
+    for number, model in enumerate(models):
+        model.layers[0].adapt([number]), model.layers[1].adapt(np.array([[number], [4]]))
+    models[0].save("m.keras")
+    with pytest.raises(bundle.MismatchError, match="vocabulary"):
+        bundle.load("m.keras", into=models[1])
+    weights = {
+        key: array if array.shape else array.astype("int32") for key, array in bundle.open("m.keras").items()
+    }
+    bundle.save(
+        "m.npz",
+        {key.replace(models[0].layers[1].name, models[1].layers[1].name): v for key, v in weights.items()},
+    )
+    assert_same(bundle.load("m.npz", into=models[1]).get_weights(), models[0].get_weights())

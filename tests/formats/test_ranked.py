@@ -22,6 +22,7 @@ def expect_missing_files_to_raise(folder, pattern, but=None):
         path.rename("aside")
         with pytest.raises((FileNotFoundError, bundle.CorruptError), match="missing"):
             bundle.load(folder)
+        assert not ops.verify(folder).ok
         Path("aside").rename(path)
 
 
@@ -31,6 +32,8 @@ def test_zero_gives_the_whole_model(torch, here, cli):
     for name in ("zero1", "zero2", "zero3"):
         assert_same(dict(bundle.load(name)), torch.load(f"{name}.pt"))
         cli("convert", name, "-o", f"{name}.safetensors")
+        bundle.save("untied", ops.select(name, exclude="out.weight"))
+        assert "out.weight" not in cli("convert", name, "--like", "untied", "-o", "x", "--dry-run").output
         assert ops.diff(f"{name}.safetensors", f"{name}.pt").equal and ops.verify(name).ok
         expect_missing_files_to_raise(name, "*_states.pt")
     script = "import sys; sys.modules['torch'] = None; import bundle; print(bundle.load('zero3')['seen'])"
@@ -41,6 +44,13 @@ def test_zero_gives_the_whole_model(torch, here, cli):
         flip(rank, rank.read_bytes().index(bundle.open(rank)[f"optimizer_state_dict/{key}"].tobytes()))
         report = ops.verify("zero3")
         assert report.problems and bool(report.bad_tensors) == is_model
+    with pytest.warns(bundle.Notice):
+        stale = bundle.load(other := Path("zero2/mine", rank.name))
+    stale["optimizer_state_dict"]["base_optimizer_state"]["state"][0]["step"] += 1
+    kept = ("base_optimizer_state", "single_partition_of_fp32_groups", "partition_count")
+    bundle.save(other, {"optimizer_state_dict": {name: stale["optimizer_state_dict"][name] for name in kept}})
+    with pytest.raises(bundle.CorruptError, match="several saves"):
+        bundle.open("zero2")
     shutil.copy("zero1/mine/mp_rank_00_model_states.pt", "zero1/mine/mp_rank_01_model_states.pt")
     with pytest.raises(bundle.UnsupportedError, match="parallelism"):
         bundle.open("zero1")
@@ -60,6 +70,13 @@ def test_dtensor_files_and_safetensors_shards(torch, here):
         bundle.open("partial")
     with pytest.raises(bundle.UnsupportedError, match="its folder opens the whole"):
         bundle.save("out", bundle.open("ranks/model_world_size_4_rank_0.pt"))
+
+    shutil.copytree("ranks", "verl/global_step_3/actor"), torch.save({"at": 1}, "verl/global_step_3/data.pt")
+    Path("verl/latest_checkpointed_iteration.txt").write_text("3")
+    os.mkdir(configs := "verl/global_step_3/actor/huggingface"), Path(configs, "config.json").write_text("{}")
+    bundle.save("model/", bundle.open("verl"))
+    assert ops.diff("model", "expected.pt").equal and os.path.exists("model/config.json")
+    expect_missing_files_to_raise("verl", "*rank*.pt")
 
     for rank in range(4):
         os.rename(f"ranks/model_world_size_4_rank_{rank}.pt", f"ranks/rank{rank}.pt")

@@ -22,15 +22,11 @@ _VARIABLES: dict[str, Sequence[Sequence[str]]] = {
     ),
     "batch_normalization": (["gamma", "beta", "moving_mean", "moving_variance"],),
     "(layer|group)_normalization": (["gamma", "beta"],),
+    "normalization": (["mean", "variance", "count"],),
     "embedding": (["embeddings"],),
     r"(lstm|gru|simple_rnn|(for|back)ward_layer)/cell": (_RECURRENT[:2], _RECURRENT),
 }
-_CONTAINERS = ("layers", "_layer_checkpoint_dependencies")  # Keras 2.13 wrote the second.
 _VARIABLE = re.compile(r"(?P<owner>.+)/vars/(?P<number>\d+)")
-
-
-def place_of(path: str) -> str:
-    return "/".join("layers" if step in _CONTAINERS else step for step in path.split("/"))
 
 
 def names_in_config(config: Any, path: str = "") -> Iterator[tuple[str, str]]:
@@ -49,7 +45,7 @@ def numbered_keys(is_float: Mapping[str, bool], layer_names: Mapping[str, str]) 
     """For the datasets of the new format, by place. One whose layer has no known name keeps its place."""
     matches = [match for match in map(_VARIABLE.fullmatch, is_float) if match]
     counts = Counter(match["owner"] for match in matches)
-    quantized = {match["owner"] for match in matches if not is_float[match[0]]}
+    quantized = {match["owner"] for match in matches if not is_float[match[0]] and match["number"] == "0"}
     layers: dict[str, dict[str, str]] = defaultdict(dict)
     for match in matches:
         owner, steps = match["owner"], match["owner"].split("/")

@@ -15,7 +15,7 @@ from bundle._core import dtypes, region
 from bundle._core.checksum import CRC32
 from bundle._core.dtypes import Array
 from bundle._core.errors import UnsupportedError, UnsupportedTypeError
-from bundle._core.keras_names import LEGACY_LAYERS, LEGACY_OPTIMIZER, keys_in_layer
+from bundle._core.keras_names import LEGACY_LAYERS, LEGACY_OPTIMIZER, keys_in_layer, place_of
 from bundle._formats.composite import pooled
 from bundle._formats.extras import library
 from bundle._formats.keras import MAGIC, WEIGHTS, naming, shards_of
@@ -107,7 +107,7 @@ class KerasTensors(ListedTensors):
             if isinstance(item, self._h5py.Dataset):
                 self._add(path, item, number)
             elif path.endswith("/vars") and "name" in item.attrs:
-                self._layer_names[naming.place_of(path[:-5])] = _text(item.attrs["name"])
+                self._layer_names[place_of(path[:-5])] = _text(item.attrs["name"])
         layers = h5.get(LEGACY_LAYERS, h5)
         groups = [layers[name] for name in _listed(layers, "layer_names")]
         weighted = [group for group in groups if _listed(group, "weight_names")]
@@ -155,7 +155,7 @@ class KerasTensors(ListedTensors):
 
     def _name_all(self) -> None:
         if not self._places:
-            self._places = {naming.place_of(path): path for path in self._found if "/vars/" in f"/{path}"}
+            self._places = {place_of(path): path for path in self._found if "/vars/" in f"/{path}"}
             is_float = {
                 place: self._found[path].pieces[0].dtype.family == "float"
                 for place, path in self._places.items()

@@ -92,9 +92,9 @@ class _Reading:
         files = [own for own in held if own != "commit_success.txt"]
         if files in (["metadata"], ["data.json"]):
             return _json(folder / files[0])
-        if "_sharding" in held or "manifest.ocdbt" in held:
-            raise CorruptError(f"{folder}: its file {TREE} is missing")
-        self._omitted[name] = what = "an item that a handler of its own saved"
+        if not files or "_sharding" in held or "manifest.ocdbt" in held:
+            raise CorruptError(f"{folder}: its metadata is missing")
+        self._omitted[name] = what = "an item that is neither a tree nor JSON"
         return Unread(what)
 
     def _tree(self, folder: Location, path: Path) -> Any:

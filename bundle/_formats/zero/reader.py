@@ -71,6 +71,13 @@ def _shape(saved: Any) -> Shape:
     return shape
 
 
+def _step_of(rank: Tensors) -> Any:
+    """The most steps that the rank's optimizer has counted, if it counts them."""
+    counts = [own for path, own in trees.terminals(trees.root_of(rank)) if path[-1:] == ("step",)]
+    values = [rank.read_whole([own.key])[0].max() if type(own) is Leaf else own for own in counts]
+    return max(values, default=None)
+
+
 class _Zero:
     def __init__(self, folder: Location, ranks: list[TorchTensors], models: list[TorchTensors]) -> None:
         self._folder, self._ranks, self._models = folder, ranks, models
@@ -83,7 +90,11 @@ class _Zero:
         if self._is_stage_3 and len(models) < count:
             raise _missing(folder, len(models), MODEL_FILE)
         steps = {trees.root_of(model).get("global_steps") for model in models}
-        if any(np.max(state["partition_count"]) != len(ranks) for state in self._states) or len(steps) > 1:
+        if (
+            any(np.max(state["partition_count"]) != len(ranks) for state in self._states)
+            or len(steps) > 1
+            or len({*map(_step_of, ranks)} - {None}) > 1
+        ):
             raise CorruptError(f"{folder} holds the files of several saves")
 
     def opened(self, location: Location) -> Tensors:

@@ -57,6 +57,10 @@ class Match:
         self.last_steps: list[Filler] = []
         self._passed_over: set[str] = set()
         self.result = self._plan(template, self._saved.root, ())
+        if tensors.context.places:  # A layer would keep its own vocabulary, say, under the saved weights.
+            self.unrestorable += [
+                ((name,), f"is {what}, which cannot be read") for name, what in tensors.omitted.items()
+            ]
         self.keys = list(map(itemgetter(0), self.targets.leaves))
         self.infos = tensors.infos(self.keys)
         self.filled: list[Any] = [None] * len(self.keys)  # What each target has become.
@@ -204,6 +208,10 @@ class Match:
         self.last_steps.append(lambda: live.put(inner()))
         return lambda: live.value
 
+    def _holds_nothing(self, template: Any) -> bool:
+        """Whether it is empty, and such that the checkpoint may have left it out."""
+        return (self._saved.is_flat or isinstance(template, tuple)) and trees.children(template) == []
+
     def _number(self, leaf: Leaf) -> Any:
         return self._tensors.read_whole([leaf.key])[0].item()
 
@@ -227,7 +235,7 @@ class Match:
             key, child = wanted[at]
             if key in pairs:
                 steps[at] = self._plan(child, found[at], paths[at])
-            elif not ((self._saved.is_flat and trees.children(child) == []) or self._saved.may_lack(key)):
+            elif not (self._holds_nothing(child) or self._saved.may_lack(key)):
                 self._absent.append((paths[at], child))
 
         def apply() -> Any:

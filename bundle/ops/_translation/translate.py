@@ -20,7 +20,7 @@ from bundle._core.window import Window
 from bundle._state import tree as trees
 from bundle._state.names import GRAPH_ENDING, plain_values
 from bundle._state.record import OBJECT_GRAPH_KEY, RECORD_KEY
-from bundle._state.remap import rekeyed
+from bundle._state.remap import rekeyed, remap
 from bundle._state.tree import Leaf
 from bundle._storage import Options
 from bundle.ops._translation.rules import Rule, Rules, filled, read_rules
@@ -107,7 +107,10 @@ def _uses(rules: list[Rule], names: list[str], subject: str) -> Iterator[tuple[R
     if untaken:
         hints = [f"{rules[number].label} matches nothing" for number in idle]
         raise ValueError(
-            bullets(f"no rule takes {listed(untaken)} of {subject}; `to: null` drops a key", hints)
+            bullets(
+                f"no rule takes {listed(untaken)} of {subject}; `to: null` drops a key, and {{word}} stands for any text",
+                hints,
+            )
         )
     for number in idle:
         if any(rules[later].takes_anything for later in used if later > number):
@@ -200,7 +203,11 @@ def shaped_like(tensors: Tensors, target: Tensors) -> Tensors:
     # A file for inference lacks these, and so may the result.
     training = {key for place, key in target.context.places.items() if place.startswith(TRAINING_PLACES)}
     missing = [key for key in theirs if key not in ours and key not in training]
-    extra = [key for key in ours if key not in theirs]
+    # transformers leaves a tied tensor out of its files.
+    identities = dict(zip(ours, tensors.identities(list(ours)), strict=True))
+    held = {identities[key] for key in ours if key in theirs} - {None}
+    tied = {key for key in ours if key not in theirs and identities[key] in held}
+    extra = [key for key in ours if key not in theirs and key not in tied]
     unlike = [key for key in ours if theirs.get(key, ours[key]) != ours[key]]
     if missing or extra or unlike:
         lines = [
@@ -212,6 +219,7 @@ def shaped_like(tensors: Tensors, target: Tensors) -> Tensors:
         raise MismatchError(
             bullets(heading, lines), *([(key,) for key in own] for own in (missing, extra, unlike))
         )
+    tensors = remap(tensors, lambda name: None if name in tied else name) if tied else tensors
     if not companions.origin(target.context):
         return tensors
     result = rekeyed(

@@ -1,0 +1,60 @@
+"""The file that gives the size and the CRC of every other file in a Trainer's step; see docs/format.md."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from bundle._core.checksum import crc32c
+from bundle._core.errors import CorruptError, UnsupportedError
+from bundle._core.parallel import stop_if_cancelled
+from bundle._formats.weight_maps import is_plain_name, read_json
+from bundle._storage import Location, resolve
+from bundle._storage.commit import replacing
+
+NAME = "tensorbundle.checksums.json"
+_VERSION = 1
+
+
+def _measured(location: Location) -> list[int]:
+    file, buffer, crc = location.open(), memoryview(bytearray(location.storage.read_size)), 0
+    for at in range(0, file.size, len(buffer)):
+        stop_if_cancelled()
+        file.read_into(at, chunk := buffer[: file.size - at])
+        crc = crc32c(chunk, crc)
+    return [file.size, crc]
+
+
+def files_in(folder: Path) -> dict[str, Location]:
+    found = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != NAME)
+    return {path.relative_to(folder).as_posix(): resolve(path) for path in found}
+
+
+def record(folder: Path, unchanged: Collection[str] = ()) -> None:
+    """The files that are `unchanged` keep the checksums that they have."""
+    old = read(resolve(folder)) if unchanged else {}
+    files = {
+        name: old[name] if name in unchanged else _measured(file) for name, file in files_in(folder).items()
+    }
+    with replacing(resolve(folder / NAME), durable=True) as file:
+        file.write_at(0, memoryview(json.dumps({"version": _VERSION, "files": files}).encode()))
+
+
+def read(folder: Location) -> dict[str, list[int]]:
+    match read_json(file := (folder / NAME).open()):
+        case {"version": 1, "files": dict(files)} if all(map(is_plain_name, "/".join(files).split("/"))):
+            return files
+        case {"version": int(version)} if version > _VERSION:
+            raise UnsupportedError(f"{file.name} has format version {version}; upgrade tensorbundle")
+    raise file.damaged("it is malformed")
+
+
+def problems_in(folder: Location) -> list[str]:
+    try:
+        recorded = read(folder)
+    except CorruptError as error:
+        return [str(error)]
+    return [
+        f"{folder / name} {'fails its checksum' if exists else 'is missing'}"
+        for name, expected in recorded.items()
+        if not (exists := (folder / name).exists()) or _measured(folder / name) != expected
+    ]

@@ -1,0 +1,84 @@
+"""accelerate's Accelerator, as everything that it has prepared."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from bundle._core.errors import UnsupportedTypeError
+from bundle._frameworks.base import ANY, Live, Misfit
+
+
+class Accelerator(Live):
+    def __init__(self, value: Any, per_rank: Callable[[Any], Any], random_states: Any) -> None:
+        super().__init__(value)
+        self._per_rank, self._random_states = per_rank, random_states
+
+    def members(self) -> list[Any]:
+        return [own for own in self.value._dataloaders if getattr(own, "use_stateful_dataloader", False)]
+
+    def _prepared(self) -> dict[str, Any]:
+        value, stateful = self.value, self.members()
+        if (kind := value.distributed_type.value) in ("DEEPSPEED", "MEGATRON_LM"):
+            raise UnsupportedTypeError(f"{kind} keeps a state of its own; use the accelerator's save_state")
+        if value._save_model_state_pre_hook:
+            raise UnsupportedTypeError(
+                "its save_state hooks write files of their own; remove them, and give the objects that "
+                "they save to register_for_checkpointing"
+            )
+        return {
+            "models": dict(enumerate(value._models)),
+            "optimizers": dict(enumerate(value._optimizers)),
+            "schedulers": dict(enumerate(value._schedulers)),
+            "loaders": {
+                at: self._per_rank(own) if own in stateful else _Epoch(own)
+                for at, own in enumerate(value._dataloaders)
+            },
+            "registered": dict(enumerate(value._custom_objects)),
+            **({"scaler": value.scaler} if value.scaler else {}),
+            "random": self._random_states,
+            "step": value.step,
+            "sync_gradients": value.sync_gradients,
+        }
+
+    def _parameters(self) -> dict[str, Any]:
+        models = enumerate(self.value._models)
+        return {
+            f"{at}.{number}": own for at, model in models for number, own in enumerate(model.parameters())
+        }
+
+    def take(self) -> Any:
+        state = self._prepared()
+        if self.value.sync_gradients:
+            return state
+        # Inside an accumulation window, each rank has the sum of its own gradients so far.
+        if self.value.distributed_type.value == "FSDP":
+            raise UnsupportedTypeError(
+                "FSDP hides the gradients of an accumulation; save when sync_gradients is true"
+            )
+        gradients = {name: own.grad for name, own in self._parameters().items() if own.grad is not None}
+        return state | {"gradients": self._per_rank(gradients)}
+
+    def template(self, saved: Callable[[], Any]) -> Any:
+        if not (isinstance(stored := saved(), Mapping) and "models" in stored):
+            raise Misfit("is an Accelerator, but something else was saved")
+        return self._prepared() | ({"gradients": self._per_rank(ANY)} if "gradients" in stored else {})
+
+    def put(self, state: Any) -> Any:
+        self.value.step, self.value.sync_gradients = state["step"], state["sync_gradients"]
+        gradients = state["gradients"].value if "gradients" in state else ANY
+        for name, parameter in self._parameters().items():
+            gradient = None if gradients is ANY else gradients.get(name)
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        return self.value
+
+
+class _Epoch(Live):
+    """A loader that has no state still numbers its epochs, and may shuffle by that number."""
+
+    def take(self) -> Any:
+        loader = self.value
+        is_ending = loader.end_of_dataloader and loader in loader.gradient_state.dataloader_references
+        return {"epoch": loader.iteration + is_ending}
+
+    def put(self, state: Any) -> Any:
+        self.value.iteration = state["epoch"]
+        return self

@@ -1,0 +1,1 @@
+"""Starts a model from weights that were saved for another."""

@@ -1,0 +1,68 @@
+"""What transformers, peft and Keras add to the question of which saved tensor is which of a model's."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from bundle._checkpoint.folders import ADAPTER_CONFIG
+from bundle._core.errors import MismatchError
+from bundle._core.tensors import Tensors
+from bundle._formats.weight_maps import read_json
+
+_SCALING = ("lora_alpha", "r", "use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
+
+
+def _parts(model: Any) -> list[Any]:
+    return list(model.modules()) if hasattr(model, "named_modules") else []
+
+
+def namings(model: Any, tensors: Mapping[str, Any]) -> Iterator[dict[str, str]]:
+    """Each set of names under which the model's tensors may have been saved, by their own keys."""
+    yield {key: key for key in tensors}
+    loading: Any = sys.modules.get("transformers.core_model_loading")
+    inner = next((own for own in _parts(model) if hasattr(own, "base_model_prefix")), None)
+    if (
+        inner is not None
+        and hasattr(loading, "revert_weight_conversion")
+        and inner.state_dict().keys() == tensors.keys()
+    ):
+        # Its files keep older names. A tensor that is only renamed comes back as the same object.
+        stand_ins = {key: own.new_empty(own.shape, device="meta") for key, own in tensors.items()}
+        names = {
+            id(own): name for name, own in loading.revert_weight_conversion(inner, dict(stand_ins)).items()
+        }
+        yield {key: names.get(id(own), key) for key, own in stand_ins.items()}
+    if isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
+        from bundle._frameworks.keras_files import by_name
+
+        names = {id(variable): name for name, variable in by_name(model)}
+        yield {key: names[id(own)] for key, own in tensors.items() if id(own) in names}
+
+
+def active_adapter(model: Any) -> tuple[str | None, Any]:
+    """The name and the config of a peft model's."""
+    holder = next(
+        (own for own in _parts(model) if vars(own).get("peft_config") or vars(own).get("_peft_config")), None
+    )
+    if holder is None:
+        return None, None
+    active = holder.active_adapters() if callable(holder.active_adapters) else holder.active_adapters
+    return active[0], holder.peft_config[active[0]]
+
+
+def is_adapter(source: Tensors, config: Any) -> bool:
+    """Raises if it is one, but would not act in the model as it did in its own."""
+    home = source.context.home
+    if not (home and home.name.startswith("adapter_model") and (home.folder / ADAPTER_CONFIG).exists()):
+        return False
+    if config is None:
+        raise MismatchError(
+            f"{source.name} is a peft adapter, and the model has none; wrap it with get_peft_model, "
+            "or start it from ops.fold_lora(base, adapter)"
+        )
+    saved = read_json((home.folder / ADAPTER_CONFIG).open())
+    if unlike := {
+        n: saved.get(n) for n in _SCALING if (saved.get(n) or None) != (getattr(config, n, None) or None)
+    }:
+        raise MismatchError(f"{source.name} was trained with {unlike}; give the model's adapter the same")
+    return True

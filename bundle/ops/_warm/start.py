@@ -1,0 +1,251 @@
+"""Decides what becomes of each of a model's tensors, and then fills it as any template is filled."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from bundle._checkpoint.load import Input, as_tensors
+from bundle._checkpoint.save import risks_of_reading
+from bundle._core import dtypes, region
+from bundle._core.derived import Chunk, Derived, Operand, Recipe
+from bundle._core.dtypes import Array
+from bundle._core.errors import MismatchError, RiskError
+from bundle._core.reporting import bullets, listed, listening, on_notice
+from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
+from bundle._frameworks import Adapter, adapter_for
+from bundle._state import tree as trees
+from bundle._state.capture import Captured
+from bundle._state.record import OBJECT_GRAPH_KEY, RANKS_KEY
+from bundle._state.restore import restore
+from bundle._state.tree import Leaf, Path
+from bundle._storage import Options
+from bundle.ops import _roles as roles
+from bundle.ops._cast import FLOATS, Conversion
+from bundle.ops._rename import rename_each
+from bundle.ops._select import matching
+from bundle.ops._strip import stripped
+from bundle.ops._warm import libraries
+from bundle.ops._warm.alignment import aligned, steps_of
+
+Patterns = str | Iterable[str]
+_WIDE = ("bfloat16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    filled: list[str]
+    fresh: list[str]
+    grown: list[str]
+    unused: list[str]  # The source's keys. The other lists have the model's.
+    state: Any
+
+
+class _Model(Captured):
+    """Only its names and shapes are wanted, so a tensor need not have values."""
+
+    name = "the model"
+
+    def _leaf(self, path: Path, tensor: Any, found: Adapter, kind: str | None = None) -> Leaf:
+        return super()._leaf(path, tensor, found, "numpy")
+
+
+def warm_start(
+    source: Input,
+    model: Any,
+    *,
+    rename: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+    fresh: Patterns = (),
+    grow: Patterns = (),
+    storage_options: Options = None,
+) -> WarmStart:
+    """Fill a model from any checkpoint, whatever wrappers or floating-point types either side has.
+
+    `fresh` names what may stay as it is, and `grow` what may have another size than was saved.
+    """
+    with ExitStack() as closing:
+        tensors = as_tensors(source, storage_options)
+        if not isinstance(source, Mapping):
+            closing.enter_context(tensors)
+        with listening(on_notice, lambda _: None):  # Whatever stays unfilled here has been judged already.
+            plan = _Plan(rename_each([tensors], rename, False)[0] if rename else tensors, model)
+            plan.judge(*([own] if isinstance(own, str) else list(own) for own in (fresh, grow)))
+            state = restore(plan.checkpoint(), None, model, strict=False, verify_first=True)
+    return WarmStart(plan.listed("filled"), plan.listed("fresh"), plan.listed("grown"), plan.unused(), state)
+
+
+class _Plan:
+    def __init__(self, source: Tensors, model: Any) -> None:
+        self._source, self._model = source, _Model(model)
+        self._keys = [
+            key for key in source.keys() if key != OBJECT_GRAPH_KEY and not key.startswith(RANKS_KEY)
+        ]
+        self._saved = dict(zip(self._keys, source.infos(self._keys), strict=True))
+        infos, (adapter, config) = self._model.infos, libraries.active_adapter(model)
+        self._is_adapter = libraries.is_adapter(source, config)
+        shapes, weights = {key: info.shape for key, info in self._saved.items()}, set(stripped(source).keys())
+        pairings = (
+            aligned(
+                {key: (steps_of(name, adapter), infos[key].shape) for key, name in names.items()},
+                shapes,
+                weights,
+                adapter,
+            )
+            for names in libraries.namings(model, self._model.tensors)
+        )
+        self._pairs = max(pairings, key=len)
+        # An adapter leaves the base, and any other adapter, as they are.
+        self._base = {key for key in infos if self._is_adapter and adapter not in key.split(".")}
+        self._pairs = {
+            k: v for k, v in self._pairs.items() if not (k in self._base and ".original_module." in k)
+        }
+        self._fates: dict[str, str] = {}
+
+    def _misfit(self, key: str, may_grow: bool) -> str | None:
+        if key not in self._pairs:
+            return "was not saved"
+        own, saved = self._model.infos[key], self._saved[self._pairs[key]]
+        if own.dtype_name != saved.dtype_name and not {own.dtype_name, saved.dtype_name} <= {*FLOATS}:
+            return f"is {own.dtype_name}, but {saved.dtype_name} was saved"
+        if own.shape != saved.shape and not (may_grow and len(own.shape) == len(saved.shape)):
+            return f"has the shape {own.shape}, but {saved.shape} was saved"
+        return None
+
+    def judge(self, fresh: list[str], grow: list[str]) -> None:
+        infos, ties = self._model.infos, defaultdict[Hashable, list[str]](list)
+        may_stay, may_grow = (matching(own, infos, self._model) for own in (fresh, grow))  # type: ignore[arg-type]
+        for key, tensor in self._model.tensors.items():
+            adapter = adapter_for(tensor)
+            place = (
+                adapter.place(tensor)
+                if adapter and adapter.changes_in_place(tensor) and infos[key].nbytes
+                else None
+            )
+            ties[(place, infos[key]) if place else key].append(key)
+        problems: dict[str, str] = {}
+        for keys in ties.values():  # What is said of one tied tensor holds for all.
+            misfits = {key: self._misfit(key, not may_grow.isdisjoint(keys)) for key in keys}
+            fitting = [key for key in keys if not misfits[key]]
+            for key in filter(misfits.get, keys):
+                self._pairs.pop(key, None)
+            if fitting:
+                is_grown = infos[fitting[0]].shape != self._saved[self._pairs[fitting[0]]].shape
+                self._fates |= dict.fromkeys(keys, "grown" if is_grown else "filled")
+            elif may_stay.isdisjoint(keys) and not (
+                keys[0] in self._base and misfits[keys[0]] == "was not saved"
+            ):
+                problems |= {key: misfits[key] or "" for key in keys}
+            else:
+                self._fates |= dict.fromkeys(keys, "fresh")
+        lost = self.unused() if self._is_adapter and not problems else []
+        if lost := [key for key in lost if "lora_" in key]:
+            raise MismatchError(
+                f"the model has no place for {listed(lost)}; give its adapter the same target_modules"
+            )
+        if problems or not self._pairs:
+            raise self._refusal(problems)
+        used = {key: self._saved[key] for key in self._pairs.values()}
+        if codes := [
+            key for key in roles.quantized(self._saved) if key in used and not self._takes_as_is(key)
+        ]:
+            raise MismatchError(f"{listed(codes)} are quantized, and mean nothing without their scales")
+
+    def _takes_as_is(self, saved: str) -> bool:
+        owners = (key for key, own in self._pairs.items() if own == saved)
+        return all(self._model.infos[key].dtype_name == self._saved[saved].dtype_name for key in owners)
+
+    def _refusal(self, problems: Mapping[str, str]) -> MismatchError:
+        resized = [key for key, problem in problems.items() if "shape" in problem]
+        absent = [key for key, problem in problems.items() if problem == "was not saved"]
+        unused = self.unused()
+        advice = [f"to leave them as initialised, pass fresh={self._patterns(list(problems))}"] * bool(
+            self._pairs
+        )
+        advice += [f"to copy what overlaps, pass grow={resized[:8]}"] * bool(resized)
+        advice += [f"to use the saved {listed(unused, 6)}, pass rename="] * bool(
+            unused and (absent or not problems)
+        )
+        heading = f"{self._source.name} does not fill {'these' if problems else 'any'} tensors of the model:"
+        message = "\n  ".join([bullets(heading, [f"{key} {why}" for key, why in problems.items()]), *advice])
+        paths = (
+            [(key,) for key in own] for own in (absent, unused, [k for k in problems if k not in {*absent}])
+        )
+        return MismatchError(message, *paths)
+
+    def _patterns(self, keys: list[str]) -> list[str]:
+        """Few, and true of no other key."""
+        others, found = self._model.infos.keys() - {*keys}, dict[str, None]()
+        for key in keys:
+            if len(found) < 8 and not any(fnmatchcase(key, pattern) for pattern in found):
+                wider = ["*lora_*", *(f"{key[: at + 1]}*" for at, mark in enumerate(key) if mark in "./")]
+                fitting = (
+                    p
+                    for p in wider
+                    if fnmatchcase(key, p) and not any(fnmatchcase(other, p) for other in others)
+                )
+                found[next(fitting, key)] = None
+        return list(found)
+
+    def listed(self, fate: str) -> list[str]:
+        return [key for key in self._model.infos if self._fates[key] == fate]
+
+    def unused(self) -> list[str]:
+        used = set(self._pairs.values())
+        return [key for key in self._keys if key not in used]
+
+    def checkpoint(self) -> Tensors:
+        """What the model itself would have saved, had it held these weights."""
+        root: dict[Any, Any] = {}
+        for path, leaf in trees.terminals(self._model.root):
+            if type(leaf) is Leaf and leaf.key in self._pairs:
+                branch = root
+                for step in path[:-1]:
+                    branch = branch.setdefault(step, {})
+                branch[path[-1]] = leaf
+        origins = {key: (self._source, saved) for key, saved in self._pairs.items()}
+        cast = Derived([self._source], origins, Context(Tree(root)), self._cast, omitted={})
+        # Only the values show an overflow, and it must be found before anything changes.
+        narrowed = [key for key in cast.computed_keys() if self._model.infos[key].dtype_name not in _WIDE]
+        if reasons := risks_of_reading(cast, narrowed):
+            raise RiskError(bullets("the model's dtype cannot hold these weights:", reasons))
+        return Derived.of(cast, self._grow)
+
+    def _cast(self, key: str, origin: Operand, info: TensorInfo) -> Recipe | None:
+        if (dtype := dtypes.BY_NAME[self._model.infos[key].dtype_name]).name == info.dtype_name:
+            return None
+        return Recipe(
+            TensorInfo(dtype.name, info.shape, math.prod(info.shape) * dtype.itemsize),
+            [origin],
+            Conversion(key, dtype),
+        )
+
+    def _grow(self, key: str, origin: Operand, info: TensorInfo) -> Recipe | None:
+        if self._fates[key] != "grown":
+            return None
+        return Recipe(
+            self._model.infos[key],
+            (),
+            _Overlay(origin, self._model.tensors[key], self._model.infos[key]),
+            [origin],
+        )
+
+
+@dataclass(eq=False)
+class _Overlay:
+    """The saved values where there are any, and the tensor's own elsewhere."""
+
+    saved: Operand
+    tensor: Any
+    identity: TensorInfo
+
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
+        (source, key), adapter = self.saved, adapter_for(self.tensor)
+        assert adapter is not None
+        for box, _, _ in chunks:
+            values = adapter.values_in(self.tensor, box).copy()
+            if common := region.intersect(box, region.whole(source.info(key).shape)):
+                source.read([(key, common, values[region.index(common, box)])])
+            yield values

@@ -1,0 +1,175 @@
+"""TrainerMixin, beside the stock Trainer."""
+
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+
+import bundle
+from bundle import ops
+from tests.support.models import adapted, logits, pretrained, tiny
+from tests.support.oracles import need
+from tests.support.samples import assert_same, flip, torchrun
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture
+def runs(here):
+    need("transformers"), need("accelerate")
+    return need("tests.training.trainers")
+
+
+def trained(trainer, resume=None):
+    trainer.train(resume_from_checkpoint=resume)
+    return dict(trainer.model.state_dict())
+
+
+@pytest.mark.parametrize("is_peft", [False, True])
+def test_steps_equal_the_stock_ones_and_each_resumes_the_others(runs, is_peft):
+    stock = need("transformers").Trainer
+    expected = trained(runs.trainer("stock", stock, is_peft))
+    assert_same(trained(runs.trainer("ours", is_peft=is_peft)), expected)
+    assert sorted(os.listdir("ours")) == sorted(os.listdir("stock")) and ops.verify("ours").ok
+    theirs = {*os.listdir("stock/checkpoint-4")}
+    assert {*os.listdir("ours/checkpoint-4")} == {*theirs, "tensorbundle.checksums.json"}
+    for name in (name for name in theirs if name.endswith((".safetensors", ".pt", ".pth"))):
+        assert ops.diff(f"ours/checkpoint-4/{name}", f"stock/checkpoint-4/{name}").equal
+    assert_same(trained(runs.trainer("again", stock, is_peft), "ours/checkpoint-4"), expected)
+    os.remove("stock/checkpoint-8/trainer_state.json"), os.truncate("stock/checkpoint-6/optimizer.pt", 900)
+    with pytest.warns(bundle.Notice, match="skipped") as notices:
+        assert_same(trained(runs.trainer("stock", is_peft=is_peft), True), expected)
+    assert sum("skipped" in str(own.message) for own in notices) == 2 and ops.verify("stock").ok
+
+
+def test_damage_to_any_file_is_found(runs):
+    expected = trained(runs.trainer("run"))
+    for path in Path("run/checkpoint-8").iterdir():
+        flip(path, -3)
+        assert not ops.verify("run").ok, path
+        flip(path, -3)
+    flip("run/checkpoint-8/model.safetensors", -3)
+    with pytest.raises(bundle.CorruptError, match="fails its checksum"):
+        trained(runs.trainer("run"), "run/checkpoint-8")
+    with pytest.warns(bundle.Notice, match="checkpoint-8"):
+        assert_same(trained(runs.trainer("run"), True), expected)
+
+
+def test_training_goes_on_while_a_snapshot_is_written(runs, monkeypatch):
+    expected = trained(runs.trainer("stock", need("transformers").Trainer, max_steps=4))
+    steps, has_moved_on = need("bundle._training.trainer_steps"), threading.Event()
+    write = steps.write_file
+
+    class Moving(need("transformers").TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                assert [name for name in os.listdir("run") if name[0] != "."] == []
+                has_moved_on.set()
+
+    monkeypatch.setattr(steps, "write_file", lambda *given: has_moved_on.wait(20) and write(*given))
+    assert_same(trained(runs.trainer("run", callbacks=[Moving()], max_steps=4)), expected)
+    for name in ("model.safetensors", "optimizer.pt"):
+        assert ops.diff(f"run/checkpoint-2/{name}", f"stock/checkpoint-2/{name}").equal
+
+
+def test_the_best_model_callbacks_hooks_and_subclasses(runs):
+    library, seen = need("transformers"), []
+
+    class Reading(library.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            seen.append(len(bundle.load(folder)))
+            (folder / "config.json").write_text((folder / "config.json").read_text() + "\n")
+
+    class Extra(library.Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+            shutil.copy(folder / "model.safetensors", folder / "extra.bin")
+            Path(self.args.output_dir, "card.md").write_text("Mine.")
+
+    results = []
+    for name, cls, hooks in (
+        ("stock", library.Trainer, []),
+        ("plain", runs.Ours, []),
+        ("hooked", runs.Ours, [Reading()]),
+        ("subclass", type("Both", (bundle.transformers.TrainerMixin, Extra), {}), []),
+    ):
+        trainer = runs.trainer(name, cls, callbacks=[library.EarlyStoppingCallback(2), *hooks], **runs.BEST)
+        weights, (step,) = trained(trainer), Path(name).glob("*checkpoint-*")
+        assert (
+            trainer.state.best_model_checkpoint == str(step)
+            and step.name != f"checkpoint-{trainer.state.global_step}"
+        )
+        assert ops.verify(name).ok
+        results.append((weights, (step / "trainer_state.json").read_text().count("EarlyStopping"), step.name))
+    assert_same(results, results[:1] * 4)
+    assert len(seen) > 1 and Path("subclass/card.md").exists() and any(Path("subclass").glob("*/extra.bin"))
+
+
+def test_a_killed_ddp_run_resumes_bit_for_bit(runs, torch):
+    torchrun(2, runs.__file__, "stock")
+    assert "SIGKILL" in torchrun(2, runs.__file__, "ours", "checkpoint-6", exits=1).stderr
+    assert ".checkpoint-6.unfinished" in os.listdir("ours") and "checkpoint-6" not in os.listdir("ours")
+    torchrun(2, runs.__file__, "ours")
+    assert os.listdir("ours") == os.listdir("stock")
+    for rank in (0, 1):
+        assert_same(torch.load(f"ours-{rank}.pt"), torch.load("stock-0.pt"))
+
+
+def test_what_cannot_be_served_is_refused_at_once(runs):
+    with pytest.raises(bundle.UnsupportedError, match="save_on_each_node"):
+        runs.trainer("run", save_on_each_node=True)
+    with pytest.raises(TypeError, match="before Trainer"):
+        type("Wrong", (need("transformers").Trainer, bundle.transformers.TrainerMixin), {})
+
+
+def test_a_model_is_exported_as_a_folder_that_loads(torch, here):
+    for folder, model in (("m/", tiny("gpt2")), ("m", tiny("llama", tie_word_embeddings=True).bfloat16())):
+        bundle.save(folder, torch.nn.DataParallel(model), max_shard_size=3000)
+        assert torch.equal(logits(pretrained("m")), logits(model))
+    wrapped = adapted(tiny("llama"), "theirs", target_modules=["q_proj"], modules_to_save=["lm_head"])
+    bundle.save("adapter/", wrapped)
+    assert ops.diff("adapter", "theirs").equal
+    assert torch.equal(
+        logits(need("peft").PeftModel.from_pretrained(tiny("llama"), "adapter")), logits(wrapped)
+    )
+    with pytest.raises(bundle.BundleError, match="holds an adapter"):
+        bundle.save("adapter/", tiny("llama"))
+
+
+def test_an_accelerator_resumes_inside_an_accumulation(torch, here):
+    accelerate = need("accelerate")
+
+    def run(folder, last):
+        torch.manual_seed(0)
+        stateful = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+        accelerator = accelerate.Accelerator(
+            gradient_accumulation_steps=3, dataloader_config=stateful, cpu=True
+        )
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
+        optimizer = torch.optim.Adam(model.parameters())
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        loader = torch.utils.data.DataLoader(torch.randn(14, 4), 2, shuffle=True)
+        model, optimizer, schedule, loader = accelerator.prepare(model, optimizer, schedule, loader)
+        accelerator.register_for_checkpointing(count := torch.nn.BatchNorm1d(4))
+        with bundle.CheckpointManager(folder) as manager:
+            found = manager.restore(into=(state := {"accelerator": accelerator}))
+            step = found.step if found else 0
+            while step < last:
+                for batch in loader:
+                    with accelerator.accumulate(model):
+                        accelerator.backward(model(count(batch).detach()).square().mean())
+                        optimizer.step(), schedule.step(), optimizer.zero_grad()
+                    manager.save(step := step + 1, state)
+                    if step == last:
+                        break
+        accelerate.state.GradientState._reset_state()
+        return [dict(model.state_dict()), dict(count.state_dict()), schedule.get_last_lr()]
+
+    expected = run("straight", 16)
+    for last in (2, 3, 7, 8, 12):
+        run("broken", last)
+    assert_same(run("broken", 16), expected)
