@@ -43,7 +43,7 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
     if weights := folders.model_weights(folder, names, found):
         steps = [name for name in found if series_and_step(name)[0] == OWN_SERIES]
         return [_only(folder, weights + steps)]
-    if tagged := _tagged(folder, names):
+    if tagged := tagged_step(folder, names):
         return [tagged]
     roles = [name for name in folders.ROLES if name in names and folders.holds_checkpoint(folder / name)]
     if roles and found.keys() <= {"data.pt"}:
@@ -93,7 +93,7 @@ def _only(folder: Location, names: list[str]) -> Location:
     return folder / names[0]
 
 
-def _tagged(folder: Location, names: list[str]) -> Location | None:
+def tagged_step(folder: Location, names: list[str]) -> Location | None:
     """DeepSpeed, Megatron and verl name their last finished step in a file."""
     for name in {"latest", "latest_checkpointed_iteration.txt"}.intersection(names):
         if (version := (folder / name).version()) and version[0] < 1000:

@@ -42,7 +42,7 @@ def template_for(model: Any, places: Mapping[str, str]) -> dict[str, Any]:
 
 def _with_counters(template: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: _Counter(v) if v is not KEEP and not v.shape and "int" in v.dtype else v
+        key: _Counter(v) if v is not KEEP and not v.ndim and "int" in v.dtype else v
         for key, v in template.items()
     }
 

@@ -78,6 +78,9 @@ class NewStep:
         self._step, self._folder, self._retention, self._transaction = step, folder, retention, transaction
         old, name = folder.survey(transaction.listing), folder.prefix(step).name
         abandoned = abandoned_by(step, origin, old, folder)
+        folder.last_saved = (
+            step  # Now, since a signal's handler may save it again as soon as it is committed.
+        )
         if step in old.steps and origin.step == step:
             folder.refresh(step)
             metrics = {**(folder.metrics(step) or {}), **metrics}
@@ -128,7 +131,6 @@ class NewStep:
         """Called once the step is durable."""
         folder = self._folder
         folder.damaged.discard(self._step)
-        folder.last_saved = self._step
         folder.known[self._step] = self._known()
         prune(folder, self._run, self._retention, self._note.kept)
 

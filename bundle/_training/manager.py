@@ -418,9 +418,8 @@ class CheckpointManager:
         if not self._mirror or self._process != os.getpid():
             return
         self._mirror.catch_up()
-        if self._folder.spared and (last := self._folder.last_saved) is not None:
-            note = self._folder.look_into(last).note
-            prune(self._folder, self._folder.survey(), self._retention, note.kept if note else ())
+        if self._folder.spared and (note := self._folder.look_into(self._folder.last_saved or 0).note):
+            prune(self._folder, self._folder.survey(), self._retention, note.kept)
 
     def __enter__(self) -> Self:
         return self

@@ -9,6 +9,7 @@ from bundle._checkpoint import checksums, folders, state_file
 from bundle._checkpoint.identify import Folder, identify
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._checkpoint.run import Run
+from bundle._checkpoint.run_or_model import tagged_step
 from bundle._core.errors import (
     BundleError,
     ChecksumError,
@@ -79,6 +80,10 @@ def _of_folder(folder: Location, executor: "Executor | None") -> Verification:
         steps, lost = list(run.steps.values()), run.lost()
     variables = [folders.VARIABLES] if folders.GRAPH in names else []
     roles = [name for name in folders.ROLES if name in names]
+    try:
+        steps += [tagged.name] if (tagged := tagged_step(folder, names)) else []
+    except FileNotFoundError as error:
+        return Verification(problems=[str(error)])
     if not (checked := list(dict.fromkeys([*steps, *variables, *roles, *found]))):
         return _at(partial(as_tensors, folder), executor)
     problems, unchecked, reports = folders.gaps(folder, names, found), [], {}

@@ -12,7 +12,7 @@ import pytest
 import bundle
 from bundle import ops
 from tests.support.oracles import need
-from tests.support.samples import assert_same
+from tests.support.samples import assert_same, files
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Sharding info")
 GRID = np.arange(600, dtype=np.float32).reshape(20, 30)
@@ -160,11 +160,13 @@ def test_msgpack_in_chunks_and_shards(here, monkeypatch):
 
 def test_a_folder_on_s3(ocp, s3_server, here, monkeypatch):
     save_in_chunks(ocp, here / "m")
-    need("s3fs").S3FileSystem(**s3_server.options).put("m", "bucket/orbax", recursive=True)
+    url = s3_server.folder()
+    for name, data in files("m").items():
+        s3_server.filesystem.pipe_file(f"{url}/{name}", data)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", s3_server.options["key"])
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", s3_server.options["secret"])
     assert_same(
-        bundle.load("s3://bucket/orbax", storage_options={"endpoint_url": s3_server.options["endpoint_url"]}),
+        bundle.load(url, storage_options={"endpoint_url": s3_server.options["endpoint_url"]}),
         STATE,
     )
 

@@ -194,11 +194,13 @@ def test_a_damaged_step_does_not_count_as_kept(here):
 
 
 @pytest.mark.parametrize(
-    "name", ["step_100.pt", "checkpoint-500/model.safetensors", "100/.metadata", "100/_CHECKPOINT_METADATA"]
+    "name", ["epoch_3.pt", "last.pt", "checkpoint-500/model.safetensors", "latest/model.pt"]
 )
 def test_another_tools_folder_is_never_a_silent_fresh_start(here, name):
     (path := Path("d", name)).parent.mkdir(parents=True)
-    bundle.save(path, {"w": np.ones(1)}, format="safetensors" if "model" in name else "torch")
+    bundle.save(path, {"w": np.ones(1)}, format="safetensors" if "safe" in name else "torch")
+    if "500" in name:
+        bundle.save(path.with_name("optimizer.pt"), {"step": 500})
     before = files(here)
     with pytest.raises(bundle.BundleError, match=f"{name.partition('/')[0]}.*bundle.load"):
         CheckpointManager("d").restore()

@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import signal
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,8 +14,9 @@ import numpy as np
 import orbax.checkpoint as orbax
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from models import Tensors, lora_model, transformer
-from timing import OURS, Row, against, expect_equal, peak_mib, race
+from timing import OURS, Row, against, expect_equal, peak_mib, race, summary, warm_memory
 
 import bundle
 
@@ -116,6 +118,56 @@ def fine_tuning() -> Iterator[Row]:
     yield room("Room for eight steps of that")
 
 
+def mirroring() -> Iterator[Row]:
+    model, steps = transformer(), itertools.count()
+    managers = {
+        OURS: bundle.CheckpointManager("near", max_to_keep=1, mirror="far"),
+        "no mirror": bundle.CheckpointManager("alone", max_to_keep=1),
+    }
+
+    def finish_all() -> None:
+        for manager in managers.values():
+            manager.wait()
+        managers[OURS]._mirror.join()
+
+    contenders = {name: lambda own=own: own.save(next(steps), model) for name, own in managers.items()}
+    times = race(contenders, finish_all, runs=11)
+    finish_all()
+    expect_equal(bundle.load("far"), model)
+    yield from against("Stall for 512 MB, with a mirror", times, {"no mirror": 1.05})
+
+
+def with_trainer() -> Iterator[Row]:
+    """The time that a save takes from the loop, when no earlier save is still being written."""
+    stalls: dict[str, list[float]] = {}
+
+    def timed(cls: type, name: str) -> None:
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config())  # 500 MB.
+        args = transformers.TrainingArguments(
+            name, max_steps=7, save_steps=1, save_total_limit=1, use_cpu=True
+        )
+        rows = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 64
+        trainer = cls(model, args, train_dataset=rows)
+        save = trainer._save_checkpoint
+
+        def timed_save(*given: Any) -> None:
+            trainer._get_output_dir(None), os.sync(), warm_memory(2000 << 20)
+            start = time.perf_counter()
+            save(*given)
+            stalls.setdefault(name, []).append(1000 * (time.perf_counter() - start))
+
+        trainer._save_checkpoint = timed_save
+        trainer.train()
+        expect_equal(
+            bundle.load(name), {k: v for k, v in model.state_dict().items() if k != "lm_head.weight"}
+        )
+
+    timed(type("Ours", (bundle.transformers.TrainerMixin, transformers.Trainer), {}), OURS)
+    timed(transformers.Trainer, "the stock Trainer")
+    times = {name: summary(own[1:]) for name, own in stalls.items()}
+    yield from against("The Trainer's stall for 500 MB with Adam", times, {"the stock Trainer": 0.4})
+
+
 def skipping() -> Iterator[Row]:
     with (
         bundle.CheckpointManager("a", save_seconds=3600, save_on=[signal.SIGTERM]) as ours,
@@ -129,5 +181,5 @@ def skipping() -> Iterator[Row]:
 
 
 def run() -> Iterator[Row]:
-    for part in (stalling, writing, fine_tuning, skipping):
+    for part in (stalling, writing, fine_tuning, mirroring, with_trainer, skipping):
         yield from part()

@@ -108,7 +108,7 @@ def _uses(rules: list[Rule], names: list[str], subject: str) -> Iterator[tuple[R
         hints = [f"{rules[number].label} matches nothing" for number in idle]
         raise ValueError(
             bullets(
-                f"no rule takes {listed(untaken)} of {subject}; `to: null` drops a key, and {{word}} stands for any text",
+                f"no rule takes {listed(untaken)} of {subject}; `to: null` drops a key",
                 hints,
             )
         )
