@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from typing import Any
 
 from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES, stem_of
 from bundle._core.errors import BundleError
@@ -122,3 +123,7 @@ def expect_to_fit_graph(tensors: Tensors, saved_model: Location) -> None:
     if problems:
         heading = f"{saved_model / GRAPH} could not load these weights; write them to a bundle's prefix:"
         raise BundleError(bullets(heading, problems))
+
+
+def tokenizer_files(folder: Location) -> dict[str, Any]:
+    return {name: folder / name for name in found_in(folder) if TOKENIZER.fullmatch(name)}

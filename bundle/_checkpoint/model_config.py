@@ -14,8 +14,9 @@ from bundle._core.tensors import TensorInfo, Tensors
 Config = dict[str, Any]
 
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
-_IN_STACK = re.compile(r"(?P<stack>.*?\w)\.(?P<number>\d+)\..+")
+IN_STACK = re.compile(r"(?P<stack>.*?\w)\.(?P<number>\d+)\..+")
 _LAYER_COUNT = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_)?(layers?|blocks)|depth")
+_LAYER_NUMBERS = re.compile(r"mlp_only_layers|cross_attention_layers|\w*(layer|attn)_(ids|idxs?|indices)")
 _TOWERS = (("decoder",), ("vision", "visual"), ("audio",))
 # A model computes these afresh, whatever its file says.
 RECOMPUTED = re.compile(r"(.*\.)?(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias)")
@@ -81,7 +82,7 @@ def _sections(config: Config, path: str = "") -> Iterator[tuple[str, Config]]:
 
 def _stacks(keys: Iterable[str]) -> dict[str, set[int]]:
     stacks = defaultdict[str, set[int]](set)
-    for match in filter(None, map(_IN_STACK.fullmatch, keys)):
+    for match in filter(None, map(IN_STACK.fullmatch, keys)):
         stacks[match["stack"]].add(int(match["number"]))
     return stacks
 
@@ -100,17 +101,35 @@ def _still_loads(old: str, new: str, config: Config) -> bool:
     return is_prefixed or after in (before, before[1:])
 
 
-def _count_layers(config: Config, origins: Mapping[str, str], olds: Iterable[str]) -> dict[str, set[int]]:
-    """Updates the count of each stack of layers that has changed. Returns their new numbers, by old name."""
-    before, changed = _stacks(olds), {}
-    matches = ((_IN_STACK.fullmatch(key), _IN_STACK.fullmatch(old)) for key, old in origins.items())
-    pairs = [(new, old) for new, old in matches if new and old]
-    counts = [
+def layer_counts(config: Config) -> list[tuple[str, Config, str, Any]]:
+    """The path, the section, the name and the value of each field that counts layers."""
+    return [
         (path + n, part, n, part[n])
         for path, part in _sections(config)
         for n in part
         if _LAYER_COUNT.fullmatch(n)
     ]
+
+
+def _follow_layers(section: Config, sources: list[int], count: int) -> None:
+    """`sources` has the old number of each new layer."""
+    for field, values in section.items():
+        if type(values) is list and _LAYER_NUMBERS.fullmatch(field):
+            section[field] = [at for at, source in enumerate(sources) if source in values]
+        elif type(values) is list and len(values) == count and re.search("layer|block|pattern", field):
+            section[field] = [values[min(source, count - 1)] for source in sources]
+        elif field == "first_k_dense_replace" and type(values) is int:
+            section[field] = sum(source < values for source in sources)
+            if any(source >= values for source in sources[: section[field]]):
+                risk(f"the config's {field} needs the dense layers to come before all the others")
+
+
+def _count_layers(config: Config, origins: Mapping[str, str], olds: Iterable[str]) -> dict[str, set[int]]:
+    """Updates the count of each stack of layers that has changed. Returns their new numbers, by old name."""
+    before, changed = _stacks(olds), {}
+    matches = ((IN_STACK.fullmatch(key), IN_STACK.fullmatch(old)) for key, old in origins.items())
+    pairs = [(new, old) for new, old in matches if new and old]
+    counts = layer_counts(config)
     for stack, old_stack in {new["stack"]: old["stack"] for new, old in pairs}.items():
         sources = {int(new["number"]): int(old["number"]) for new, old in pairs if new["stack"] == stack}
         if old_stack not in before or sources == {number: number for number in before[old_stack]}:
@@ -132,11 +151,7 @@ def _count_layers(config: Config, origins: Mapping[str, str], olds: Iterable[str
         else:
             _, section, name, _ = fields[0]
             section[name] = len(numbers)
-            for field, values in section.items():  # Such as layer_types, which has an entry for each layer.
-                if type(values) is list and len(values) == count and re.search("layer|block", field):
-                    section[field] = [
-                        values[min(sources.get(at, at), count - 1)] for at in range(len(numbers))
-                    ]
+            _follow_layers(section, [sources[at] for at in range(len(numbers))], count)
     return changed
 
 
@@ -156,7 +171,7 @@ def _expect_same_tensors(
         if key not in kept and not RECOMPUTED.fullmatch(key)
         if not (key == "lm_head.weight" and config.get("tie_word_embeddings"))
         if not (
-            (m := _IN_STACK.fullmatch(key))
+            (m := IN_STACK.fullmatch(key))
             and m["stack"] in restacked
             and int(m["number"]) not in kept_layers[m["stack"]]
         )

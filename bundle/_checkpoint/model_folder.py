@@ -113,6 +113,8 @@ class ModelFolder:
             if isinstance(own, Tensors):
                 form = formats.named("torch" if name.endswith(".bin") else "safetensors")
                 files[name] = form.writing().plan(own, self._folder / name, SaveOptions(options.durable))
+            elif isinstance(own, bytes):
+                files[name] = own
             elif not own.is_same_file(self._folder / name):
                 files[name] = own.open()
         if self._is_saved_model:
@@ -155,7 +157,9 @@ class ModelFolder:
     def _fit_config(self, tensors: Tensors, files: dict[str, Content]) -> None:
         name = self._config_name
         is_brought = name in self._brought
-        if not (location := self._brought[name] if is_brought else self._folder / name).exists():
+        if isinstance(location := self._brought.get(name, self._folder / name), bytes):
+            return
+        if not location.exists():
             if self._stem != _ADAPTER:
                 notify(f"the input has no {CONFIG} beside it, so {self._folder} needs one before it loads")
             return

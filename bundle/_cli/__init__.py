@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 from importlib import import_module
 from typing import Any
@@ -11,7 +12,19 @@ import click
 from bundle._cli.output import describe, notices, warn
 from bundle._core.errors import BundleError
 
-_VERBS = ("ls", "show", "verify", "merge", "diff", "average", "combine", "convert", "steps", "code")
+_VERBS = (
+    "ls",
+    "show",
+    "verify",
+    "merge",
+    "diff",
+    "average",
+    "combine",
+    "convert",
+    "extract",
+    "steps",
+    "code",
+)
 
 
 def _is_closed_pipe(error: Exception) -> bool:
@@ -30,6 +43,12 @@ class _Verbs(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         """click would keep only the last value of an option that is given twice."""
         name, verb, rest = super().resolve_command(ctx, args)
+        if name == "merge" and any(
+            re.fullmatch(r"--(method|recipe|base|weights)(=.*)?|.*\.ya?ml", own) for own in rest
+        ):
+            raise click.UsageError(
+                "`merge` joins the parts of one checkpoint; to blend models, use `combine`"
+            )
         if verb:
             given = verb.make_parser(click.Context(verb, resilient_parsing=True)).parse_args(rest.copy())[2]
             for option in given:

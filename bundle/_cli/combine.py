@@ -1,36 +1,65 @@
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
 from bundle._checkpoint import load as opening
-from bundle._cli import editing, options
+from bundle._checkpoint.model_config import IN_STACK
+from bundle._cli import editing, options, output
 from bundle._cli.writing import write
-from bundle.ops._merging.combine import METHODS, combined
+from bundle._core.reporting import natural_order
+from bundle.ops._merging.combine import combined
+from bundle.ops._merging.methods import METHODS
+from bundle.ops._recipes.layers import shared_steps
+from bundle.ops._recipes.planning import Plan, Planned
 
 
 @click.command()
-@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.argument("models", metavar="MODEL...", nargs=-1)
 @options.dest
-@click.option("--method", required=True, type=click.Choice(list(METHODS)))
+@click.option("--recipe", metavar="FILE", help="Run this mergekit recipe, which names the models itself.")
+@click.option("--method", type=click.Choice(list(METHODS)))
 @click.option("--base", metavar="BASE", help="The model that the others were tuned from.")
 @click.option(
     "--weights", metavar="W,W,...", callback=options.numbers, help="One for each model; 1 by default."
 )
-@click.option(
-    "--density", type=float, help="The share of each difference that ties and dare keep; 1 by default."
-)
+@click.option("--density", type=float, help="The share of each difference that is kept; 1 by default.")
 @click.option(
     "--t", type=float, help="How far slerp goes from the first model to the second; 0.5 by default."
 )
 @click.option("--scale", type=float, help="Multiplies what is added to the base; 1 by default.")
-@click.option("--seed", type=int, help="For dare's choices; 0 by default.")
+@click.option("--seed", type=int, help="For the choices of dare and della; 0 by default.")
 @editing.flags
 @options.writing
 def combine(
-    models: tuple[str, ...], method: str, base: str | None, edits: editing.Edits, **given: Any
+    models: tuple[str, ...],
+    recipe: str | None,
+    method: str | None,
+    base: str | None,
+    edits: editing.Edits,
+    **given: Any,
 ) -> None:
-    """Merge fine-tuned models; whatever is not floating-point comes from the last."""
+    """Merge fine-tuned models, by a recipe or by flags."""
     settings = {name: given.pop(name) for name in ("weights", "density", "t", "scale", "seed")}
+    if recipe is not None:
+        if (
+            models
+            or method
+            or base
+            or any(value is not None for name, value in settings.items() if name != "seed")
+        ):
+            raise click.UsageError(
+                "a recipe names the models and their settings itself; only --seed goes with it"
+            )
+        dtype = edits.cast.name if edits.cast else None
+        plan = Plan(recipe, settings["seed"] or 0, dtype, given["storage_options"])
+        if given["dry_run"]:
+            _print_groups(plan.planned)
+        write(*edits.of_inputs([plan.result]), **given)
+        return
+    if not (models and method):
+        raise click.UsageError("give --recipe FILE, or some models and --method")
     inputs = editing.open_each(models, given["storage_options"])
     bases = [] if base is None else [opening.as_tensors(base, given["storage_options"])]
     edited = edits.of_inputs([*bases, *inputs])
@@ -38,3 +67,24 @@ def combine(
         edited[len(bases) :], method, edited[0] if bases else None, bool(edits.cast), **settings
     )
     write(edits.of_result(result), **given)
+
+
+def _print_groups(planned: list[Planned]) -> None:
+    def spelt(settings: Mapping[str, Any]) -> str:
+        return "".join(
+            f" {name}={value if type(value) is bool else format(value, '.4g')}"
+            for name, value in settings.items()
+        )
+
+    groups = defaultdict[tuple[str, str, str], list[str]](list)
+    for key, sources, shared in sorted(planned, key=lambda own: natural_order(own.key)):
+        named = ", ".join(
+            f"{name}{'' if layer is None else f'[{layer}]'}{spelt(own)}" for name, layer, own in sources
+        )
+        layer = match["stack"] + match["number"] if (match := IN_STACK.fullmatch(key)) else key
+        groups[layer, named, spelt(shared).strip()].append(key)
+    rows = [
+        (keys[0] if len(keys) == 1 else f"{shared_steps(keys)}.* ({len(keys)})", named, shared)
+        for (_, named, shared), keys in groups.items()
+    ]
+    output.table([("TENSORS", "SOURCES", "PARAMETERS"), *rows])

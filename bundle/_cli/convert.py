@@ -6,7 +6,7 @@ from bundle._checkpoint import load as opening
 from bundle._cli import editing, options
 from bundle._cli.writing import write
 from bundle.ops._lora.adapters import open_adapter
-from bundle.ops._lora.folding import folded
+from bundle.ops._lora.several import folded_together
 from bundle.ops._translation.rules import read_rules
 from bundle.ops._translation.translate import shaped_like, translated
 
@@ -14,7 +14,12 @@ from bundle.ops._translation.translate import shaped_like, translated
 @click.command()
 @click.argument("path", metavar="INPUT")
 @options.dest
-@click.option("--lora", metavar="ADAPTER", help="Fold this peft LoRA adapter into INPUT.")
+@click.option(
+    "--lora", "adapters", metavar="ADAPTER", multiple=True, help="Fold this LoRA adapter into INPUT."
+)
+@click.option(
+    "--lora-weights", metavar="W,W,...", callback=options.numbers, help="One for each adapter; 1 by default."
+)
 @editing.flags
 @click.option("--map", "rules", metavar="RULES", help="Rename, transpose, join and split by this YAML file.")
 @click.option("--reverse", is_flag=True, help="Run the rules of --map backwards.")
@@ -24,7 +29,8 @@ from bundle.ops._translation.translate import shaped_like, translated
 @options.writing
 def convert(
     path: str,
-    lora: str | None,
+    adapters: tuple[str, ...],
+    lora_weights: list[float] | None,
     rules: str | None,
     reverse: bool,
     like: str | None,
@@ -40,8 +46,9 @@ def convert(
         raise click.UsageError("--reverse needs --map")
     parsed = None if rules is None else read_rules(rules, writing["storage_options"])
     tensors = opening.as_tensors(path, writing["storage_options"])
-    if lora is not None:
-        tensors = folded(tensors, open_adapter(lora, writing["storage_options"]), bool(edits.cast))
+    if adapters or lora_weights:
+        opened = [open_adapter(adapter, writing["storage_options"]) for adapter in adapters]
+        tensors = folded_together(tensors, opened, lora_weights, bool(edits.cast))
     (tensors,) = edits.of_inputs([tensors])
     if parsed:
         tensors = translated(tensors, parsed, reverse)

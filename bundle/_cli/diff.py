@@ -1,6 +1,10 @@
 import math
+import re
+from collections import defaultdict
+from typing import Any
 
 import click
+import numpy as np
 
 from bundle import ops
 from bundle._checkpoint import load as opening
@@ -8,7 +12,7 @@ from bundle._cli import options, output
 from bundle._cli.ls import described
 from bundle._core.source import Source
 from bundle._storage import Options
-from bundle.ops._diff import Diff, TensorDiff
+from bundle.ops._diff import Diff, TensorDiff, cosine_of, distance_of
 from bundle.ops._select import select_each
 
 
@@ -17,6 +21,8 @@ from bundle.ops._select import select_each
 @click.argument("b")
 @click.option("--atol", type=float, default=0.0, help="Absolute tolerance.")
 @click.option("--rtol", type=float, default=0.0, help="Tolerance relative to the larger magnitude.")
+@click.option("--depth", type=click.IntRange(1), metavar="N", help="Group the keys by their first N steps.")
+@click.option("--sort", "sorts", is_flag=True, help="Put the largest distance first.")
 @options.include
 @options.exclude
 @options.as_json
@@ -26,6 +32,8 @@ def diff(
     b: str,
     atol: float,
     rtol: float,
+    depth: int | None,
+    sorts: bool,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
     as_json: bool,
@@ -36,19 +44,59 @@ def diff(
     first, second = map(Source, select_each(sides, include, exclude) if include or exclude else sides)
     with first, second, output.progress("comparing", None):
         result = ops.diff(first, second, atol=atol, rtol=rtol)
+    rows = _rows(result, depth, sorts)
     if as_json:
         tensors = {
-            key: {**vars(t), "a": described(t.a), "b": described(t.b), "equal": t.equal}
+            key: {"a": described(t.a), "b": described(t.b), **_figures([t]), "equal": t.equal}
             for key, t in result.tensors.items()
         }
-        output.say_json({"equal": result.equal, **vars(result), "tensors": tensors})
+        output.say_json(
+            {"equal": result.equal, **vars(result), "tensors": tensors, **({"groups": rows} if depth else {})}
+        )
     else:
-        _print(result, a, b)
+        _print(result, rows, a, b)
     if not result.equal:
         raise SystemExit(1)
 
 
-def _print(result: Diff, a: str, b: str) -> None:
+def _figures(tensors: list[TensorDiff]) -> dict[str, Any]:
+    """Of several, as if they were one. A counter would dwarf a layer, so it counts only if it is alone."""
+    measured = [t for t in tensors if t.squares and "float" in t.a.dtype_name] or [
+        t for t in tensors if t.squares
+    ]
+    squares = np.sum([t.squares or () for t in measured], axis=0).tolist()
+    largest = {
+        name: float(np.max([getattr(t, name) for t in measured])) if measured else None
+        for name in ("max_abs", "max_rel")
+    }
+    is_sound = measured and math.isfinite(largest["max_abs"] or 0)
+    return {
+        "differing": sum(t.differing or 0 for t in tensors)
+        if any(t.differing is not None for t in tensors)
+        else None,
+        **largest,
+        "distance": distance_of(squares) if is_sound else largest["max_abs"],
+        "cosine": cosine_of(squares) if is_sound else math.nan if measured else None,
+    }
+
+
+def _rows(result: Diff, depth: int | None, sorts: bool) -> dict[str, dict[str, Any]]:
+    """Those that differ."""
+    groups = defaultdict[str, list[TensorDiff]](list)
+    for key, tensor in result.tensors.items():
+        groups["".join(re.split(r"([./])", key)[: 2 * depth - 1]) if depth else key].append(tensor)
+    rows = {name: _figures(own) for name, own in groups.items() if any(tensor.differing for tensor in own)}
+    distances = {
+        name: np.nan_to_num(row["distance"] or 0, nan=np.inf, posinf=np.inf) for name, row in rows.items()
+    }
+    return (
+        {name: rows[name] for name in sorted(rows, key=distances.__getitem__, reverse=True)}
+        if sorts
+        else rows
+    )
+
+
+def _print(result: Diff, rows: dict[str, dict[str, Any]], a: str, b: str) -> None:
     output.say(
         *(f"only in {a}: {key}" for key in result.only_in_a),
         *(f"only in {b}: {key}" for key in result.only_in_b),
@@ -58,22 +106,25 @@ def _print(result: Diff, a: str, b: str) -> None:
         if before != after:
             output.say(f"{key}: {before} -> {after}")
     output.say(*(f"{path}: {output.brief(x)} -> {output.brief(y)}" for path, (x, y) in result.values.items()))
-    if moved := {key: tensor for key, tensor in result.tensors.items() if tensor.differing}:
-        # A step counter would dwarf every layer, so only floating-point tensors set the scale.
-        floats = [t.max_abs for t in moved.values() if t.max_abs and "float" in t.a.dtype_name]
-        scale = max(filter(math.isfinite, floats), default=1.0)
-        rows = [(key, f"{t.differing:,}", *_figures(t, scale)) for key, t in moved.items()]
-        output.table([("KEY", "DIFFERING", "MAX ABS", "MAX REL", ""), *rows], right=(1, 2, 3))
+    counters = {key for key, tensor in result.tensors.items() if "int" in tensor.a.dtype_name}
+    drawn = {name: row["distance"] for name, row in rows.items() if row["distance"] and name not in counters}
+    scale = max(filter(math.isfinite, drawn.values()), default=1.0)
+    bars = {
+        name: output.bar(own / scale, 30) if math.isfinite(own) else "!" * 30 for name, own in drawn.items()
+    }
+    formats = {"differing": ",", "max_abs": ".3g", "max_rel": ".3g", "distance": ".3g", "cosine": ".6g"}
+    lines = [
+        (
+            name,
+            *("" if row[field] is None else format(row[field], spec) for field, spec in formats.items()),
+            bars.get(name, ""),
+        )
+        for name, row in rows.items()
+    ]
+    if lines:
+        output.table(
+            [("KEY", *(field.replace("_", " ").upper() for field in formats), ""), *lines], right=range(1, 6)
+        )
     output.say(*(f"{path}: not compared, as it cannot be read" for path in result.unread))
     unequal = sum(not tensor.equal for tensor in result.tensors.values())
     output.say(f"{unequal:,} of {output.counted(len(result.tensors), 'common tensor')} differ")
-
-
-def _figures(tensor: TensorDiff, scale: float) -> tuple[str, str, str]:
-    if tensor.max_abs is None:
-        return "", "", ""
-    if not math.isfinite(tensor.max_abs):
-        drawn = "!" * 30
-    else:
-        drawn = "" if "int" in tensor.a.dtype_name else output.bar(min(1.0, tensor.max_abs / scale), 30)
-    return f"{tensor.max_abs:.3g}", f"{tensor.max_rel:.3g}", drawn

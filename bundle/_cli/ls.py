@@ -1,5 +1,6 @@
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import click
@@ -7,6 +8,7 @@ import click
 from bundle._checkpoint import load as opening
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
+from bundle._core.parallel import run_all, thread_count
 from bundle._core.reporting import notify
 from bundle._core.source import inside
 from bundle._core.tensors import TensorInfo, Tensors
@@ -16,12 +18,20 @@ from bundle._storage import Options
 
 @click.command()
 @click.argument("path")
+@click.option(
+    "--stats", is_flag=True, help="Read each tensor for its RMS, largest magnitude and non-finite count."
+)
 @options.include
 @options.exclude
 @options.as_json
 @options.storage_options
 def ls(
-    path: str, include: tuple[str, ...], exclude: tuple[str, ...], as_json: bool, storage_options: Options
+    path: str,
+    stats: bool,
+    include: tuple[str, ...],
+    exclude: tuple[str, ...],
+    as_json: bool,
+    storage_options: Options,
 ) -> None:
     """List names, dtypes, shapes, sizes, slices and plain values."""
     with opening.open(path, storage_options=storage_options) as source:
@@ -43,8 +53,9 @@ def ls(
             sum(math.prod(i.shape) for i in infos.values()),
             sum(i.nbytes for i in infos.values()),
         )
+        figures = _measured(tensors, keys) if stats else {}
         if as_json:
-            rows = {key: described(info) for key, info in infos.items()}
+            rows = {key: described(info) | figures.get(key, {}) for key, info in infos.items()}
             output.say_json(
                 {
                     "tensors": rows,
@@ -56,7 +67,7 @@ def ls(
             )
             return
         slices = {key: str(len(info.slices)) for key, info in infos.items() if info.slices}
-        _table(infos, {"SLICES": slices} if slices else {})
+        _table(infos, ({"SLICES": slices} if slices else {}) | _columns(figures))
         output.say(*(f"{name} = {output.brief(value)}" for name, value in values.items()))
         output.say(*(f"{key}: {what}, which cannot be read" for key, what in omitted.items()))
         totals = (
@@ -65,6 +76,23 @@ def ls(
             output.size(nbytes),
         )
         output.say(", ".join(totals))
+
+
+def _measured(tensors: Tensors, keys: list[str]) -> dict[str, dict[str, Any]]:
+    from bundle._cli.statistics import magnitudes
+
+    return dict(
+        zip(keys, run_all([partial(magnitudes, tensors, key) for key in keys], thread_count()), strict=True)
+    )
+
+
+def _columns(figures: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
+    columns = ("RMS", "rms", ".4g"), ("MAX ABS", "max_abs", ".4g"), ("NOT FINITE", "nonfinite", ",")
+    return {
+        heading: {key: format(own[field], spec) for key, own in figures.items() if own[field] is not None}
+        for heading, field, spec in columns
+        if figures
+    }
 
 
 def _plain_values(tensors: Tensors) -> dict[str, Any]:

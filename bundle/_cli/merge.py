@@ -1,11 +1,13 @@
+from contextlib import suppress
 from typing import Any
 
 import click
 
 from bundle._cli import editing, options, output
 from bundle._cli.writing import refuse_existing, write
+from bundle._core.errors import BundleError
 from bundle._core.reporting import without_secrets
-from bundle._storage import resolve
+from bundle._storage import Options, resolve
 from bundle.ops._merging.joining import joined_by_key, with_slices_joined
 from bundle.ops._merging.merge import plan_linking
 
@@ -48,6 +50,29 @@ def merge(
     **writing: Any,
 ) -> None:
     """Join checkpoints into one. Bundles go into a bundle by links, with no copying."""
+    try:
+        _merge(inputs, axes, move, allow_missing, edits, writing)
+    except BundleError as error:
+        if axes or not _are_alike(inputs, writing["storage_options"]):
+            raise
+        raise BundleError(f"{error}\n  to blend whole models, use `combine` or `average`") from None
+
+
+def _are_alike(inputs: tuple[str, ...], storage_options: Options) -> bool:
+    with suppress(BundleError, OSError, ValueError):
+        first, second = editing.open_each(inputs[:2], storage_options)
+        return any(key in second and not first.info(key).slices for key in first.keys())
+    return False
+
+
+def _merge(
+    inputs: tuple[str, ...],
+    axes: dict[str, int],
+    move: bool,
+    allow_missing: bool,
+    edits: editing.Edits,
+    writing: dict[str, Any],
+) -> None:
     path = resolve(writing["dest"], writing["storage_options"])
     sources = [resolve(given, writing["storage_options"]) for given in inputs]
     is_plain = not (axes or any(edits) or any(writing[name] for name in _COPYING))

@@ -113,6 +113,9 @@ class Derived(Tensors):
     def keys(self) -> list[str]:
         return list(self._origins)
 
+    def origin_of(self, key: str) -> Operand:
+        return self._origins[key]
+
     def stored_key(self, key: str) -> str:
         """What the tensor was called before any renaming."""
         tensors, name = self._origins[key]

@@ -12,6 +12,7 @@ from bundle._core.errors import RiskError
 T = TypeVar("T")
 
 _MAX_BULLETS = 40
+_DIGITS = re.compile(r"[0-9]+")
 
 
 class Notice(UserWarning):
@@ -81,3 +82,8 @@ def listed(names: Sequence[object], most: int = 8, spell: Callable[[Any], str] =
 def bullets(heading: str, lines: Sequence[str]) -> str:
     rest = [f"and {len(lines) - _MAX_BULLETS:,} more"] if len(lines) > _MAX_BULLETS else []
     return "\n  ".join([heading, *lines[:_MAX_BULLETS], *rest])
+
+
+def natural_order(name: str) -> str:
+    """A key by which "layer 2" sorts before "layer 10"."""
+    return _DIGITS.sub(lambda digits: digits[0].zfill(20), name)

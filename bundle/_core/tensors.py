@@ -59,7 +59,7 @@ class Context:
     config: Mapping[str, Any] = field(default_factory=dict)  # What edits have changed in that model's config.
     files: Mapping[str, Any] = field(
         default_factory=dict
-    )  # Other files for that model: locations or tensors.
+    )  # Other files for that model: locations, bytes or tensors.
     folded: tuple[str, ...] = ()  # A hash of each adapter that has been folded into it.
     carried: Mapping[tuple[Any, ...], Any] = field(default_factory=dict)  # A pickle's unopened objects.
     # For a Keras file, the key of the variable at each place by which Keras finds it.

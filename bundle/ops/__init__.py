@@ -2,11 +2,13 @@
 
 from bundle.ops._cast import cast
 from bundle.ops._diff import diff
-from bundle.ops._lora.folding import fold_lora
+from bundle.ops._lora.extraction import extract_lora
+from bundle.ops._lora.several import fold_lora
 from bundle.ops._merging.average import average
 from bundle.ops._merging.combine import combine
 from bundle.ops._merging.joining import concat, union
 from bundle.ops._merging.map import map
+from bundle.ops._recipes.planning import recipe
 from bundle.ops._rename import rename
 from bundle.ops._select import select
 from bundle.ops._strip import strip_optimizer
@@ -19,8 +21,10 @@ __all__ = [
     "combine",
     "concat",
     "diff",
+    "extract_lora",
     "fold_lora",
     "map",
+    "recipe",
     "rename",
     "select",
     "strip_optimizer",

@@ -55,11 +55,11 @@ def converted(tensors: Tensors, dtype: DType) -> Tensors:
     if dtype.itemsize > 1:
         context = replace(context, config={**context.config, "dtype": dtype.name})
     plain = trees.python_numbers(tensors, (trees.NUMBER, trees.SCALAR))
-    edit = _Cast(dtype, frozenset(plain), _kept_in_float32(tensors, dtype))
+    edit = _Cast(dtype, frozenset(plain), kept_in_float32(tensors, dtype))
     return Derived([tensors], {key: (tensors, key) for key in keys}, context, edit, risks=risks)
 
 
-def _kept_in_float32(tensors: Tensors, dtype: DType) -> frozenset[str]:
+def kept_in_float32(tensors: Tensors, dtype: DType) -> frozenset[str]:
     """The keys that transformers would load as float32, in a model of that dtype."""
     config = config_of(tensors) if dtype.itemsize < 4 else {}
     if not config:

@@ -79,7 +79,7 @@ def tokenizer_risks(inputs: Sequence[Tensors]) -> list[str]:
         if clashing:
             risks.append(
                 f"the tokenizers of {first} and {other} give the same ids to different tokens, so their rows "
-                f"cannot be merged by position: {listed(clashing)}"
+                f"cannot be merged by position: {listed(clashing)}; a recipe's tokenizer_source aligns them"
             )
     return risks
 

@@ -12,13 +12,24 @@ from bundle._core import dtypes
 from bundle._core.batching import batches, collector_paused, is_streamed
 from bundle._core.dtypes import Array
 from bundle._core.parallel import run_all, stop_if_cancelled, thread_count
-from bundle._core.reporting import advance, listed, notify
+from bundle._core.reporting import advance, listed, natural_order, notify
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
 from bundle._state.names import plain_values
 from bundle._storage import Options
 
 _CHUNK_ELEMENTS = 1 << 18
+
+
+def distance_of(squares: Sequence[float]) -> float:
+    return math.sqrt(squares[2] / squares[0]) if squares[0] else math.inf if squares[2] else 0.0
+
+
+def cosine_of(squares: Sequence[float]) -> float:
+    """1 for equal tensors, and 0 if only one is zero."""
+    first, second, gap = squares
+    norms = math.sqrt(first) * math.sqrt(second)
+    return max(-1.0, min(1.0, (first + second - gap) / 2 / norms)) if norms and gap else float(not gap)
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,17 @@ class TensorDiff:
     differing: int | None = None  # Elements beyond the tolerance.
     max_abs: float | None = None
     max_rel: float | None = None
+    # The sums of the squares of a, of b, and of their differences, over the elements where both are finite.
+    squares: tuple[float, ...] | None = field(default=None, repr=False)
+
+    @property
+    def distance(self) -> float | None:
+        """The norm of the difference over the norm of `a`."""
+        return distance_of(self.squares) if self.squares else None
+
+    @property
+    def cosine(self) -> float | None:
+        return cosine_of(self.squares) if self.squares else None
 
     @property
     def equal(self) -> bool:
@@ -61,7 +83,7 @@ def diff(
         if tensors.omitted:
             notify(f"{tensors.name}: not compared, as they cannot be read: {listed(list(tensors.omitted))}")
     ours, theirs = set(first.keys()), set(second.keys())
-    common = sorted(ours & theirs)
+    common = sorted(ours & theirs, key=natural_order)
     results = _compare(first, second, common, _Tolerance(atol, rtol))
     left, right = plain_values(first), plain_values(second)
     return Diff(
@@ -77,8 +99,9 @@ def diff(
     )
 
 
-def unequal(first: Tensors, second: Tensors, keys: Sequence[str]) -> list[str]:
-    return [key for key, found in _compare(first, second, keys, _Tolerance(0, 0)).items() if not found.equal]
+def unequal(first: Tensors, second: Tensors, keys: Sequence[str], ignores_dtype: bool = False) -> list[str]:
+    compared = _compare(first, second, keys, _Tolerance(0, 0)).items()
+    return [key for key, found in compared if (found.differing != 0 if ignores_dtype else not found.equal)]
 
 
 @dataclass(frozen=True)
@@ -129,41 +152,54 @@ def _compare_batch(
         x, y = first.end_to_end(keys), second.end_to_end(keys)
         members = [pair for pair in group if 0 not in pair[1].shape]
         for key, a, b in [pair for pair in group if 0 in pair[1].shape] if len(members) < len(group) else ():
-            yield key, TensorDiff(a, b, 0) if _is_opaque(a) else TensorDiff(a, b, 0, 0.0, 0.0)
+            yield key, TensorDiff(a, b, 0) if _is_opaque(a) else TensorDiff(a, b, 0, 0.0, 0.0, (0, 0, 0))
         if not members:
             continue
         starts = np.cumsum([0, *[math.prod(a.shape) for _, a, _ in members[:-1]]])
         figures = _measure(x, y, starts, _is_opaque(members[0][1]), tolerance)
-        alike: dict[tuple[Any, ...], TensorDiff] = {}  # One object serves all that differ in the same way.
         for (key, a, b), own in zip(
             members, zip(*(column.tolist() for column in figures), strict=True), strict=True
         ):
-            if (found := alike.get(way := (id(a), id(b), own))) is None:
-                found = alike[way] = TensorDiff(a, b, *own)
-            yield key, found
+            yield key, TensorDiff(a, b, *own[:3], squares=own[3:] or None)  # type: ignore[misc]
     advance(sum(a.nbytes for _, a, _ in pairs))
 
 
 def _compare_streams(first: Tensors, second: Tensors, pair: _Pair, tolerance: _Tolerance) -> TensorDiff:
     key, a, b = pair
-    differing, largest = 0, np.zeros(0 if _is_opaque(a) else 2)
+    differing, largest, squares = 0, np.zeros(2), np.zeros(3)
     for x, y in zip(first.stream(key, _CHUNK_ELEMENTS), second.stream(key, _CHUNK_ELEMENTS), strict=True):
         stop_if_cancelled()
         count, *figures = _measure(x.reshape(-1), y.reshape(-1), np.zeros(1, int), _is_opaque(a), tolerance)
-        differing, largest = (
-            differing + int(count[0]),
-            np.maximum(largest, [float(own[0]) for own in figures]),
-        )
+        differing += int(count[0])
+        if figures:
+            largest, squares = np.maximum(largest, np.ravel(figures[:2])), squares + np.ravel(figures[2:])
         advance(a.nbytes * x.size // math.prod(a.shape))
-    return TensorDiff(a, b, differing, *map(float, largest))
+    if _is_opaque(a):
+        return TensorDiff(a, b, differing)
+    return TensorDiff(a, b, differing, float(largest[0]), float(largest[1]), (*squares.tolist(),))
+
+
+def _squares(values: Array, starts: Array) -> Array:
+    """The sum for each run, of the finite ones."""
+    with np.errstate(all="ignore"):
+        terms = np.square(
+            (abs(values) if values.dtype.kind == "c" else values).astype(np.float64, copy=False)
+        )
+        sums: Array = np.add.reduceat(terms, starts)
+        return (
+            sums
+            if np.isfinite(sums).all()
+            else np.add.reduceat(np.where(np.isfinite(terms), terms, 0), starts)
+        )
 
 
 def _measure(x: Array, y: Array, starts: Array, is_opaque: bool, tolerance: _Tolerance) -> list[Array]:
-    """For each run, how many elements differ; and, for numbers, the largest absolute and relative gap."""
+    """For each run, how many elements differ; and, for numbers, the largest gaps and the sums of squares."""
     if is_opaque:
         return [np.add.reduceat(x != y, starts, dtype=np.int64)]
     if x.dtype == y.dtype and x.tobytes() == y.tobytes():
-        return [np.zeros(len(starts), np.int64), np.zeros(len(starts)), np.zeros(len(starts))]
+        zeros, squares = np.zeros(len(starts)), _squares(x, starts)
+        return [zeros.astype(np.int64), zeros, zeros, squares, squares, zeros]
     # float64 cannot tell large 64-bit integers apart.
     is_long = any(array.dtype.kind in "iu" and array.itemsize == 8 for array in (x, y))
     wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.longdouble if is_long else np.float64
@@ -186,4 +222,8 @@ def _measure(x: Array, y: Array, starts: Array, is_opaque: bool, tolerance: _Tol
             relative[np.isinf(distance)] = np.inf
             distance[same] = relative[same] = 0
         largest = (np.maximum.reduceat(values, starts).astype(np.float64) for values in (distance, relative))
-        return [np.add.reduceat(differs, starts, dtype=np.int64), *largest]
+        return [
+            np.add.reduceat(differs, starts, dtype=np.int64),
+            *largest,
+            *(_squares(own, starts) for own in (x, y, distance)),
+        ]

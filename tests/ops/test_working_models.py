@@ -125,7 +125,7 @@ def test_an_edit_in_place_deletes_no_weights_that_it_did_not_read(models, refuse
 
 def test_zeros_placeholders_are_no_model(here, refused):
     bundle.save("m.pt", {"a.weight": np.ones(0), "b.weight": np.ones(0)})
-    assert "zero_to_fp32" in refused("convert", "m.pt", "-o", "m.safetensors")
+    assert "ranks' folder" in refused("convert", "m.pt", "-o", "m.safetensors")
 
 
 @posix_only

@@ -43,3 +43,11 @@ def adapted(model, folder, **options):
                 parameter += 0.1 * torch.randn_like(parameter)
         wrapped.save_pretrained(folder)
     return wrapped
+
+
+def save_tokenizer(folder, tokens):
+    tokenizers = need("tokenizers")
+    words = tokenizers.models.WordLevel({token: at for at, token in enumerate(tokens)}, "t0")
+    need("transformers").PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), bos_token="t1", eos_token="t2"
+    ).save_pretrained(folder)

@@ -14,13 +14,13 @@ from bundle._core.derived import stored_key
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.tensors import Tensors
 from bundle._formats.weight_maps import read_json
-from bundle._storage import Options, resolve
+from bundle._storage import Location, Options, resolve
 
 _PART = re.compile(
     r"(?P<module>.+)\.lora_(?P<part>[AB]\.weight|B\.bias|embedding_[AB]|magnitude_vector(?:\.weight)?)",
     re.DOTALL,
 )
-_VARIANTS = ("alora_invocation_tokens", "trainable_token_indices", "layer_replication", "target_parameters")
+_VARIANTS = ("alora_invocation_tokens", "trainable_token_indices", "layer_replication")
 # Any other switch or table that is set asks for a variant whose forward pass is not plain LoRA's.
 _HARMLESS = ("use_dora", "use_rslora", "eva_config", "megatron_config", "runtime_config", "velora_config")
 USE_PEFT = "use peft's merge_and_unload for it"
@@ -36,6 +36,9 @@ class Factors(NamedTuple):
     magnitude: str | None
     bias: str | None
     scale: float
+    experts: int = 0  # How many experts' factors are stacked in those tensors, if any are.
+    expert: int | None = None  # Which one's they are, for a model that stores each expert apart.
+    first_row: int = 0  # Where its weight starts in the product, which may hold two side by side.
 
 
 def open_adapter(given: Input, storage_options: Options) -> Tensors:
@@ -43,7 +46,8 @@ def open_adapter(given: Input, storage_options: Options) -> Tensors:
     if isinstance(given, Mapping):
         return as_tensors(given)
     path = resolve(given, storage_options)
-    files = (path / name for name in ("adapter_model.safetensors", "adapter_model.bin"))
+    names = "adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors"
+    files = (path / name for name in names)
     return as_tensors(next((file for file in files if file.exists()), path))
 
 
@@ -106,7 +110,8 @@ class LoraAdapter:
             self._setting(named["module"] if named else module, "r", "rank_pattern"),
             self._setting(named["module"] if named else module, "lora_alpha", "alpha_pattern"),
         )
-        if (shape := self.tensors.info(parts[names[0]]).shape)[:1] != (rank,) or not rank:
+        shape, is_fused = self.tensors.info(parts[names[0]]).shape, bool(self.parameters_of(module))
+        if not (rank and shape and (shape[0] == rank or (is_fused and shape[0] % rank == 0))):
             raise BundleError(
                 f"{self._name} gives {module!r} rank {rank}, but {parts[names[0]]!r} has shape {shape}"
             )
@@ -118,11 +123,33 @@ class LoraAdapter:
             parts.get("magnitude_vector"),
             parts.get("B.bias"),
             scale,
+            int(shape[0] // rank) if shape[0] > rank else 0,
+        )
+
+    def parameters_of(self, module: str) -> list[str]:
+        """The module's bare parameters that `target_parameters` names, such as a layer's fused experts."""
+        owner = "." + module.replace(".base_layer", "")
+        targets = (str(name).rpartition(".") for name in self.config.get("target_parameters") or ())
+        return list(
+            dict.fromkeys(
+                name
+                for path, _, name in targets
+                if owner.endswith(f".{path}") or (not path and "expert" in owner)
+            )
         )
 
     def _setting(self, module: str, name: str, table: str) -> float:
         try:
             patterns = (self.config.get(table) or {}).items()
+            owner = module.replace(".base_layer", "")
+            if any(
+                re.fullmatch(rf"(.*\.)?({p})", f"{owner}.{own}")
+                for p, _ in patterns
+                for own in self.parameters_of(module)
+            ):
+                raise UnsupportedError(
+                    f"{self._name}: {table} for target_parameters is not folded; {USE_PEFT}"
+                )
             found = (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
             value: Any = next(found, self.config.get(name))
         except (re.error, AttributeError) as error:
@@ -141,6 +168,12 @@ class LoraAdapter:
                     hashed.update(chunk.astype("<f4").tobytes())
             hashes.append(hashed.digest())
         return xxh3_128(b"".join(sorted(hashes))).hexdigest()
+
+    @property
+    def folder(self) -> Location | None:
+        """Where a tokenizer that was saved with it lies."""
+        folder: Location = self.tensors.context.home.folder
+        return folder
 
     def is_copy(self, key: str) -> bool:
         """Whether that whole tensor belongs to a module that peft trained as a copy, and so untied."""

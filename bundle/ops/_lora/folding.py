@@ -8,36 +8,35 @@ from functools import partial
 from typing import Any
 
 from bundle._checkpoint import companions
-from bundle._checkpoint.folders import CONFIG
-from bundle._checkpoint.load import Input, as_tensors
+from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import listed
-from bundle._core.source import Source
 from bundle._core.tensors import Context, TensorInfo, Tensors
 from bundle._formats.weight_maps import read_json
 from bundle._state import record
 from bundle._state.capture import info_of
-from bundle._storage import Location, Options
+from bundle._storage import Location
 from bundle.ops import _roles as roles
 from bundle.ops._configs import config_of, tokens_in
 from bundle.ops._diff import unequal
-from bundle.ops._lora.adapters import USE_PEFT, Factors, LoraAdapter, open_adapter
-from bundle.ops._lora.updates import Shift, Update
+from bundle.ops._lora.adapters import USE_PEFT, Factors, LoraAdapter
+from bundle.ops._lora.diffusion import DiffusionAdapter
+from bundle.ops._lora.experts import Experts
+from bundle.ops._lora.updates import FactorReader, Update, WeightedSum
 from bundle.ops._merging.joining import Recipes
 from bundle.ops._rounding import Rounded
+from bundle.ops._spellings import EMBEDDING, Spellings
 
 _HEAD = "lm_head.weight"
-_EMBEDDING = re.compile(
-    r"(?:.*\.)?(?:wte|embed_tokens|word_embeddings|embed_in|shared|tokens_embed|embeddings)\.weight"
-)
 _LABEL_HEAD = re.compile(r"(score|classifier|qa_outputs|logits_proj)\.weight|\w+\.out_proj\.weight")
 _TASK_CLASSES = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
+_TIED_BIAS = re.compile(r"(cls\.predictions|lm_head)\.decoder\.bias")  # Files have it under its other name.
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 # The causal models of transformers that tie their embedding to something other than `_HEAD` alone.
 # fmt: off
@@ -51,18 +50,16 @@ _OTHERWISE_TIED = {
 _POOLED_MODELS = {"albert", "bert", "deberta", "deberta-v2", "ernie", "layoutlm", "megatron-bert"}
 # fmt: on
 # Their layers are transformers' Conv1D, which stores (in, out).
-_TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-_TRANSPOSED_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
+TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+TRANSPOSED_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 
-def fold_lora(base: Input, adapter: Input, *, storage_options: Options = None) -> Source:
-    """A model with the outputs of `base` under a peft LoRA adapter, which is a folder or a file in one."""
-    return Source(folded(as_tensors(base, storage_options), open_adapter(adapter, storage_options)))
-
-
-def folded(base: Tensors, adapter: Tensors, widened: bool = False) -> Tensors:
+def folded(base: Tensors, adapter: Tensors, widened: bool = False) -> Rounded:
     """If `widened`, the tensors that change are in float64, for a cast to round once."""
-    result = _Folding(base, LoraAdapter(adapter), widened).result()
+    is_peft = (home := adapter.context.home) is None or (home.folder / ADAPTER_CONFIG).exists()
+    result = _Folding(
+        base, LoraAdapter(adapter) if is_peft else DiffusionAdapter(adapter, base), widened
+    ).result()
     result.unrounded = partial(folded, base, adapter, True)
     return result
 
@@ -73,12 +70,24 @@ class _Folding:
         self._infos = dict(zip(base.keys(), base.infos(base.keys()), strict=True))
         self._config, self._risks = config_of(base), list[str]()
         self._changes: dict[str, Any] = {}
-        self._prefixes = "model", "transformer", self._config.get("model_type")
+        self._spellings, self._read = (
+            Spellings(self._infos, self._config.get("model_type")),
+            FactorReader(adapter.tensors),
+        )
+        self._head, self._experts = self._key(_HEAD), Experts(adapter, self._infos, self._key)
         self._origins: dict[str, Operand] = {key: (base, key) for key in self._infos}
         self._whole = {self._key(name): key for name, key in adapter.whole.items()}
-        self._modules = {self._key(f"{module}.weight"): own for module, own in adapter.modules.items()}
-        embeddings = [key for key in self._infos if _EMBEDDING.fullmatch(key)] or [
-            key for key, info in self._infos.items() if key != _HEAD and self._spans_vocabulary(key, info)
+        self._modules: dict[str, Factors] = {}
+        for module, own in adapter.modules.items():
+            self._modules.update(
+                self._experts.targets(module, own) if own.experts else [(self._key(f"{module}.weight"), own)]
+            )
+        for key in [key for key in self._whole if _TIED_BIAS.fullmatch(key) and key not in self._infos]:
+            self._whole.setdefault(key.replace(".decoder.", "."), self._whole.pop(key))
+        embeddings = [key for key in self._infos if EMBEDDING.fullmatch(key)] or [
+            key
+            for key, info in self._infos.items()
+            if key != self._head and self._spans_vocabulary(key, info)
         ]
         self._embedding = min(embeddings, key=len, default=None)
 
@@ -91,8 +100,8 @@ class _Folding:
 
     def _key(self, name: str) -> str:
         """A model without its head lacks the first step of the names. Either of the two may be that one."""
-        spellings = name, name.partition(".")[2], *(f"{first}.{name}" for first in self._prefixes)
-        return next((key for key in spellings if key in self._infos), name)
+        shorter = name.partition(".")[2]
+        return self._spellings.find(name) or (shorter if shorter in self._infos else name)
 
     def result(self) -> Rounded:
         is_tied = self._untie()
@@ -121,13 +130,9 @@ class _Folding:
         tree = context.tree and record.reconcile(context.tree.root, self._origins, self._base.name)
         # An adapter that was saved with a tokenizer was trained with it. A chat template alone adds to the
         # base's.
-        folder = self._adapter.tensors.context.home.folder
-        own = {
-            name: folder / name
-            for name in companions.found_in(folder)
-            if companions.TOKENIZER.fullmatch(name)
-        }
-        self._fit_tokenizer(folder, own)
+        own = companions.tokenizer_files(folder) if (folder := self._adapter.folder) else {}
+        if folder:
+            self._fit_tokenizer(folder, own)
         if (source := companions.origin(context)) and all("chat_template" in name for name in own):
             names = filter(companions.TOKENIZER.fullmatch, companions.found_in(source)) if own else ()
             own = {name: source / name for name in names if "chat_template" not in name} | own
@@ -154,7 +159,7 @@ class _Folding:
         """With the shape that the adapter leaves, and the base's dtype."""
         tensors, name = self._origins[key]
         info = tensors.info(name)
-        like = self._infos.get(key) or (self._infos.get(self._embedding or "") if key == _HEAD else None)
+        like = self._infos.get(key) or (self._infos.get(self._embedding or "") if key == self._head else None)
         wanted = dtypes.BY_NAME[(like or info).dtype_name]
         wanted = dtypes.BY_NAME["float64"] if self._widened and wanted.family == "float" else wanted
         return (
@@ -170,21 +175,28 @@ class _Folding:
             or (info := self._info(key)).dtype_name == origin[0].info(origin[1]).dtype_name
         ):
             return None
-        return Recipe(info, [origin], Shift(info, 0))
+        return Recipe(info, [origin], WeightedSum(info, (1,)))
 
     def _untie(self) -> bool:
         """Gives the head a tensor of its own, if it shares the embedding's and the adapter changes either."""
         changed, embedding = self._whole.keys() | self._modules.keys(), self._embedding
         if embedding is None or self._config.get("tie_word_embeddings") is False:
             return False
-        touched = {key for key in changed if key in (_HEAD, embedding) or _EMBEDDING.fullmatch(key)}
+        touched = {key for key in changed if key in (self._head, embedding) or EMBEDDING.fullmatch(key)}
         tensors = self._adapter.tensors
         touched |= {key for key, own in self._whole.items() if self._spans_vocabulary(key, tensors.info(own))}
+        if (
+            touched == {embedding}
+            and self._head not in self._infos
+            and embedding not in self._modules
+            and not self._adapter.is_copy(embedding)
+        ):
+            return False  # Whatever is tied to it takes the same new values.
         kinds = [
             *map(str, self._config.get("architectures") or ()),
             str(self._adapter.config.get("task_type")),
         ]
-        is_causal = _HEAD in changed or any(
+        is_causal = self._head in changed or any(
             kind.endswith(("CausalLM", "LMHeadModel", "CAUSAL_LM")) for kind in kinds
         )
         has_head = is_causal or any(kind.endswith("ConditionalGeneration") for kind in kinds)
@@ -199,26 +211,31 @@ class _Folding:
             )
         if not (touched and has_head):
             return False
-        if _HEAD in self._infos and self._differs_from_head(embedding, Recipes()):
+        if self._head in self._infos and self._differs_from_head(embedding, Recipes()):
             return False
-        self._origins.setdefault(_HEAD, self._origins[embedding])
-        for one, other in ((embedding, _HEAD), (_HEAD, embedding)):  # Loading either of them wrote to both.
+        self._origins.setdefault(self._head, self._origins[embedding])
+        for one, other in (
+            (embedding, self._head),
+            (self._head, embedding),
+        ):  # Loading either of them wrote to both.
             if one in self._whole and not self._adapter.is_copy(one):
                 self._whole.setdefault(other, self._whole[one])
         return True
 
     def _differs_from_head(self, embedding: str, recipes: Recipes) -> bool:
         def alone(key: str) -> Tensors:
-            own = Recipes({_HEAD: recipes[key]} if key in recipes else {})
-            return Derived([self._adapter.tensors, self._base], {_HEAD: self._origins[key]}, Context(), own)
+            own = Recipes({self._head: recipes[key]} if key in recipes else {})
+            return Derived(
+                [self._adapter.tensors, self._base], {self._head: self._origins[key]}, Context(), own
+            )
 
-        return bool(unequal(alone(embedding), alone(_HEAD), [_HEAD]))
+        return bool(unequal(alone(embedding), alone(self._head), [self._head]))
 
     def _tie_if_equal(self, recipes: Recipes, embedding: str) -> None:
         if self._differs_from_head(embedding, recipes):
             self._changes["tie_word_embeddings"] = False
-        elif _HEAD not in self._infos:
-            del self._origins[_HEAD]
+        elif self._head not in self._infos:
+            del self._origins[self._head]
 
     def _replace(self, key: str, own: str) -> None:
         shape = self._adapter.tensors.info(own).shape
@@ -228,10 +245,10 @@ class _Folding:
                 raise BundleError(f"the adapter's {own!r} has shape {shape}, but the base's has {old}")
             if key == self._embedding:
                 self._changes["vocab_size"] = shape[0]
-        elif key not in self._origins and not (self._adapter.is_copy(key) or key == _HEAD):
+        elif key not in self._origins and not (self._adapter.is_copy(key) or key == self._head):
             raise BundleError(f"the adapter's {own!r} matches nothing in {self._base.name}")
         is_new = key not in self._origins or self._info(key).shape != shape
-        if is_new and key.endswith("weight") and key not in (_HEAD, self._embedding):
+        if is_new and key.endswith("weight") and key not in (self._head, self._embedding):
             self._describe_head(key, shape)
         self._origins[key] = self._adapter.tensors, own
 
@@ -261,7 +278,8 @@ class _Folding:
     def _orientations(self) -> dict[str, bool]:
         """Whether each weight takes the transposed product. Its shape tells, unless it is square."""
         found, square = dict[str, bool](), []
-        for key, factors in self._modules.items():
+        matrices = {key: own for key, own in self._modules.items() if not own.experts}
+        for key, factors in matrices.items():
             if key not in self._origins:
                 module = key.removesuffix("weight")
                 is_attention = any(
@@ -290,14 +308,14 @@ class _Folding:
         flag = bool(self._adapter.config.get("fan_in_fan_out"))
         told = {
             found[key]
-            for key, own in self._modules.items()
+            for key, own in matrices.items()
             if key not in square and not own.is_embedding and len(self._info(key).shape) == 2
         }
         model_type = self._config.get("model_type")
         for key in square:
-            if model_type in _TRANSPOSED_MODELS:
-                found[key] = key.split(".")[-2] in _TRANSPOSED_LAYERS
-            elif model_type and (told == {False} or not (told or key.split(".")[-2] in _TRANSPOSED_LAYERS)):
+            if model_type in TRANSPOSED_MODELS:
+                found[key] = key.split(".")[-2] in TRANSPOSED_LAYERS
+            elif model_type and (told == {False} or not (told or key.split(".")[-2] in TRANSPOSED_LAYERS)):
                 found[key] = False  # peft goes by the layer, whatever the flag says.
             elif told <= {flag}:
                 found[key] = flag
@@ -306,7 +324,7 @@ class _Folding:
                     f"{key!r} is square, and fan_in_fan_out disagrees with other weights, so its "
                     f"orientation is unknown; put the base's {CONFIG} beside it"
                 )
-        return found
+        return found | self._experts.orientations(model_type)
 
     def _folded(self, key: str, factors: Factors, transposed: bool) -> dict[str, Recipe]:
         adapter, info = self._adapter.tensors, self._info(key)
@@ -317,7 +335,7 @@ class _Folding:
                 raise BundleError(
                     f"the adapter's {factors.magnitude!r} does not have one value for each output of {key!r}"
                 )
-        update = Update(info, self._origins[key], adapter, factors, transposed)
+        update = Update(info, self._origins[key], self._read, factors, transposed)
         recipes = {key: Recipe(info, [self._origins[key]], update, consulted, stays_finite=True)}
         if factors.bias:
             bias = key.removesuffix("weight") + "bias"
@@ -326,5 +344,7 @@ class _Folding:
                     f"the adapter has lora_bias, but {self._base.name} has no such {bias!r} to add it to"
                 )
             operands = [self._origins[bias], (adapter, factors.bias)]
-            recipes[bias] = Recipe(self._info(bias), operands, Shift(self._info(bias), factors.scale))
+            recipes[bias] = Recipe(
+                self._info(bias), operands, WeightedSum(self._info(bias), (1, factors.scale))
+            )
         return recipes

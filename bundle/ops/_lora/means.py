@@ -32,7 +32,9 @@ def mean_of_adapters(
         adapters = list(map(LoraAdapter, inputs))
     except UnsupportedError:
         return None
-    if any(own.magnitude or own.bias for adapter in adapters for own in adapter.modules.values()):
+    if any(
+        own.magnitude or own.bias or own.experts for adapter in adapters for own in adapter.modules.values()
+    ):
         return None
     last = adapters[-1]
     if unshared := {name for adapter in adapters for name in adapter.modules.keys() ^ last.modules.keys()}:

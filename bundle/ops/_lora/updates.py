@@ -1,7 +1,7 @@
 """The arithmetic of folding a LoRA, in float64, rounded once."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -20,34 +20,67 @@ _NORM_CHUNK = 1 << 18
 
 
 @dataclass(frozen=True)
-class Shift:
-    """The first operand, plus `scale` times the second if there is one."""
-
+class WeightedSum:
     info: TensorInfo
-    scale: float
+    weights: tuple[float, ...]  # One for each operand.
 
     def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
-        for _, (values, *others), _ in chunks:
-            result = np.empty(values.shape, self.info.dtype)
-            round_into(
-                sum((self.scale * other.astype(np.float64) for other in others), values.astype(np.float64)),
-                result,
+        for box, arrays, _ in chunks:
+            result = np.empty(region.shape_of(box), self.info.dtype)
+            terms = (
+                weight * array.astype(np.float64) for weight, array in zip(self.weights, arrays, strict=True)
             )
+            round_into(np.asarray(sum(terms, next(terms))), result)
             yield result
+
+
+class FactorReader:
+    """Keeps the last few that it has read, since every expert of a layer needs the same ones."""
+
+    def __init__(self, adapter: Tensors) -> None:
+        self._adapter, self._kept = adapter, dict[tuple[str, ...], list[Array]]()
+
+    def __call__(self, keys: tuple[str, ...]) -> list[Array]:
+        arrays = self._kept.get(keys) or self._adapter.read_whole(keys)
+        self._kept = dict([*self._kept.items()][-2:]) | {keys: arrays}
+        return arrays
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FactorReader, (self._adapter,)
 
 
 @dataclass(eq=False)
 class Update:
     info: TensorInfo
     weight: Operand
-    adapter: Tensors
+    read: "FactorReader"
     factors: Factors
     transposed: bool
     _gains: Array | None = None  # DoRA's, for each output. Kept for later regions.
 
-    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
-        down, up = (array.reshape(len(array), -1) for array in self.adapter.read_whole(self.factors[:2]))
+    def _pair(self) -> tuple[Array, Array]:
+        """Two matrices whose product is the update."""
+        _, _, _, _, _, _, count, expert, first_row = self.factors
+        down, up = (array.reshape(len(array), -1) for array in self.read(self.factors[:2]))
+        if expert is not None:  # peft stacks the first factors by expert, and interleaves the second ones.
+            down, up = down.reshape(count, -1, down.shape[1])[expert], up[:, expert::count]
         left, right = (down.T, up.T) if self.transposed else (up, down)
+        return left[first_row:][: self.info.shape[0]], right
+
+    def _of_each_expert(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
+        info = replace(self.info, shape=self.info.shape[1:])
+        for box, (values,), _ in chunks:
+            result = np.empty(values.shape, info.dtype)
+            for at, expert in enumerate(range(*box[0])):
+                own = replace(self, info=info, factors=self.factors._replace(expert=expert))
+                result[at] = next(own([Chunk(box[1:], iter([values[at]]), True)]))
+            yield result
+
+    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
+        if self.factors.experts and self.factors.expert is None:
+            yield from self._of_each_expert(chunks)
+            return
+        left, right = self._pair()
         if self.factors.magnitude and self._gains is None:
             self._gains = self._gains_for(self.factors.magnitude, left, right)
         for box, (values,), _ in chunks:
@@ -93,6 +126,6 @@ class Update:
         for box, values in zip(boxes, tensors.stream(key, _NORM_CHUNK), strict=True):
             for part, total in self._sums(box, values, left, right):
                 squares[self._outputs(part)] += np.square(total).sum(others, keepdims=True)
-        wanted = self.adapter.read_whole([magnitude])[0].astype(np.float64).reshape(squares.shape)
+        wanted = self.read((magnitude,))[0].astype(np.float64).reshape(squares.shape)
         gains: Array = np.divide(wanted, np.sqrt(squares), out=np.zeros_like(squares), where=squares != 0)
         return gains

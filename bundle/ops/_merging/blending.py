@@ -52,6 +52,7 @@ def blended(
     widened: bool,
     has_base: bool = False,
     risks: Sequence[str] = (),
+    compares_files: bool = True,
 ) -> Derived:
     """The last input, with a recipe for each floating-point tensor. A base comes first, and gives the config.
 
@@ -67,7 +68,9 @@ def blended(
         counters = {key for key, info in infos.items() if not info.shape and roles.is_counter(key, info)}
         copied = tables | unshared | counters | trees.python_numbers(last) | {OBJECT_GRAPH_KEY}
         if len(inputs) > 1:
-            risks += [*_meaning_risks(inputs, infos, tables, copied - tables, verb), *tokenizer_risks(inputs)]
+            risks += _meaning_risks(inputs, infos, tables, copied - tables, verb)
+        if len(inputs) > 1 and compares_files:
+            risks += tokenizer_risks(inputs)
             if has_base and config_of(inputs[0]):
                 # Its config is the result's, but a label is a row's meaning.
                 risks += [reason for reason in config_risks(inputs[1:]) if "id2label" in reason]

@@ -1,0 +1,27 @@
+from typing import Any
+
+import click
+
+from bundle import ops
+from bundle._cli import options, output
+from bundle._cli.writing import write
+from bundle._core.reporting import natural_order
+from bundle._core.source import inside
+
+
+@click.command()
+@click.argument("tuned")
+@options.dest
+@click.option("--base", metavar="BASE", required=True, help="The model that TUNED was tuned from.")
+@click.option("--rank", type=click.IntRange(1), required=True, help="The rank of each layer's update.")
+@options.writing
+def extract(tuned: str, base: str, rank: int, **writing: Any) -> None:
+    """Make a peft LoRA adapter from a fine-tune, and show how much of each update it keeps."""
+    writing["dest"] = writing["dest"].rstrip("/") + "/"  # An adapter is always a folder.
+    with output.progress("extracting", None):
+        adapter = ops.extract_lora(tuned, base, rank=rank, storage_options=writing["storage_options"])
+    kept = sorted(adapter.kept.items(), key=lambda pair: natural_order(pair[0]))
+    output.table(
+        [("KEY", "KEPT", ""), *((key, f"{own:.1%}", output.bar(own, 20)) for key, own in kept)], right=(1,)
+    )
+    write(inside(adapter), **writing)

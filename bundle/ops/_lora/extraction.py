@@ -1,0 +1,168 @@
+"""Makes a peft adapter from a fine-tune and its base."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+
+from bundle._checkpoint import companions
+from bundle._checkpoint.folders import ADAPTER_CONFIG
+from bundle._checkpoint.load import Input, as_tensors
+from bundle._checkpoint.model_config import RECOMPUTED
+from bundle._core import dtypes, region
+from bundle._core.derived import Derived, Operand
+from bundle._core.dtypes import Array
+from bundle._core.errors import BundleError
+from bundle._core.reporting import advance, listed
+from bundle._core.source import Source
+from bundle._core.tensors import Context, Tensors
+from bundle._state.memory import MemoryTensors
+from bundle._storage import Options
+from bundle.ops import _roles as roles
+from bundle.ops._configs import config_of
+from bundle.ops._diff import unequal
+from bundle.ops._lora.folding import TRANSPOSED_LAYERS, TRANSPOSED_MODELS
+from bundle.ops._spellings import EMBEDDING, HEAD, Spellings
+
+_PREFIX = "base_model.model."
+_NOT_LINEAR = re.compile(r"(embed\w*|wte|wpe|shared|relative_attention_bias|norm\w*)\.weight$", re.IGNORECASE)
+_EXACT_SIZE, _OVERSAMPLING, _ITERATIONS = 1024, 16, 6
+_CHUNK = 1 << 18
+
+
+class Extracted(Source):
+    """An adapter. `kept` gives the share of each update's squared norm that it holds, by the model's key."""
+
+    kept: dict[str, float]
+
+
+def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Options = None) -> Extracted:
+    """The best update of that rank for each linear layer. Any other tensor that has changed is kept whole."""
+    if type(rank) is not int or rank < 1:
+        raise ValueError(f"rank must be a positive whole number, not {rank!r}")
+    new, old = as_tensors(tuned, storage_options), as_tensors(base, storage_options)
+    config, infos = config_of(new), dict(zip(new.keys(), new.infos(new.keys()), strict=True))
+    spellings = Spellings(old.keys(), config.get("model_type"))
+    pairs = {
+        key: own for key in infos if (own := spellings.find(key)) and old.info(own).shape == infos[key].shape
+    }
+    if quantized := roles.quantized(infos) or roles.quantized(
+        dict(zip(old.keys(), old.infos(old.keys()), strict=True))
+    ):
+        raise BundleError(
+            f"these weights are quantized, so their differences mean nothing: {listed(quantized)}"
+        )
+    if 2 * len(pairs) < len(infos):
+        raise BundleError(
+            f"{new.name} was not tuned from {old.name}, which lacks "
+            + listed([key for key in infos if key not in pairs])
+        )
+    before = Derived([old], {key: (old, own) for key, own in pairs.items()}, Context())
+    factors, kept, is_transposed = dict[str, Array](), dict[str, float](), False
+    linear = [key for key in pairs if _is_linear(key, infos[key].shape, infos[key].dtype_name)]
+    for key in linear:
+        if (change := _change(new, before, key)).any():
+            turns = config.get("model_type") in TRANSPOSED_MODELS and key.split(".")[-2] in TRANSPOSED_LAYERS
+            stem, is_transposed = _PREFIX + key.removesuffix("weight"), is_transposed or turns
+            factors[f"{stem}lora_B.weight"], factors[f"{stem}lora_A.weight"], kept[key] = _best(
+                change.T if turns else change, rank
+            )
+    others = [key for key in pairs if key not in linear]
+    whole = [
+        key
+        for key in (*unequal(new, before, others, ignores_dtype=True), *(k for k in infos if k not in pairs))
+        if not RECOMPUTED.fullmatch(key)
+    ]
+    if not factors:
+        raise BundleError(
+            f"no linear layer of {new.name} differs from the base's, so there is no LoRA to extract"
+        )
+    targets = [key.removesuffix(".weight") for key in kept]
+    is_tied = not any(map(HEAD.fullmatch, infos)) or config.get("tie_word_embeddings")
+    copies = _copied_modules(whole, list(infos), targets, bool(is_tied))
+    whole += [key for key in infos if key.rpartition(".")[0] in copies and key not in whole]
+    held = MemoryTensors(factors)
+    origins: dict[str, Operand] = {key: (held, key) for key in factors}
+    for key in whole:
+        module, _, name = key.rpartition(".")
+        origins[_PREFIX + (f"{module}.base_layer.{name}" if module in targets else key)] = new, key
+    settings: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM"
+        if re.search("CausalLM|LMHeadModel", str(config.get("architectures")))
+        else None,
+        "base_model_name_or_path": base if isinstance(base, str) else None,
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": targets,
+        "modules_to_save": copies or None,
+        "bias": "lora_only" if any(key.rpartition(".")[0] in targets for key in whole) else "none",
+        "fan_in_fan_out": is_transposed,
+        "inference_mode": True,
+    }
+    files = {ADAPTER_CONFIG: json.dumps(settings, indent=2).encode() + b"\n"}
+    if (folder := companions.origin(new.context)) and any(map(EMBEDDING.fullmatch, whole)):
+        files |= companions.tokenizer_files(folder)
+    old.close()
+    result = Extracted(Derived([held, new], origins, Context(files=files), omitted={}))
+    result.kept = kept | dict.fromkeys(whole, 1.0)
+    return result
+
+
+def _is_linear(key: str, shape: tuple[int, ...], dtype_name: str) -> bool:
+    is_matrix = len(shape) == 2 and key.endswith(".weight") and dtypes.BY_NAME[dtype_name].family == "float"
+    return is_matrix and not (_NOT_LINEAR.search(key) or HEAD.fullmatch(key))
+
+
+def _copied_modules(whole: list[str], keys: list[str], targets: list[str], is_tied: bool) -> list[str]:
+    """Those that peft can keep a copy of. Any other whole tensor is loaded over the base's own."""
+    parents = {key.rsplit(".", depth)[0] for key in keys for depth in range(2, key.count(".") + 1)}
+    tied = {
+        key.rpartition(".")[0]
+        for key in whole
+        if is_tied and (EMBEDDING.fullmatch(key) or HEAD.fullmatch(key))
+    }
+    return sorted({key.rpartition(".")[0] for key in whole} - parents - tied - {"", *targets})
+
+
+def _change(new: Tensors, old: Tensors, key: str) -> Array:
+    change = np.empty((info := new.info(key)).shape, np.float32)
+    for box, a, b in zip(
+        region.chunks(region.whole(info.shape), _CHUNK),
+        new.stream(key, _CHUNK),
+        old.stream(key, _CHUNK),
+        strict=True,
+    ):
+        change[region.index(box)] = part = a.astype(np.float64) - b.astype(np.float64)
+        if not np.isfinite(part).all():
+            raise BundleError(f"the update of {key!r} is not finite")
+    advance(info.nbytes)
+    return change
+
+
+def _best(change: Array, rank: int) -> tuple[Array, Array, float]:
+    """The two factors, and the share of the squared norm that their product keeps."""
+    basis = None
+    if min(change.shape) > max(
+        _EXACT_SIZE, 2 * (rank + _OVERSAMPLING)
+    ):  # Subspace iteration finds the main directions.
+        basis = change @ np.random.default_rng(0).standard_normal(
+            (change.shape[1], rank + _OVERSAMPLING), np.float32
+        )
+        for _ in range(_ITERATIONS):
+            basis = change @ np.linalg.qr(change.T @ np.linalg.qr(basis)[0])[0]
+        basis = np.linalg.qr(basis)[0]
+    left, values, right = np.linalg.svd(change if basis is None else basis.T @ change, full_matrices=False)
+    left, values, right = (
+        left[:, :rank] if basis is None else basis @ left[:, :rank],
+        values[:rank],
+        right[:rank],
+    )
+    roots, spare = np.sqrt(values), rank - len(values)
+    up, down = (
+        np.pad(left * roots, ((0, 0), (0, spare))),
+        np.pad(roots[:, np.newaxis] * right, ((0, spare), (0, 0))),
+    )
+    total = np.einsum("ij,ij->i", change, change).sum(dtype=np.float64)
+    return up, down, min(1.0, float(np.square(values, dtype=np.float64).sum() / total))

@@ -1,0 +1,1 @@
+"""mergekit's recipes. docs/merging.md describes them."""

@@ -1,0 +1,338 @@
+"""Works out, for each tensor of a recipe's result, its sources and its parameters."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from bundle._checkpoint import companions
+from bundle._checkpoint.model_config import RECOMPUTED
+from bundle._core import dtypes
+from bundle._core.derived import Derived, Operand
+from bundle._core.errors import BundleError
+from bundle._core.reporting import listed
+from bundle._core.source import Source
+from bundle._core.tensors import Context, Tensors
+from bundle._state.remap import rekeyed
+from bundle._storage import Location, Options, resolve
+from bundle.ops._cast import converted, kept_in_float32
+from bundle.ops._configs import config_of, config_risks, tokenizer_risks
+from bundle.ops._merging import methods
+from bundle.ops._merging.blending import blended
+from bundle.ops._merging.combine import Choice, Merging
+from bundle.ops._merging.methods import METHODS
+from bundle.ops._recipes import chat_templates
+from bundle.ops._recipes.document import Document, Member, Slice, parse, resolved
+from bundle.ops._recipes.layers import Layout, is_leading
+from bundle.ops._recipes.models import open_model, place_of
+from bundle.ops._recipes.vocabulary import Vocabulary, fillers_in
+from bundle.ops._spellings import EMBEDDING, HEAD, Spellings
+from bundle.ops._yaml import read_yaml, unknown
+
+RECIPE_FILE = "mergekit_config.yml"
+# A recipe decides these for itself, so its models may differ in them.
+_DECIDED = re.compile(r"the config's \S*(layer|block|vocab_size|tie_word_embeddings)\S* ")
+
+
+class Entry(NamedTuple):
+    """One tensor of the result."""
+
+    key: str
+    sources: list[str]  # Its key in each of the slice's members.
+    place: float  # The fraction of the way through the slice.
+
+
+class Planned(NamedTuple):
+    key: str
+    sources: Sequence[tuple[str, int | None, Mapping[str, Any]]]  # Each one's model, layer and parameters.
+    shared: Mapping[str, Any]
+
+
+def recipe(
+    recipe: str | os.PathLike[str] | Mapping[str, Any], *, seed: int = 0, storage_options: Options = None
+) -> Source:
+    """Run a mergekit recipe, given as a YAML file or as a mapping."""
+    return Source(Plan(recipe, seed, None, storage_options).result)
+
+
+class Plan:
+    def __init__(
+        self,
+        given: str | os.PathLike[str] | Mapping[str, Any],
+        seed: int,
+        dtype: str | None,
+        storage_options: Options,
+    ) -> None:
+        """`dtype` takes the place of the recipe's `out_dtype`."""
+        if isinstance(given, Mapping):
+            node, name, self._folder = given, "the recipe", ""
+            text = json.dumps(given, indent=2, default=os.fspath).encode() + b"\n"  # JSON is YAML.
+        else:
+            (node, text), name = read_yaml(given, storage_options), os.fspath(given)
+            self._folder = os.path.dirname(name)
+        document = parse(node, name)
+        self._document: Document = document._replace(out_dtype=dtype or document.out_dtype)
+        self._seed, self._options, self._method = seed, storage_options, METHODS[document.method]
+        self._files: dict[str, Any] = {RECIPE_FILE: text}
+        self._changes: dict[str, Any] = {}
+        self.planned: list[Planned] = []
+        self._merged = list(
+            dict.fromkeys(member.model for own in document.slices() for member in own.members)
+        )
+        fillers = [own.model for own in fillers_in(document.tokenizer or {}).values() if own and own.model]
+        with ExitStack() as closing:
+            self._models = {
+                name: closing.enter_context(open_model(name, self._folder, storage_options))
+                for name in dict.fromkeys([*filter(None, [document.base]), *self._merged, *fillers])
+            }
+            self.result = self._made()
+            closing.pop_all()
+
+    def _made(self) -> Tensors:
+        opened, document = list(self._models.values()), self._document
+        reference, config = opened[0], config_of(opened[0])
+        self._spell_alike(reference, config)
+        risks = self._fit_tokenizer() + self._config_risks()
+        if document.dtype in ("float16", "bfloat16"):
+            self._models = {
+                name: converted(own, dtypes.BY_NAME[document.dtype]) for name, own in self._models.items()
+            }
+        target = document.out_dtype or document.dtype
+        self._precise = kept_in_float32(reference, dtypes.BY_NAME[target]) if target else frozenset()
+        self._changes |= {"dtype": target} if target and dtypes.BY_NAME[target].itemsize > 1 else {}
+        self._layouts = {name: Layout(own.keys(), config_of(own)) for name, own in self._models.items()}
+        entries = self._entries(
+            self._models[self._merged[0] if document.base not in self._merged else str(document.base)].keys()
+        )
+        self._expect_filters_to_match([entry for _, own in entries for entry in own])
+        parts = [self._merge(own, its) for own, its in entries if its]
+        origins: dict[str, Operand] = {key: (part, key) for part in parts for key in part.keys()}
+        self._describe(parts[0].context.files, origins)
+        changes = {**reference.context.config, **self._changes}
+        files = {**reference.context.files, **self._files}
+        context = Context(
+            kind=reference.context.kind, home=reference.context.home, config=changes, files=files
+        )
+        return Derived([*opened, *parts], origins, context, omitted=None, name=reference.name, risks=risks)
+
+    def _describe(self, of_modules: Mapping[str, Any], origins: Mapping[str, Operand]) -> None:
+        self._files |= {name: own for name, own in of_modules.items() if isinstance(own, Tensors)}
+        if self._head in origins and self._is_untied:
+            self._changes["tie_word_embeddings"] = False
+
+    def _spell_alike(self, reference: Tensors, config: Mapping[str, Any]) -> None:
+        """Gives every model the reference's names, and a head if any of them has one of its own."""
+        spellings = Spellings(reference.keys(), config.get("model_type"))
+        keys = {
+            name: {spellings.find(key) or key: key for key in own.keys()}
+            for name, own in self._models.items()
+        }
+        heads = {name: next(filter(HEAD.fullmatch, own), None) for name, own in keys.items()}
+        untied = [
+            head
+            for name, head in heads.items()
+            if head and not config_of(self._models[name]).get("tie_word_embeddings")
+        ]
+        self._head = next(iter(untied), None)
+        self._is_untied = bool(untied) and (
+            len(untied) < len(heads) or bool(config.get("tie_word_embeddings"))
+        )
+        for name, own in keys.items():
+            embedding = min(filter(EMBEDDING.fullmatch, own), key=len, default=None)
+            if embedding and (head := heads[name]) and not self._head:
+                del own[head]
+            elif embedding and self._head and not heads[name]:
+                own[self._head] = own[embedding]
+            for key in list(filter(RECOMPUTED.fullmatch, own)):
+                if not all(key in other for other in keys.values()):
+                    del own[key]
+        self._models = {
+            name: rekeyed(model, keys[name], replace(model.context, tree=None))
+            for name, model in self._models.items()
+        }
+
+    def _folder_of(self, name: str) -> Location | None:
+        if name not in self._models:
+            return resolve(place_of(name.partition("+")[0], self._folder, with_weights=False), self._options)
+        context = self._models[name].context
+        own = context.files.get("tokenizer.json")  # An adapter's.
+        return own.folder if isinstance(own, Location) else companions.origin(context)
+
+    def _fit_tokenizer(self) -> list[str]:
+        """Returns the risks of merging rows by position, if the recipe does."""
+        document, risks = self._document, []
+        folders = [folder for folder in map(self._folder_of, self._merged) if folder]
+        if document.tokenizer is not None:
+            vocabulary = Vocabulary(
+                document.tokenizer, self._models, self._merged, document.base, self._folder_of
+            )
+            self._models = {name: vocabulary.aligned(name) for name in self._models}
+            self._files |= vocabulary.files
+            self._changes |= vocabulary.token_ids
+        else:
+            ends = (own for slices in document.modules.values() for own in (slices[0], slices[-1]))
+            names = [*self._models][:1] + [member.model for own in ends for member in own.members]
+            risks = tokenizer_risks([self._models[name] for name in dict.fromkeys(names)])
+        if document.chat_template and (text := chat_templates.chat_template(document.chat_template, folders)):
+            if document.tokenizer is None and (folder := self._folder_of(next(iter(self._models)))):
+                self._files |= companions.tokenizer_files(folder)
+            self._files = {name: own for name, own in self._files.items() if "chat_template" not in name}
+            self._files[chat_templates.FILE] = text.encode()
+        return risks
+
+    def _config_risks(self) -> list[str]:
+        """A base's config is the result's, but a label is a row's meaning."""
+        base = self._document.base
+        reasons = config_risks([self._models[name] for name in self._merged if name != base])
+        if base:
+            return [reason for reason in reasons if "id2label" in reason]
+        return [
+            f"{reason}; base_model says whose to take" for reason in reasons if not _DECIDED.match(reason)
+        ]
+
+    def _entries(self, keys: list[str]) -> list[tuple[Slice, list[Entry]]]:
+        layout, modules = Layout(keys, config_of(next(iter(self._models.values())))), self._document.modules
+        towers: dict[tuple[str | None, str | None], list[str]] = defaultdict(list)
+        for key in keys:
+            module = None if None in modules else layout.module_of(key, list(map(str, modules)))
+            towers[module, layout.layers[key].stack if key in layout.layers else None].append(key)
+        if idle := [name for name in modules if not any(module == name for module, _ in towers)]:
+            raise ValueError(
+                f"the module {idle[0]!r} holds no tensor; the model's towers are {listed([*layout.stacks])}"
+            )
+        found: dict[int, tuple[Slice, list[Entry]]] = {id(own): (own, []) for own in self._document.slices()}
+        for name, slices in modules.items():
+            stacks = [stack for module, stack in towers if module == name and stack]
+            if slices[0].members[0].layers is not None and len(stacks) != 1:
+                raise ValueError(
+                    f"{slices[0].label}: slices need one stack of layers, but there are {len(stacks)}"
+                    + f": {listed(stacks)}; give each its slices under `modules`" * bool(stacks)
+                )
+            for key in towers.get((name, None), ()):
+                if (is_first := is_leading(key)) is None and _differ(slices[0], slices[-1]):
+                    raise ValueError(
+                        f"cannot tell whether {key!r} comes before the layers or after them, "
+                        "so the first and the last slice must merge it alike"
+                    )
+                own = slices[0 if is_first else -1]
+                found[id(own)][1].append(Entry(key, [key] * len(own.members), 0))
+            for stack in stacks:
+                for own, entry in self._stacked(stack, slices):
+                    found[id(own)][1].append(entry)
+        return list(found.values())
+
+    def _stacked(self, stack: str, slices: list[Slice]) -> Iterator[tuple[Slice, Entry]]:
+        start = 0
+        for own in slices:
+            layouts = [self._layouts[member.model] for member in own.members]
+            ranges = [
+                m.layers or range(its.stacks.get(stack, 0))
+                for m, its in zip(own.members, layouts, strict=True)
+            ]
+            for member, layout, span in zip(own.members, layouts, ranges, strict=True):
+                if span.stop > (count := layout.stacks.get(stack, 0)) or len(span) != len(ranges[0]):
+                    raise ValueError(
+                        f"{own.label}: {member.model} has {count} layers in {stack!r}, "
+                        f"not {max(span.stop, len(ranges[0]))}"
+                    )
+            for step, numbers in enumerate(zip(*ranges, strict=True)):
+                held = (
+                    layer
+                    for its, n in zip(layouts, numbers, strict=True)
+                    for layer in its.layers.values()
+                    if layer[:2] == (stack, n)
+                )
+                for layer in {layer.rest: layer for layer in held}.values():
+                    place = step / (len(ranges[0]) - 1) if len(ranges[0]) > 1 else 1
+                    yield own, Entry(layer.key(start + step), list(map(layer.key, numbers)), place)
+            start += len(ranges[0])
+
+    def _expect_filters_to_match(self, entries: list[Entry]) -> None:
+        names = {name for entry in entries for name in (entry.key, *entry.sources)}
+        levels = [
+            level
+            for own in self._document.slices()
+            for level in (*own.levels, *(m.parameters for m in own.members))
+        ]
+        used = (*self._method.each, *self._method.shared)
+        for text in dict.fromkeys(
+            rule.filter for level in levels for name in used for rule in level.get(name, ())
+        ):
+            if text != "*" and not any(text in name for name in names):
+                steps = [name.split(".") for name in names]
+                width = text.strip(".").count(".") + 1
+                known = sorted({".".join(own[at : at + width]) for own in steps for at in range(len(own))})
+                raise ValueError(
+                    f"a filter matches nothing: {unknown('tensor whose name holds', text, known)}"
+                )
+
+    def _merge(self, own: Slice, entries: list[Entry]) -> Derived:
+        names = [member.model for member in own.members]
+        if len(set(names)) < len(names):
+            raise ValueError(f"{own.label}: it names a model twice")
+        has_base = own.base in names and self._method.base != "member"
+        if own.base and not has_base and self._method.base != "member":
+            raise ValueError(f"{own.label}: its sources must include the base, {own.base}")
+        order = sorted(range(len(names)), key=lambda at: not (has_base and names[at] == own.base))
+        views = []
+        for at in order:
+            model = self._models[names[at]]
+            if lacking := [entry.sources[at] for entry in entries if entry.sources[at] not in model]:
+                raise BundleError(f"{own.label}: {names[at]} lacks {listed(lacking)}")
+            views.append(rekeyed(model, {entry.key: entry.sources[at] for entry in entries}, model.context))
+        for entry in entries:
+            shapes = {names[at]: view.info(entry.key).shape for at, view in zip(order, views, strict=True)}
+            if len(set(shapes.values())) > 1 and (
+                EMBEDDING.fullmatch(entry.key) or HEAD.fullmatch(entry.key)
+            ):
+                raise BundleError(
+                    f"{own.label}: {entry.key!r} has the shapes {shapes}; "
+                    "add `tokenizer_source: union` to align them"
+                )
+        choices = {entry.key: self._choice(own, entry, order, has_base, views) for entry in entries}
+        merging = partial(Merging, self._document.method, choices, next(iter(choices.values())), self._seed)
+        return blended(views, merging, "combined", True, has_base, compares_files=False)
+
+    def _choice(
+        self, own: Slice, entry: Entry, order: list[int], has_base: bool, views: list[Derived]
+    ) -> Choice:
+        def settings(member: Member, key: str) -> dict[str, Any]:
+            levels = [member.parameters, *own.levels]
+            return {
+                name: resolved(name, usual, levels, key, entry.place)
+                for name, usual in self._method.each.items()
+            }
+
+        each = [settings(own.members[at], entry.sources[at]) for at in order[has_base:]]
+        shared = {
+            name: resolved(name, usual, own.levels, entry.key, entry.place)
+            for name, usual in self._method.shared.items()
+        }
+        try:
+            methods.check(self._document.method, has_base, each, shared)
+        except ValueError as error:
+            raise ValueError(f"{own.label}: for {entry.key!r}, {error}") from None
+        stored = {view.info(entry.key).dtype_name for view in views}
+        promoted = next(iter(stored)) if len(stored) == 1 else "float64" if "float64" in stored else "float32"
+        target = self._document.out_dtype or self._document.dtype
+        sources = [
+            (
+                own.members[at].model,
+                getattr(self._layouts[own.members[at].model].layers.get(entry.sources[at]), "number", None),
+                its,
+            )
+            for at, its in zip(order, [{}] * has_base + each, strict=True)
+        ]
+        self.planned.append(Planned(entry.key, sources, shared))
+        return Choice(each, shared, promoted if not target or entry.key in self._precise else target)
+
+
+def _differ(first: Slice, last: Slice) -> bool:
+    """In how they would merge a tensor that is in no layer."""
+    sides = [([(m.model, m.parameters) for m in own.members], own.base, own.levels) for own in (first, last)]
+    return sides[0] != sides[1]

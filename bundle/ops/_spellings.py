@@ -1,0 +1,42 @@
+"""The names under which transformers has known the same weight, in its files and in its modules."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+HEAD = re.compile(r"(?:.*\.)?(?:lm_head|embed_out|predictions\.decoder|lm_head\.decoder)\.weight")
+EMBEDDING = re.compile(
+    r"(?:.*\.)?(?:wte|embed_tokens|word_embeddings|embed_in|shared|tokens_embed|embeddings)\.weight"
+)
+_CHANGES = {
+    r"(?<![^.])(model|transformer|language_model|vision_model)\.": "",
+    r"LayerNorm\.gamma$": "LayerNorm.weight",
+    r"LayerNorm\.beta$": "LayerNorm.bias",
+    r"\.block_sparse_moe\.": ".mlp.",
+    # Vision transformers.
+    r"(?<![^.])encoder\.layer\.": "layers.",
+    r"\.attention\.attention\.([qkv])(uery|ey|alue)\.": r".attention.\1_proj.",
+    r"\.attention\.output\.dense\.": ".attention.o_proj.",
+    r"\.intermediate\.dense\.": ".mlp.fc1.",
+    r"\.output\.dense\.": ".mlp.fc2.",
+}
+_COMPILED = [(re.compile(old), new) for old, new in _CHANGES.items()]
+
+
+class Spellings:
+    """Finds a model's key from another spelling of it."""
+
+    def __init__(self, keys: Iterable[str], model_type: object = None) -> None:
+        self._keys, self._prefix = set(keys), f"{model_type}."
+        common = {key: self._common(key) for key in self._keys}
+        uses = Counter(common.values())
+        self._by_common = {own: key for key, own in common.items() if uses[own] == 1}
+
+    def _common(self, name: str) -> str:
+        name = name.removeprefix(self._prefix)
+        for old, new in _COMPILED:
+            name = old.sub(new, name)
+        return name
+
+    def find(self, name: str) -> str | None:
+        return name if name in self._keys else self._by_common.get(self._common(name))
