@@ -194,7 +194,8 @@ def damage():
 
 
 def test_every_edit_is_in_the_suite_and_the_interface_has_no_defaults():
-    edits = {name for name in ops.__all__ if name not in ("diff", "verify")}
+    # A recipe opens its own inputs, and an adapter is extracted at once.
+    edits = set(ops.__all__) - {"diff", "verify", "recipe", "extract_lora"}
     assert {name for name in edits if f"ops.{name}" not in Path(__file__).read_text("utf-8")} == set()
     assert Tensors.__abstractmethods__ >= {"check", "read", "stream", "verify", "audit", "close", "omitted"}
 

@@ -16,6 +16,7 @@ from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._storage import Location
 
 FINGERPRINT = "fingerprint.pb"  # A hash of the old weights.
+GENERATION = "generation_config.json"
 MODULES = "modules.json"  # sentence-transformers' list of a model's parts.
 _TEMPLATES = "additional_chat_templates"
 # transformers reads every file of a set that it finds, so an old one would alter a new model.

@@ -87,9 +87,8 @@ class ModelFolder:
         # Beside an adapter's config, transformers would look for an adapter.
         names = [name for name in names if name != ADAPTER_CONFIG or self._stem == _ADAPTER]
         own = context.files if context else {}
-        self._brought = {
-            n: self._origin / n for n in names if self._origin and n not in companions.superseded(names, own)
-        } | {**own}
+        replaced = companions.superseded(names, own.keys() - {companions.GENERATION})
+        self._brought = {n: self._origin / n for n in names if self._origin and n not in replaced} | {**own}
 
     def _old_weights(self, names: list[str]) -> list[str]:
         """Those that a loader could take for this model's, each index file before its shards."""

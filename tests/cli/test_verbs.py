@@ -226,3 +226,35 @@ def test_what_a_shell_pattern_or_a_folder_stands_for_is_said(cli, here):
     assert "sorted as text" in cli("average", "d/m-10", "d/m-9", "--ema", 0.9, "-o", "ema", exits=1).stderr
     assert "--last" in cli("average", "d", "-o", "one", exits=2).stderr
     assert all(name in cli("verify", "d").stdout for name in ("m-9", "m-10"))
+
+
+def test_diff_shows_how_far_each_layer_moved(here, cli):
+    rng = np.random.default_rng(0)
+    before = {
+        f"layers.{n}.{part}": rng.normal(size=300_000 if n == 2 else 9) for n in (1, 2, 10) for part in "ab"
+    }
+    after = {
+        key: value + rng.normal(size=value.shape) * int(key.split(".")[1]) for key, value in before.items()
+    }
+    bundle.save("a", before), bundle.save("b", after)
+    for flags, field in (((), "tensors"), (("--depth", 2), "groups")):
+        for name, found in json.loads(cli("diff", "a", "b", "--json", *flags, exits=1).stdout)[field].items():
+            x, y = (
+                np.concatenate([v for k, v in own.items() if f"{k}.".startswith(f"{name}.")])
+                for own in (before, after)
+            )
+            assert found["distance"] == pytest.approx(np.linalg.norm(x - y) / np.linalg.norm(x))
+            assert found["cosine"] == pytest.approx(x @ y / np.linalg.norm(x) / np.linalg.norm(y))
+    for flags, order in (((), [1, 2, 10]), (("--sort",), [10, 2, 1])):
+        lines = cli("diff", "a", "b", "--depth", 2, *flags, exits=1).stdout.splitlines()[1:-1]
+        assert [line.split()[0] for line in lines] == [f"layers.{n}" for n in order]
+        assert len({len(line.split()[-1]) for line in lines}) == 3
+
+
+def test_ls_gives_statistics(here, cli):
+    large = np.full(3_000_000, -2, np.float32)
+    bundle.save(
+        "m", {"w": np.array([3, -4, np.nan, np.inf]), "large": large, "text": np.array([b"a"], object)}
+    )
+    rows = {line.split()[0]: line.split() for line in cli("ls", "m", "--stats").stdout.splitlines()}
+    assert rows["w"][-3:] == ["3.536", "4", "2"] and rows["large"][-3:] == ["2", "2", "0"]

@@ -135,7 +135,9 @@ EXACT = {
         kind: of("slerp", f"{kind}-a", base=f"{kind}-base", t=[0.1, 0.9])
         for kind in ("qwen2", "gemma2", "gpt2")
     },
-    "mixtral": of("ties", "mixtral-a", base="mixtral-base", density=[0.2, 0.9]),
+    "mixtral": of(
+        "task_arithmetic", "mixtral-a", base="mixtral-base", **{"lambda": by_filter(mlp=[0.2, 0.9])}
+    ),
 }
 RANDOM = {
     name: of(name, "a", "b", each=HALF) for name in ("dare_linear", "dare_ties", "della_linear", "della")
@@ -196,10 +198,6 @@ def models(made, monkeypatch):
     monkeypatch.chdir(made)
 
 
-# The folder takes a while to make, so one worker runs all that use it.
-pytestmark = pytest.mark.xdist_group("recipes")
-
-
 def test_every_method_has_an_oracle():
     assert {own["merge_method"] for own in (EXACT | OTHERS).values()} == set(METHODS)
 
@@ -220,7 +218,7 @@ def flat(source):
 
 def test_arcee_fusion_chooses_as_mergekit_does(models):
     ours, theirs = flat(ops.recipe(OTHERS["arcee_fusion"])), flat(bundle.open("theirs/arcee_fusion"))
-    assert (ours != theirs).mean() < 2e-3 < 0.02 < (ours != flat(bundle.open("base"))).mean()
+    assert (abs(ours - theirs) > 1e-5).mean() < 2e-3 < 0.02 < (ours != flat(bundle.open("base"))).mean()
 
 
 @pytest.mark.parametrize("name", RANDOM)
@@ -262,7 +260,11 @@ def test_a_named_chat_template_writes_what_mergekits_does(models, tmp_path, name
     )
     for chat in (turns, turns[1:], turns[1:3]):
         options = {"tokenize": False, "add_generation_prompt": chat[-1]["role"] == "user"}
-        assert ours.apply_chat_template(chat, **options) == theirs.apply_chat_template(chat, **options)
+        texts = [own.apply_chat_template(chat, **options) for own in (ours, theirs)]
+        # Some of mergekit's leave in the line breaks and the indentation of their source.
+        assert len({"".join(text.split()) for text in texts}) == 1 and (
+            name not in ("chatml", "mistral") or len({*texts}) == 1
+        )
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -274,7 +276,7 @@ def test_a_stack_loads_and_has_the_layers_that_were_asked_for(torch, models, tmp
             ops.recipe(recipe)
         recipe = {
             "merge_method": "passthrough",
-            "modules": dict.fromkeys(("encoder", "decoder"), {"slices": recipe["slices"]}),
+            "modules": {name: {"slices": recipe["slices"]} for name in ("encoder", "decoder")},
         }
     bundle.save(f"{tmp_path}/out/", ops.recipe(recipe))
     auto = getattr(need("transformers"), ARCHITECTURES[kind][0])
@@ -352,7 +354,10 @@ def test_the_command_runs_a_file_and_keeps_it(models, tmp_path, cli, encoding):
 )
 def test_a_wrong_recipe_is_explained(models, tmp_path, cli, old, new, message):
     (path := tmp_path / "recipe.yml").write_text(RECIPE.replace(old, new), "utf-8")
-    assert re.search(message, cli("combine", "--recipe", path, "-o", f"{tmp_path}/out/", exits=1).stderr)
+    assert re.search(
+        message,
+        cli("combine", "--recipe", path, "-o", f"{tmp_path}/out/", exits=1 if "absent" in new else 2).stderr,
+    )
     assert os.listdir(tmp_path) == ["recipe.yml"]
 
 

@@ -101,7 +101,9 @@ def _kth_largest(sizes: Sizes, rank: int, count: int, dtype: np.dtype[Any]) -> t
         count = int(counts[digit])
         prefix, shift, rank = prefix << _DIGIT | digit, shift - _DIGIT, rank - (int(from_top[place]) - count)
     if shift:
-        collected = np.concatenate(list(candidates()))
+        collected, filled = np.empty(count, integer), 0
+        for bits in candidates():
+            collected[filled : (filled := filled + len(bits))] = bits
         collected.partition(count - rank)
         prefix = int(collected[count - rank])
         rank, count = (

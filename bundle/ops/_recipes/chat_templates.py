@@ -30,7 +30,7 @@ _NAMED = {
     ),
     "alpaca": _turns(
         r"{'user': '### Instruction:\n', 'assistant': '### Response:\n'}.get(m.role, '') + m.content | trim"
-        r" + (eos_token if m.role == 'assistant' else '') + '\n\n'",
+        r" + ('' if loop.last and not add_generation_prompt else '\n\n')",
         r"'### Response:\n'",
     ),
     "mistral": _turns(

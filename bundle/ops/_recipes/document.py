@@ -202,9 +202,14 @@ def parse(node: Any, where: str) -> Document:
 def resolved(name: str, default: Any, levels: list[Parameters], key: str, place: float) -> Any:
     """A parameter's value for a tensor, at that fraction of the way through its slice."""
     rules = (rule for level in levels for rule in level.get(name, ()))
-    if (rule := next((rule for rule in rules if rule.filter == "*" or rule.filter in key), None)) is None:
+    if (rule := next((rule for rule in rules if matches(rule.filter, key)), None)) is None:
         return default
     at, share = divmod(place * (len(rule.gradient) - 1), 1)
     low, high = rule.gradient[int(at)], rule.gradient[min(int(at) + 1, len(rule.gradient) - 1)]
     value = low if type(low) is bool or not share else (1 - share) * low + share * high
     return bool(value) if type(default) is bool else float(value)
+
+
+def matches(text: str, key: str) -> bool:
+    """A mixture's files and its modules have different names for the part that holds the experts."""
+    return text == "*" or text in key or text in key.replace(".block_sparse_moe.", ".mlp.")

@@ -27,7 +27,7 @@ from bundle.ops._merging.blending import blended
 from bundle.ops._merging.combine import Choice, Merging
 from bundle.ops._merging.methods import METHODS
 from bundle.ops._recipes import chat_templates
-from bundle.ops._recipes.document import Document, Member, Slice, parse, resolved
+from bundle.ops._recipes.document import Document, Member, Slice, matches, parse, resolved
 from bundle.ops._recipes.layers import Layout, is_leading
 from bundle.ops._recipes.models import open_model, place_of
 from bundle.ops._recipes.vocabulary import Vocabulary, fillers_in
@@ -263,7 +263,7 @@ class Plan:
         for text in dict.fromkeys(
             rule.filter for level in levels for name in used for rule in level.get(name, ())
         ):
-            if text != "*" and not any(text in name for name in names):
+            if not any(matches(text, name) for name in names):
                 steps = [name.split(".") for name in names]
                 width = text.strip(".").count(".") + 1
                 known = sorted({".".join(own[at : at + width]) for own in steps for at in range(len(own))})

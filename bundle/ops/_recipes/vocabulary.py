@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bundle._checkpoint import companions
+from bundle._checkpoint.companions import GENERATION
 from bundle._checkpoint.folders import CONFIG
 from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
@@ -24,7 +25,7 @@ from bundle.ops._recipes.document import fields_of, model_name
 from bundle.ops._rounding import rounded
 from bundle.ops._spellings import EMBEDDING, HEAD
 
-_TOKENIZER, _SETTINGS, _GENERATION = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
+_TOKENIZER, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _HEAD_BIAS = re.compile(r"(?:.*\.)?(?:lm_head|embed_out|predictions|(?:predictions|lm_head)\.decoder)\.bias")
 _SLAB_SIZE = 8 << 20
 _NONE = -1  # In place of a row's number.
@@ -99,7 +100,7 @@ class Vocabulary:
             raise ValueError(f"pad_to_multiple_of must be a positive whole number, not {step!r}")
         self._used, self.size = start + len(added), -(-(start + len(added)) // step) * step
         self.files = companions.tokenizer_files(folder) | (
-            {_GENERATION: folder / _GENERATION} if (folder / _GENERATION).exists() else {}
+            {GENERATION: folder / GENERATION} if (folder / GENERATION).exists() else {}
         )
         config = read_json((folder / CONFIG).open()) if (folder / CONFIG).exists() else {}
         self.token_ids = {name: value for name, value in config.items() if name.endswith("_token_id")}
