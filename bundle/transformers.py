@@ -20,12 +20,13 @@ from bundle._training import ranks, trainer_steps
 from bundle._training.background import Background
 from bundle._training.commits import Commit
 from bundle._training.snapshot import Snapshot
+from bundle.ops._warm.start import warm_start
 
 __all__ = ["TrainerMixin"]
 
 _library: Any = importlib.import_module("transformers")
-_OVERRIDDEN = ("_save_checkpoint", "_get_output_dir", "_load_best_model")
-_TRUSTED = ("bundle", "transformers", "trl")  # Their `_save_checkpoint` reads nothing back.
+_OVERRIDDEN = ("_save_checkpoint", "_get_output_dir", "_load_best_model", "_issue_warnings_after_load")
+_TRUSTED = ("bundle", "transformers", "trl")  # Their code reads no step unasked.
 # Whether each of these callbacks is set to read a step in its `on_save`.
 _UPLOADS: dict[str, Callable[[Any], Any]] = {
     "WandbCallback": lambda own: getattr(own, "_log_model", "checkpoint") == "checkpoint",
@@ -72,6 +73,14 @@ class TrainerMixin:
         self._steps.expect_intact(Path(self.state.best_model_checkpoint))
         super()._load_best_model()  # type: ignore[misc]
 
+    def _issue_warnings_after_load(self: Any, result: Any) -> None:
+        """The Trainer saves many models under older names, and then skips those names as it loads."""
+        if result.missing_keys and result.unexpected_keys and self._steps.loading:
+            unsaved = {*result.missing_keys} & {*(getattr(self.model, "_keys_to_ignore_on_save", None) or ())}
+            warm_start(self._steps.loading, self.model, fresh=unsaved)
+        else:
+            super()._issue_warnings_after_load(result)  # type: ignore[misc]
+
 
 def _expect_servable(args: Any, trainer: Any) -> None:
     """`trainer` is None until it is made, which a strategy may fail to do in a less telling way."""
@@ -98,6 +107,7 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         self._trainer, self._snapshot, self._ranks = trainer, Snapshot(), ranks.Ranks()
         self._background: Background | None = None
         self._is_training = False
+        self.loading: Path | None = None
         self._shown: tuple[Path, dict[str, Any]] | None = None  # A step that hooks may change, as it was.
 
     def wait(self) -> None:
@@ -108,6 +118,7 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         return self._ranks.gather_and_broadcast(self.wait, lambda _: job())
 
     def expect_intact(self, step: Path) -> None:
+        self.loading = step
         self._on_first_rank(partial(trainer_steps.expect_intact, step))
 
     @contextmanager
@@ -124,7 +135,7 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
                 )
             elif resume and Path(resume, trainer_steps.STATE).exists():
                 self.expect_intact(Path(resume))
-            self._is_training = True
+            self._is_training, self.loading = True, Path(resume) if resume and resume is not True else None
             yield resume
             self._on_first_rank(lambda: None)
         finally:
@@ -133,10 +144,14 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
             self._snapshot, self._ranks, self._is_training = Snapshot(), ranks.Ranks(), False
             self.wait()
 
-    def _is_watched(self) -> bool:
-        """Whether other code may read the step as soon as it is saved."""
+    def _is_watched(self, is_best: bool) -> bool:
+        """Whether other code may read the step as soon as it is saved. Any hook is told of the best one."""
         trainer = self._trainer
-        hooks = (own for own in trainer.callback_handler.callbacks if own is not self and _has_on_save(own))
+        hooks = (
+            own
+            for own in trainer.callback_handler.callbacks
+            if own is not self and (_has_on_save(own) or (is_best and not _is_trusted(type(own))))
+        )
         is_read = any(_UPLOADS.get(type(own).__name__, bool)(own) for own in hooks)
         is_urgent = getattr(trainer.args, "enable_jit_checkpoint", False) and not trainer.control.should_save
         return is_read or is_urgent or trainer.args.push_to_hub or not self._is_training
@@ -146,8 +161,7 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         state, run = trainer.state, Path(trainer._get_output_dir(trial))
         step = run / f"checkpoint-{state.global_step}"
         scratch = trainer_steps.hidden(step, "unfinished")
-        owners = (cls.__module__ for cls in type(trainer).__mro__ if "_save_checkpoint" in vars(cls))
-        is_custom = any(owner.partition(".")[0] not in _TRUSTED for owner in owners)
+        is_custom = not all(_is_trusted(c) for c in type(trainer).__mro__ if "_save_checkpoint" in vars(c))
         self._on_first_rank(partial(shutil.rmtree, scratch, ignore_errors=True))
         withholding: Any = nullcontext({}) if is_custom else withheld(str(scratch), ("optimizer.pt",))
         with self._redirected(scratch), withholding as files:
@@ -157,7 +171,7 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         if best == step or best.exists():
             state.best_model_checkpoint = str(Path(trainer._get_output_dir(trial), best.name))
         # Also the sign that every rank has written its own files.
-        is_blocking = self._ranks.highest(int(is_custom or self._is_watched()))
+        is_blocking = self._ranks.highest(int(is_custom or self._is_watched(best == step)))
         if trainer.args.should_save:
             state.save_to_json(staged / trainer_steps.STATE)
             if (staged / "training_args.bin").exists():
@@ -221,6 +235,10 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         (step, before), self._shown = self._shown or (None, {}), None
         if step and step.exists() and (now := _versions(step)) != before:
             checksums.record(step, [name for name, version in now.items() if before.get(name) == version])
+
+
+def _is_trusted(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in _TRUSTED
 
 
 def _has_on_save(callback: Any) -> bool:

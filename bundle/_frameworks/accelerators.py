@@ -5,6 +5,7 @@ from typing import Any
 
 from bundle._core.errors import UnsupportedTypeError
 from bundle._frameworks.base import ANY, Live, Misfit
+from bundle._frameworks.torch_loaders import epoch_of, set_epoch
 
 
 class Accelerator(Live):
@@ -72,13 +73,14 @@ class Accelerator(Live):
 
 
 class _Epoch(Live):
-    """A loader that has no state still numbers its epochs, and may shuffle by that number."""
+    """A loader that has no state still has what decides the order of its next epoch."""
 
     def take(self) -> Any:
-        loader = self.value
-        is_ending = loader.end_of_dataloader and loader in loader.gradient_state.dataloader_references
-        return {"epoch": loader.iteration + is_ending}
+        return epoch_of(self.value)
+
+    def template(self, saved: Callable[[], Any]) -> Any:
+        return ANY
 
     def put(self, state: Any) -> Any:
-        self.value.iteration = state["epoch"]
+        set_epoch(self.value, state)
         return self

@@ -58,10 +58,9 @@ class Loader(Stateful):
                 "restore(into=state) before the loop, even in a first run, so that one is kept"
             )
         if self._base is not self.value:
-            is_ending = (
-                state["_iterator_finished"] and self.value in self.value.gradient_state.dataloader_references
-            )
-            epoch["number"] = self.value.iteration + is_ending
+            epoch |= epoch_of(self.value)
+            if _is_running(self.value):  # A rank that is handed its batches has the last epoch's state.
+                state = {**state, "_iterator_finished": self.value.end_of_dataloader}
         return {**state, _EPOCH: epoch} if epoch else state
 
     def put(self, state: Any) -> Any:
@@ -73,11 +72,28 @@ class Loader(Stateful):
                 not state["_iterator_finished"],
             )
         if self._base is not self.value:
-            self.value.iteration = epoch.get("number", self.value.iteration)
+            set_epoch(self.value, epoch)
             self.value.dl_state_dict = dict(state)  # Or a save before the next batch would lose the position.
         if hasattr(self._base, "_get_iterator"):
             self._base._get_iterator = partial(_resumed_iterator, self._base)
         return self.value
+
+
+def _is_running(loader: Any) -> bool:
+    return loader in loader.gradient_state.dataloader_references
+
+
+def epoch_of(loader: Any) -> dict[str, Any]:
+    """A loader of accelerate's shuffles by its epoch's number, or by a generator that its ranks share."""
+    generator = getattr(loader, "synchronized_generator", None)
+    epoch = {"number": loader.iteration + (loader.end_of_dataloader and _is_running(loader))}
+    return epoch | ({} if generator is None else {"generator": generator.get_state()})
+
+
+def set_epoch(loader: Any, epoch: Mapping[str, Any]) -> None:
+    loader.iteration = epoch.get("number", loader.iteration)
+    if "generator" in epoch and (generator := getattr(loader, "synchronized_generator", None)) is not None:
+        generator.set_state(epoch["generator"])
 
 
 def _is_inside_epoch(state: Mapping[str, Any]) -> bool:

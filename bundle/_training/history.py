@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 from bundle._checkpoint import folders
@@ -158,8 +157,8 @@ def other_trainers(run: Run) -> Run:
     return run if rivals or len(inside) > 1 else theirs
 
 
-def best_step(word: str, places: Sequence[StepFolder], retention: Retention) -> int:
-    """By the manager's own metric, or else by the one that the run was kept by."""
+def best_step(word: str, places: Sequence[StepFolder], name: str | None, mode: str | None) -> int:
+    """By that metric and mode, or else by those that the run was kept by."""
     if word != "best":
         raise ValueError(f'a step is a number or "best", not {word!r}')
     found: dict[int, StepFolder] = {}
@@ -170,13 +169,10 @@ def best_step(word: str, places: Sequence[StepFolder], retention: Retention) -> 
         found = {step: folder for step in past if step not in abandoned} | found
         abandoned.update(run.abandoned)
     note = found[max(found)].look_into(max(found)).note if found else None
-    if retention.best_metric is None and note and "best_metric" in note.policy:
-        retention = replace(
-            retention, best_metric=note.policy["best_metric"], best_mode=note.policy["best_mode"]
-        )
-    if (name := retention.best_metric) is None:
+    policy = note.policy if note else {}
+    if (name := name or policy.get("best_metric")) is None:
         raise ValueError('restore("best") needs a manager with best_metric')
-    sign = 1 if retention.best_mode == "min" else -1
+    sign = -1 if (mode or (policy.get("best_metric") == name and policy["best_mode"])) == "max" else 1
     scores = {
         step: sign * (own.metrics(step) or {}).get(name, math.nan)
         for step, own in sorted(found.items())[::-1]

@@ -37,7 +37,7 @@ from bundle._training.history import (
 )
 from bundle._training.incremental import Families
 from bundle._training.lineage import Lineage, Origin
-from bundle._training.mirror import Mirror
+from bundle._training.mirror import Mirror, transfer_scores
 from bundle._training.retention import Retention
 from bundle._training.schedule import SaveTrigger, Schedule
 from bundle._training.snapshot import Snapshot
@@ -72,7 +72,7 @@ class CheckpointManager:
         keep_every: int | None = None,
         keep_best: int = 0,
         best_metric: str | None = None,
-        best_mode: Literal["min", "max"] = "min",
+        best_mode: Literal["min", "max"] | None = None,
         keep_finite: bool = True,
         incremental: bool = False,
         blocking: bool = False,
@@ -83,7 +83,8 @@ class CheckpointManager:
         storage_options: Options = None,
     ) -> None:
         self._folder = StepFolder(resolve(directory, storage_options))
-        self._retention = Retention(max_to_keep, keep_every, keep_best, best_metric, best_mode, keep_finite)
+        self._best_mode, mode = best_mode, "min" if best_mode is None else best_mode
+        self._retention = Retention(max_to_keep, keep_every, keep_best, best_metric, mode, keep_finite)
         self._object_graph, self._distributed, self._on_commit = object_graph, distributed, on_commit
         self._mirror = (
             None
@@ -239,13 +240,19 @@ class CheckpointManager:
             self._background.wait()
 
     def steps(self) -> list[int]:
-        """The steps in the folder, in rising order, unverified."""
+        """The steps in the folder, or else in the mirror, in rising order, unverified."""
+        return list(self._listing()[1].steps)
+
+    def _listing(self) -> tuple[StepFolder, Run]:
         self.wait()
-        return list(self._folder.survey().steps)
+        run = self._folder.survey()
+        folder = self._folder if run.steps else self._places()[-1]
+        return folder, run if folder is self._folder else folder.survey()
 
     def metrics(self) -> dict[int, dict[str, float]]:
         """Each step's metrics, in rising order of step."""
-        return self._folder.current_metrics(self.steps())
+        folder, run = self._listing()
+        return folder.current_metrics(list(run.steps))
 
     def set_metrics(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat]) -> None:
         """Add metrics to a saved step, from any process. They count for `keep_best`."""
@@ -254,6 +261,8 @@ class CheckpointManager:
         self._expect(number, self._folder.survey())
         self._folder.refresh(number)
         write_scores(self._folder.prefix(number), self._folder.serial(number), scores)
+        if self._mirror:
+            transfer_scores(self._folder.survey(), StepFolder(self._mirror.folder.location).survey())
 
     def follow(self, timeout: float | None = None) -> Iterator[int]:
         """Each step that this manager has not yet given, in order, until none comes for `timeout` seconds.
@@ -315,7 +324,9 @@ class CheckpointManager:
         options = {"framework": framework, "into": into, "strict": strict, "verify_first": verify_first}
         number: int | None
         if isinstance(word := step, str):
-            number = self._on_first_rank(lambda: best_step(word, self._places(), self._retention))
+            number = self._on_first_rank(
+                lambda: best_step(word, self._places(), self._retention.best_metric, self._best_mode)
+            )
         else:
             number = None if word is None else _step_number(word)
         if mirror := self._mirror:

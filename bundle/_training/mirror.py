@@ -1,5 +1,6 @@
 """A second place for a run's steps. They are copied there as they are, file by file, in the background."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -80,6 +81,16 @@ def _expect_unchanged(index: Index) -> None:
         raise OverwrittenError.at(index.location)
 
 
+def _expect_no_later_step(steps: list[tuple[StepFolder, int]], mirror: StepFolder) -> None:
+    """With no rollback, a run's newest step is its highest, unless it began again without its mirror."""
+    (local, newest), highest = steps[0], max(step for _, step in steps)
+    if highest > newest and (mirror, highest) in steps:
+        raise BundleError(
+            f"{local.location} has reached step {newest}, but its mirror {mirror.location} holds another "
+            f"run, at step {highest}; to go on from that one, remove the local folder, or use another mirror"
+        )
+
+
 def transfer(step: int, source: StepFolder, target: StepFolder, copies: Copies) -> Run:
     """Copies a step, and lists it in the target, which is returned as it then is."""
     before, serial, note = target.survey(), source.serial(step), source.look_into(step).note
@@ -110,7 +121,9 @@ class Mirror:
     """Only the first rank has any work for it."""
 
     def __init__(self, local: StepFolder, location: Location, retention: Retention) -> None:
-        if location / "" == local.location / "":
+        is_local = not (location.storage.is_store or local.location.storage.is_store)
+        paths = {os.path.realpath(own.path) if is_local else own / "" for own in (location, local.location)}
+        if len(paths) == 1:
             raise ValueError(f"the mirror must be another place than {location}")
         self.folder, self._retention = StepFolder(location), retention
         self._managers, self._local = local, StepFolder(local.location)  # Each thread has its own.
@@ -162,6 +175,8 @@ class Mirror:
         here, local = self._managers, self._managers.survey()
         try:
             there = self.folder.survey()
+            if not (there.steps or local.steps):  # A place that cannot be reached may look empty.
+                there.location.storage.make_folder(there.location.path, True)
         except OSError as error:
             if not local.steps:
                 raise
@@ -185,6 +200,8 @@ class Mirror:
             for f, s in newest
             if (s == wanted if wanted is not None else (s, f.serial(s)) not in given_up)
         ]
+        if wanted is None and chosen and chosen[0][0] is here and not local.abandoned:
+            _expect_no_later_step(chosen, self.folder)
         problems = []
         while any(folder is not here for folder, _ in chosen):
             folder, step = chosen.pop(0)
@@ -255,6 +272,7 @@ class Mirror:
                     raise
                 self._is_behind = True  # It has made way for a later one.
                 return
+            LOG.info("copied step %d to the mirror %s", step, there.location)
             there = self._pruned(local, there)
         self._pruned(local, there)
 

@@ -127,3 +127,47 @@ def test_fsdp(torch, here):
     bundle.save("old", {"0.weight": torch.rand(6, 4).half(), "1.weight": torch.rand(5, 4).bfloat16()})
     (here / "sharded.py").write_text(SHARDED)
     torchrun(2, "sharded.py")
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])
+def test_experts_are_joined(torch, here, kind):
+    transformers = need("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 1, "vocab_size": 9}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "moe_intermediate_size": 6}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    old, new = (transformers.AutoModelForCausalLM.from_config(config) for _ in range(2))
+    old.save_pretrained("old")
+    assert not bundle.warm_start("old", new).unused
+    assert_same(weights(new), weights(old))
+
+
+def test_a_tied_source_fills_an_untied_head_and_a_prompt_its_encoder(torch, here):
+    (old := tiny("llama", tie_word_embeddings=True)).save_pretrained("old")
+    bundle.warm_start("old", new := tiny("llama", 1))
+    assert torch.equal(logits(new), logits(old))
+    peft = need("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    old, new = (peft.get_peft_model(model, config) for model in (old, new))
+    old.save_pretrained("prompt")
+    bundle.warm_start("prompt", new)
+    assert torch.equal(logits(new), logits(old))
+
+
+def test_keras_layers_never_shift(here):
+    keras = need("keras")
+
+    def model(*names, width=4):
+        layers = (keras.layers.Dense(width if name == "head" else 4, name=name) for name in names)
+        return keras.Sequential([keras.Input((4,)), *layers])
+
+    bundle.save("step", {"model": (old := model("a", "b", "head"))})
+    old.save("old.keras")
+    for names in (("b", "head"), ("new", "a", "b", "head")):
+        with pytest.raises(bundle.MismatchError, match="order alone"):
+            bundle.warm_start("step", model(*names), fresh="*")
+    for source, new in (
+        ("step", model("a", "b", "head", width=2)),
+        ("old.keras", model("b", "a", "head", width=2)),
+    ):
+        assert sorted(bundle.warm_start(source, new, fresh="head/*").fresh) == ["head/bias", "head/kernel"]
+        assert_same(new.get_layer("b").get_weights(), old.get_layer("b").get_weights())

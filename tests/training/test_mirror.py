@@ -204,3 +204,30 @@ def test_should_save_on_commit_and_the_log(here, caplog):
         commits[0].blocked_seconds > 0 < commits[0].write_seconds
         and f"{commits[0].nbytes} bytes" in caplog.text
     )
+
+
+def test_a_run_that_began_without_its_mirror_does_not_displace_it(here):
+    with CheckpointManager("old", mirror="shared/far") as manager:
+        manager.save(500, state(500))
+    assert CheckpointManager("new", mirror="shared/far").steps() == [500]
+    os.rename("shared", "away"), Path("shared").touch()
+    with pytest.raises(OSError):
+        CheckpointManager("new", mirror="shared/far").restore()
+    os.remove("shared"), os.rename("away", "shared")
+    with CheckpointManager("new") as manager:
+        for step in range(3):
+            manager.save(step, state(step))
+    with pytest.raises(bundle.BundleError, match="another run, at step 500"):
+        CheckpointManager("new", mirror="shared/far").restore()
+    with pytest.raises(ValueError, match="another place"):
+        CheckpointManager("new", mirror="./new/")
+
+
+def test_late_scores_reach_the_mirror_and_rank_as_the_run_did(here):
+    with CheckpointManager("run", mirror="far", keep_best=2, best_metric="score", best_mode="max") as manager:
+        for step in (1, 2):
+            manager.save(step, state(step), {"score": 0})
+    for step in (1, 2):
+        CheckpointManager("run", mirror="far").set_metrics(step, {"score": -step})
+    assert CheckpointManager("far", best_metric="score").restore("best").step == 1
+    assert CheckpointManager("far", best_metric="score", best_mode="min").restore("best").step == 2

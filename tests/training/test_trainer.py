@@ -173,3 +173,23 @@ def test_an_accelerator_resumes_inside_an_accumulation(torch, here):
     for last in (2, 3, 7, 8, 12):
         run("broken", last)
     assert_same(run("broken", 16), expected)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_neox"])
+def test_a_model_that_is_saved_under_older_names_resumes_whole(runs, torch, kind):
+    library = need("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 20}
+    config = library.AutoConfig.for_model(kind, **sizes, num_attention_heads=1, num_key_value_heads=1)
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(20, (16, 4))]
+
+    def trainer():
+        args = library.TrainingArguments("run", max_steps=4, save_steps=2, use_cpu=True, learning_rate=0.1)
+        return runs.Ours(library.AutoModelForCausalLM.from_config(config), args, train_dataset=rows)
+
+    expected = trained(trainer())
+    assert_same(trained(trainer(), "run/checkpoint-2"), expected)
+
+
+def test_accelerates_ranks_resume_at_any_step(torch, here):
+    need("accelerate")
+    torchrun(2, Path(__file__).with_name("accelerated.py"))

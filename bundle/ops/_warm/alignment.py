@@ -23,7 +23,9 @@ _MAX_DEPTH = 5
 def steps_of(key: str, adapter: str | None = None) -> Steps:
     """A key's path, less whatever only wrappers add. `adapter` is the name of a peft model's own."""
     steps = [step for step in re.split(r"[./]", key.removesuffix(GRAPH_ENDING)) if step not in _WRAPPERS]
-    steps = [step for step in steps if step != adapter]
+    steps = ["mlp" if step == "block_sparse_moe" else step for step in steps if step != adapter]
+    if steps == ["prompt_encoder", "embedding", "weight"]:
+        return ("prompt_embeddings",)
     if len(steps) > 1 and (steps[-1] in ("value", "raw_value") or steps[-2] == "lora_magnitude_vector"):
         steps.pop()
     if synonym := _SYNONYMS.get(tuple(steps[-2:])):  # type: ignore[arg-type]
@@ -54,8 +56,8 @@ def aligned(
                 if not depth or all(map(_WHOLE.fullmatch, outer)):
                     names[outer, steps[:depth]] += 1
                     fits[outer, steps[:depth]] += saved[key] == shape
-    best = max(((count, fits[way]) for way, count in names.items()), default=None)
-    ways = [way for way, count in names.items() if (count, fits[way]) == best]
+    most, fitting = max(((count, fits[way]) for way, count in names.items()), default=(0, 0))
+    ways = [way for way, count in names.items() if count == most and 2 * fits[way] >= fitting]
 
     def pairing(outer: Steps, inner: Steps) -> dict[str, str]:
         pairs: dict[str, str] = {}

@@ -1,13 +1,16 @@
 """What transformers, peft and Keras add to the question of which saved tensor is which of a model's."""
 
+import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from bundle._checkpoint.folders import ADAPTER_CONFIG
 from bundle._core.errors import MismatchError
 from bundle._core.tensors import Tensors
 from bundle._formats.weight_maps import read_json
+from bundle.ops._configs import config_of
+from bundle.ops._spellings import EMBEDDING, HEAD
 
 _SCALING = ("lora_alpha", "r", "use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
 
@@ -32,11 +35,28 @@ def namings(model: Any, tensors: Mapping[str, Any]) -> Iterator[dict[str, str]]:
             id(own): name for name, own in loading.revert_weight_conversion(inner, dict(stand_ins)).items()
         }
         yield {key: names.get(id(own), key) for key, own in stand_ins.items()}
-    if isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
-        from bundle._frameworks.keras_files import by_name
+    if names_in_keras := keras_names(model, tensors):
+        yield names_in_keras
 
-        names = {id(variable): name for name, variable in by_name(model)}
-        yield {key: names[id(own)] for key, own in tensors.items() if id(own) in names}
+
+def keras_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
+    """Such as head/kernel, by the keys of a Keras model's weights, which give only their order."""
+    if not isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
+        return {}
+    from bundle._frameworks.keras_files import by_name
+
+    names = {id(variable): name for name, variable in by_name(model)}
+    return {key: names[id(own)] for key, own in tensors.items() if id(own) in names}
+
+
+def tied_head(source: Tensors, keys: Iterable[str], pairs: Mapping[str, str]) -> dict[str, str]:
+    """The saved embedding, for the head of a model that does not tie the two as the source's did."""
+    config = config_of(source)
+    had_head = re.search("CausalLM|LMHeadModel", str(config.get("architectures")))
+    embeddings = set(filter(EMBEDDING.fullmatch, pairs.values()))
+    if not (had_head and config.get("tie_word_embeddings", True) and len(embeddings) == 1):
+        return {}
+    return dict.fromkeys(filter(HEAD.fullmatch, keys), *embeddings)
 
 
 def active_adapter(model: Any) -> tuple[str | None, Any]:

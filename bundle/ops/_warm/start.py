@@ -30,6 +30,7 @@ from bundle.ops._select import matching
 from bundle.ops._strip import stripped
 from bundle.ops._warm import libraries
 from bundle.ops._warm.alignment import aligned, steps_of
+from bundle.ops._warm.experts import with_experts_joined
 
 Patterns = str | Iterable[str]
 _WIDE = ("bfloat16", "float32", "float64")
@@ -79,7 +80,12 @@ def warm_start(
 
 class _Plan:
     def __init__(self, source: Tensors, model: Any) -> None:
-        self._source, self._model = source, _Model(model)
+        if any(getattr(own, "is_meta", False) for own in getattr(model, "parameters", list)()):
+            raise ValueError("the model is on the meta device, so it has no memory; call its to_empty first")
+        self._model = _Model(model)
+        if any(key.endswith("experts.gate_up_proj") for key in self._model.infos):
+            source = with_experts_joined(source)
+        self._source, self._labels = source, libraries.keras_names(model, self._model.tensors)
         self._keys = [
             key for key in source.keys() if key != OBJECT_GRAPH_KEY and not key.startswith(RANKS_KEY)
         ]
@@ -96,13 +102,33 @@ class _Plan:
             )
             for names in libraries.namings(model, self._model.tensors)
         )
-        self._pairs = max(pairings, key=len)
+        by_key, *others = pairings
+        self._pairs = max((*others[::-1], by_key), key=len)
+        if self._labels and self._pairs is by_key:
+            self._expect_same_layers(weights)
+        self._pairs = libraries.tied_head(source, infos, self._pairs) | self._pairs
         # An adapter leaves the base, and any other adapter, as they are.
         self._base = {key for key in infos if self._is_adapter and adapter not in key.split(".")}
         self._pairs = {
             k: v for k, v in self._pairs.items() if not (k in self._base and ".original_module." in k)
         }
         self._fates: dict[str, str] = {}
+
+    def _expect_same_layers(self, weights: set[str]) -> None:
+        """By their order alone, one layer more or less would shift all the others."""
+        used = {self._pairs[key] for key in self._labels if key in self._pairs}
+        model = min((saved.removesuffix(key) for key, saved in self._pairs.items()), default="", key=len)
+        spare = [
+            key
+            for key in weights - {*self._pairs.values()}
+            if key.startswith(model) and self._saved[key].dtype_name in FLOATS and self._saved[key].shape
+        ]
+        if used and (spare or not self._labels.keys() <= self._pairs.keys()):
+            raise MismatchError(
+                f"{self._source.name} has a Keras model's weights by their order alone, and this model has "
+                "other layers; restore it into the model that saved it, save that as a .keras file, and "
+                "start from that file, which has the layers' names"
+            )
 
     def _misfit(self, key: str, may_grow: bool) -> str | None:
         if key not in self._pairs:
@@ -116,7 +142,11 @@ class _Plan:
 
     def judge(self, fresh: list[str], grow: list[str]) -> None:
         infos, ties = self._model.infos, defaultdict[Hashable, list[str]](list)
-        may_stay, may_grow = (matching(own, infos, self._model) for own in (fresh, grow))  # type: ignore[arg-type]
+        named = {self._label(key): key for key in infos}
+        may_stay, may_grow = (
+            {named[label] for label in matching(own, named, self._model)}  # type: ignore[arg-type]
+            for own in (fresh, grow)
+        )
         for key, tensor in self._model.tensors.items():
             adapter = adapter_for(tensor)
             place = (
@@ -125,7 +155,7 @@ class _Plan:
                 else None
             )
             ties[(place, infos[key]) if place else key].append(key)
-        problems: dict[str, str] = {}
+        problems, candidates = dict[str, str](), self.unused()
         for keys in ties.values():  # What is said of one tied tensor holds for all.
             misfits = {key: self._misfit(key, not may_grow.isdisjoint(keys)) for key in keys}
             fitting = [key for key in keys if not misfits[key]]
@@ -146,21 +176,23 @@ class _Plan:
                 f"the model has no place for {listed(lost)}; give its adapter the same target_modules"
             )
         if problems or not self._pairs:
-            raise self._refusal(problems)
+            raise self._refusal({self._label(key): why for key, why in problems.items()}, candidates)
         used = {key: self._saved[key] for key in self._pairs.values()}
         if codes := [
             key for key in roles.quantized(self._saved) if key in used and not self._takes_as_is(key)
         ]:
             raise MismatchError(f"{listed(codes)} are quantized, and mean nothing without their scales")
 
+    def _label(self, key: str) -> str:
+        return self._labels.get(key, key)
+
     def _takes_as_is(self, saved: str) -> bool:
         owners = (key for key, own in self._pairs.items() if own == saved)
         return all(self._model.infos[key].dtype_name == self._saved[saved].dtype_name for key in owners)
 
-    def _refusal(self, problems: Mapping[str, str]) -> MismatchError:
+    def _refusal(self, problems: Mapping[str, str], unused: list[str]) -> MismatchError:
         resized = [key for key, problem in problems.items() if "shape" in problem]
         absent = [key for key, problem in problems.items() if problem == "was not saved"]
-        unused = self.unused()
         advice = [f"to leave them as initialised, pass fresh={self._patterns(list(problems))}"] * bool(
             self._pairs
         )
@@ -177,7 +209,7 @@ class _Plan:
 
     def _patterns(self, keys: list[str]) -> list[str]:
         """Few, and true of no other key."""
-        others, found = self._model.infos.keys() - {*keys}, dict[str, None]()
+        others, found = {*map(self._label, self._model.infos)} - {*keys}, dict[str, None]()
         for key in keys:
             if len(found) < 8 and not any(fnmatchcase(key, pattern) for pattern in found):
                 wider = ["*lora_*", *(f"{key[: at + 1]}*" for at, mark in enumerate(key) if mark in "./")]
@@ -190,7 +222,7 @@ class _Plan:
         return list(found)
 
     def listed(self, fate: str) -> list[str]:
-        return [key for key in self._model.infos if self._fates[key] == fate]
+        return [self._label(key) for key in self._model.infos if self._fates[key] == fate]
 
     def unused(self) -> list[str]:
         used = set(self._pairs.values())
