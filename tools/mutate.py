@@ -11,6 +11,7 @@ CRASHES, SHARED = "storage/test_crashes.py", "storage/test_shared_folders.py"
 RACES, SOURCES = "storage/test_stores.py -k interleaved", "test_sources.py -k damage"
 MANAGER = "training/test_policies.py training/test_manager.py"
 SWITCHING, MODEL, PATHS = "folders/test_switching.py", "training/test_model.py", "test_paths.py"
+DEVICES = "state/test_accelerators.py"
 INCREMENTAL, BLOCKS = "training/test_incremental.py", "bundles/test_blocks_and_ties.py"
 
 # For each file: the text, what replaces it, and the tests to run.
@@ -66,10 +67,25 @@ MUTATIONS = {
         ("self.keep_finite and", "False and", MODEL),
     ],
     "_training/incremental.py": [
-        ("(self._samples[piece], self._digests[piece])", "(kept.sample, self._digests[piece])", INCREMENTAL),
+        ("dtype_name, self._digests[piece])", "dtype_name, old.digest)", INCREMENTAL),
         (".version() != file.version:", ".version() is None:", INCREMENTAL),
         ("is_for_good or base", "base", MODEL),
+    ],
+    "_training/families.py": [
         ("1 - self._family_of[step]", "self._family_of[step]", INCREMENTAL),
+        ("own.digest.startswith(digest(run), 16 * at)", "run", INCREMENTAL),
+        ("dtype_name, hashed)", "dtype_name, old.digest)", INCREMENTAL),
+        ("files & taken and", "False and", INCREMENTAL),
+    ],
+    "_frameworks/torch_devices.py": [
+        ("            event.synchronize()", "            pass", DEVICES),
+        ("        copies.wait()\n        return", "        return", DEVICES),
+        ("        self.copies.wait()\n", "", DEVICES),
+    ],
+    "_frameworks/for_torch.py": [
+        ("            copies.wait()", "            pass", DEVICES),
+        ("[: 1 + is_last]", "[:1]", DEVICES),
+        ("tensor[index(box)], stream)", "tensor[index(box)], devices.stream_of(tensor))", DEVICES),
     ],
     "_checkpoint/destination.py": [
         ("    _check_occupant(path, form, old, named)\n", "", PATHS),

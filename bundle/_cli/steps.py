@@ -1,4 +1,5 @@
 import math
+from collections.abc import Hashable
 from datetime import datetime
 from typing import Any
 
@@ -29,13 +30,13 @@ def steps(run: str, finds_nan: bool, as_json: bool, storage_options: Options) ->
     found = Run.at(resolve(run, storage_options), is_declared=True)
     if not found.steps:
         raise BundleError(f"there are no steps in {found.location}")
-    data = data_files_among(found.listing.names)
+    data, seen = data_files_among(found.listing.names), set[Hashable]()
     with output.progress("reading", None):
         rows: list[dict[str, Any]] = [
             {
                 "step": step,
                 "abandoned": step in found.abandoned,
-                **_described(found.path(step), data[name], finds_nan),
+                **_described(found.path(step), data[name], finds_nan, seen),
             }
             for step, name in found.steps.items()
         ]
@@ -51,14 +52,19 @@ def steps(run: str, finds_nan: bool, as_json: bool, storage_options: Options) ->
         raise SystemExit(1)
 
 
-def _described(path: Location, data: set[str], finds_nan: bool) -> dict[str, Any]:
+def _described(path: Location, data: set[str], finds_nan: bool, seen: set[Hashable]) -> dict[str, Any]:
+    """`seen` gathers the files of earlier steps, which this one may share."""
     files = [path + ".index", *(path.folder / name for name in data)] if data else _files_at(path)
     seconds = path.storage.modified(files[0].path) or path.storage.modified(files[-1].path)
+    versions = [file.version() or (0,) for file in files]
+    added = [own for own in versions if own not in seen or not path.storage.has_links]
+    seen.update(versions)
     row: dict[str, Any] = {
         "time": datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
         if seconds
         else None,
-        "nbytes": sum((file.version() or (0,))[0] for file in files),
+        "nbytes": sum(version[0] for version in versions),
+        "added": sum(version[0] for version in added),
         "metrics": {},
         "problem": None,
     }
@@ -81,7 +87,7 @@ def _files_at(path: Location, depth: int = 0) -> list[Location]:
 def _print(rows: list[dict[str, Any]]) -> None:
     names = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
     charts = {name: _chart([row["metrics"].get(name) for row in rows]) for name in names}
-    lines = [("STEP", "TIME", "SIZE", *(cell for name in names for cell in (name, "")), "")]
+    lines = [("STEP", "TIME", "SIZE", "ADDED", *(cell for name in names for cell in (name, "")), "")]
     for at, row in enumerate(rows):
         time, scores = (row["time"] or "")[:19].replace("T", " "), row["metrics"]
         cells = (
@@ -90,9 +96,15 @@ def _print(rows: list[dict[str, Any]]) -> None:
             for cell in (f"{scores[name]:.6g}" if name in scores else "", charts[name][at])
         )
         lines.append(
-            (str(row["step"]), time, output.size(row["nbytes"]), *cells, "abandoned" * row["abandoned"])
+            (
+                str(row["step"]),
+                time,
+                *map(output.size, (row["nbytes"], row["added"])),
+                *cells,
+                "abandoned" * row["abandoned"],
+            )
         )
-    output.table(lines, right=(0, 2, *range(3, 3 + 2 * len(names), 2)))
+    output.table(lines, right=(0, 2, 3, *range(4, 4 + 2 * len(names), 2)))
     output.say(*(f"step {row['step']}: {row['problem']}" for row in rows if row["problem"]))
     for row in rows:
         if "nan" in row:

@@ -45,10 +45,10 @@ def host_groups(sizes: Sequence[int]) -> Iterator[slice]:
     """Runs of neighbours whose host copies may be alive together."""
     start, total = 0, 0
     for at, size in enumerate(sizes):
+        if total and total + size > HOST_COPIES:
+            yield slice(start, at)
+            start, total = at, 0
         total += size
-        if total >= HOST_COPIES:
-            yield slice(start, at + 1)
-            start, total = at + 1, 0
     yield slice(start, len(sizes))
 
 

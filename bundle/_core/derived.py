@@ -95,6 +95,7 @@ class Derived(Tensors):
             tuple({id(own): own for t in traits for own in t.locations}.values()),
             tuple(dict.fromkeys([*(reason for t in traits for reason in t.risks), *risks])),
             all(t.suits_any_thread for t in traits),
+            max(t.device_stream_bytes for t in traits),
         )
 
     @classmethod

@@ -75,9 +75,8 @@ class Traits(NamedTuple):
     versions: frozenset[Hashable] = frozenset()  # Of the checkpoints that it reads from.
     locations: tuple[Any, ...] = ()  # Of those same checkpoints.
     risks: tuple[str, ...] = ()  # Why the edits that made it may have given a wrong result.
-    suits_any_thread: bool = (
-        True  # False for an accelerator's tensors, whose stream is the caller's thread's.
-    )
+    suits_any_thread: bool = True  # False for an accelerator's tensors, whose stream is the caller's.
+    device_stream_bytes: int = 0  # If any tensor is on an accelerator, the most that its stream holds.
 
 
 class Audit(NamedTuple):

@@ -1,8 +1,10 @@
 """What the rest of the package needs from a framework."""
 
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from bundle._core.dtypes import Array, DType
@@ -86,6 +88,8 @@ class Live(ABC):
 
 
 class Adapter(ABC):
+    stream_bytes = sys.maxsize  # The most host memory that `chunks` takes.
+
     @abstractmethod
     def owns(self, value: object) -> bool:
         """Whether it is a tensor. The answer must depend only on its type."""
@@ -148,11 +152,33 @@ class Adapter(ABC):
         """The parts that this process should write, or None unless the tensor spans processes."""
         return None
 
+    def is_on_device(self, tensor: Any) -> bool:
+        """Whether its values have to be copied to the host, and `start_copy` can do that."""
+        return False
+
+    def start_copy(self, tensor: Any) -> Callable[[], Array]:
+        """Returns a call that waits for the copy, and gives an array that is the caller's own."""
+        raise NotImplementedError
+
+    def chunks(self, tensor: Any, boxes: Iterable[Box]) -> Iterator[Array]:
+        """Of a tensor on a device. Another thread may draw them."""
+        finish = cache(self.start_copy(tensor))
+        return (finish()[index(box)] for box in boxes)
+
+    def for_filling(self) -> "Adapter":
+        """One whose `filled` may return before its copy has ended."""
+        return self
+
+    def end_run(self, is_last: bool) -> None:
+        """All `destinations` so far have been `filled`. After the last run, it waits for their copies."""
+        return
+
     def snapshot_buffer(self, tensor: Any) -> tuple[Any, Array] | None:
         """For a tensor that `copy_to_buffers` copies better than NumPy would: a buffer, and its array."""
         return None
 
     def copy_to_buffers(self, buffers: Sequence[Any], tensors: Sequence[Any]) -> None:
+        """Returns once all the copies have ended."""
         raise NotImplementedError
 
     def live(self, value: object) -> Live | None:

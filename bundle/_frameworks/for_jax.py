@@ -39,6 +39,13 @@ def _data(tensor: Any) -> Any:
     return jax.random.key_data(tensor)
 
 
+def _alias(tensor: Any) -> Any:
+    """An array keeps any host copy that is made of it, so the copy is made of another over its buffers."""
+    data = _data(tensor)
+    buffers = [shard.data for shard in data.addressable_shards]
+    return jax.make_array_from_single_device_arrays(data.shape, data.sharding, buffers)
+
+
 def _would_narrow(dtype: Any) -> bool:
     """Unless 64-bit types are enabled, JAX silently narrows them."""
     return bool(jax.dtypes.canonicalize_dtype(dtype) != dtype)
@@ -149,10 +156,16 @@ class _Jax(Adapter):
         return dtypes.from_numpy(data.dtype), tuple(data.shape)
 
     def to_numpy(self, tensor: Any) -> Array:
-        data = _data(tensor)
-        # An array keeps any host copy that is made of it, so the copy is made of another over its buffers.
-        buffers = [shard.data for shard in data.addressable_shards]
-        return np.asarray(jax.make_array_from_single_device_arrays(data.shape, data.sharding, buffers))
+        return np.asarray(_alias(tensor))
+
+    def is_on_device(self, tensor: Any) -> bool:
+        return isinstance(tensor, jax.Array) and next(iter(tensor.sharding.device_set)).platform != "cpu"
+
+    def start_copy(self, tensor: Any) -> Callable[[], Array]:
+        (alias := _alias(tensor)).copy_to_host_async()
+        # What lies in the host's memory already may be lent, and not copied.
+        is_lent = "host" in (alias.sharding.memory_kind or "")
+        return lambda: np.array(alias, copy=is_lent or None)
 
     def from_numpy(self, array: Array, detail: str) -> Any:
         if array.dtype == object or _would_narrow(array.dtype):

@@ -1,6 +1,8 @@
 import math
 import sys
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from itertools import chain, compress, pairwise
+from operator import attrgetter, not_
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,8 @@ import torch
 from bundle._core import dtypes
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import UnsupportedTypeError
-from bundle._core.region import Box, Shape, shape_of, volume
+from bundle._core.region import Box, Shape, index, shape_of, volume
+from bundle._frameworks import torch_devices as devices
 from bundle._frameworks.base import Adapter, Footprint, Live, LocalShard, Named
 from bundle._frameworks.torch_objects import DeviceGenerator, live_object
 
@@ -115,6 +118,8 @@ class _Memory:
 
 
 class _Torch(Adapter):
+    stream_bytes = 8 << 20
+
     def owns(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
@@ -181,17 +186,25 @@ class _Torch(Adapter):
 
     def destinations(self, template: Any) -> Sequence[Array | None]:
         parts = self._parts(template)
-        return [self.to_numpy(part) if part.is_cpu and _is_bare(part) else None for part in parts]
+        return [
+            self.to_numpy(part) if part.is_cpu and _is_bare(part) else self._staged(part) for part in parts
+        ]
+
+    def _staged(self, part: Any) -> Array | None:
+        return None
 
     def filled(self, template: Any, arrays: Sequence[Array], kind: str, are_in_place: bool) -> Any:
         for part, array in zip(self._parts(template), arrays, strict=True):
             if not (part.is_cpu and _is_bare(part)):
-                part.detach().copy_(self.from_numpy(array, ""))
+                self._upload(part.detach(), array)
             elif not are_in_place:
                 self.to_numpy(part)[...] = array
         if not template.is_inference():  # So that a backward pass which needs the old values fails.
             torch.autograd.graph.increment_version(template)
         return template
+
+    def _upload(self, part: Any, array: Array) -> None:
+        part.copy_(self.from_numpy(array, ""))
 
     def is_fillable(self, template: Any) -> bool:
         if template.is_contiguous() or not template.numel():
@@ -225,16 +238,42 @@ class _Torch(Adapter):
         is_copy = any(placement.is_replicate() and position for placement, position in places)
         return [] if is_copy else _local_shards(tensor)
 
+    def is_on_device(self, tensor: Any) -> bool:
+        return devices.is_on_accelerator(tensor) and _is_bare(tensor)
+
+    def start_copy(self, tensor: Any) -> Callable[[], Array]:
+        finish = devices.start_download(tensor, devices.stream_of(tensor))
+        return lambda: self.to_numpy(finish())
+
+    def chunks(self, tensor: Any, boxes: Iterable[Box]) -> Iterator[Array]:
+        """Each is on its way while the one before it is in use."""
+        tensor, stream = tensor.detach(), devices.stream_of(tensor)
+        started = (devices.start_download(tensor[index(box)], stream) for box in boxes)
+        return (self.to_numpy(finish()) for finish, _ in pairwise(chain[Any](started, [None])))
+
+    def for_filling(self) -> Adapter:
+        return _Filling()
+
     def snapshot_buffer(self, tensor: Any) -> tuple[Any, Array] | None:
-        if not (tensor.is_cpu and tensor.nbytes <= _COPIED_BY_TORCH and _is_bare(tensor)):
+        if self.is_on_device(tensor):
+            buffer = devices.host_memory(tensor.shape, tensor.dtype)
+        elif tensor.is_cpu and tensor.nbytes <= _COPIED_BY_TORCH and _is_bare(tensor):
+            with torch.inference_mode(False):
+                buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        else:
             return None
-        with torch.inference_mode(False):
-            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         return buffer, self.to_numpy(buffer)
 
     def copy_to_buffers(self, buffers: Sequence[Any], tensors: Sequence[Any]) -> None:
-        with torch.no_grad():
-            torch._foreach_copy_(list(buffers), list(tensors))
+        are_here, copies = list(map(attrgetter("is_cpu"), tensors)), devices.Copies()
+        try:
+            for buffer, tensor in compress(zip(buffers, tensors, strict=True), map(not_, are_here)):
+                copies.start(buffer, tensor, devices.stream_of(tensor))
+            if any(are_here):
+                with torch.no_grad():
+                    torch._foreach_copy_([*compress(buffers, are_here)], [*compress(tensors, are_here)])
+        finally:
+            copies.wait()
 
     def live(self, value: object) -> Live | None:
         return live_object(value)
@@ -242,18 +281,18 @@ class _Torch(Adapter):
     def global_generators(self, saved: Collection[str] | None) -> dict[str, Any]:
         generators: dict[str, Any] = {"torch": torch.default_generator}
         for name in ("cuda", "xpu", "mps", "mtia", torch._C._get_privateuse1_backend_name()):
-            devices: Any = getattr(torch, name, None)
+            module: Any = getattr(torch, name, None)
             if not (
-                hasattr(devices, "get_rng_state")
+                hasattr(module, "get_rng_state")
                 and (saved is None or name in saved)
-                and devices.is_available()
+                and module.is_available()
             ):
                 continue
-            if saved is not None or getattr(devices, "is_initialized", lambda: True)():
+            if saved is not None or getattr(module, "is_initialized", lambda: True)():
                 # Numbered from the current device, which may be another after a restart.
-                current, count = getattr(devices, "current_device", int)(), devices.device_count()
+                current, count = getattr(module, "current_device", int)(), module.device_count()
                 for offset in range(count):
-                    generator = DeviceGenerator((devices, torch.device(name, (current + offset) % count)))
+                    generator = DeviceGenerator((module, torch.device(name, (current + offset) % count)))
                     generators[f"{name}+{offset}" if offset else name] = generator
         return generators
 
@@ -272,6 +311,32 @@ class _Torch(Adapter):
             return {"torch.Size": torch.Size, "torch.device": torch.device}[named.kind](named.value)
         except (KeyError, TypeError, ValueError, RuntimeError):
             return named.value
+
+
+class _Filling(_Torch):
+    """One run of tensors is read into a slab, while the run before it goes from the other to the device."""
+
+    def __init__(self) -> None:
+        self._slabs = [devices.Slab(), devices.Slab()]
+        self._buffers: dict[int, tuple[Array, Any]] = {}  # Of the first slab, by the array's id.
+
+    def _staged(self, part: Any) -> Array | None:
+        if not self.is_on_device(part) or (buffer := self._slabs[0].part_like(part)) is None:
+            return None
+        array = self.to_numpy(buffer)
+        self._buffers[id(array)] = array, buffer
+        return array
+
+    def _upload(self, part: Any, array: Array) -> None:
+        if id(array) in self._buffers:
+            self._slabs[0].copies.start(part, self._buffers.pop(id(array))[1], devices.stream_of(part))
+        else:
+            super()._upload(part, array)
+
+    def end_run(self, is_last: bool) -> None:
+        self._slabs.reverse()
+        for slab in self._slabs[: 1 + is_last]:
+            slab.clear()
 
 
 ADAPTER = _Torch()

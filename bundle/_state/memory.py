@@ -2,14 +2,17 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from bundle._core import dtypes, region
+from bundle._core.batching import SMALL
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import BundleError, UnsupportedTypeError
+from bundle._core.region import Shape
 from bundle._core.tensors import Audit, Context, Request, TensorInfo, Tensors, Traits, Tree, delivered
 from bundle._frameworks import Adapter, adapter, adapter_for, adapters_for
 from bundle._state import record
@@ -60,6 +63,19 @@ def to_array(key: str, tensor: Any) -> tuple[DType, Array]:
     return dtype, array
 
 
+def device_of(tensor: Any) -> Adapter | None:
+    """The adapter of a tensor that is on an accelerator."""
+    return found if (found := adapter_for(tensor)) and found.is_on_device(tensor) else None
+
+
+def chunks_of(key: str, tensor: Any, count: int) -> Iterator[Array]:
+    """Call it on the caller's thread, which has the accelerator's stream. Any thread may draw them."""
+    if found := device_of(tensor):
+        return found.chunks(tensor, region.chunks(region.whole(found.describe(tensor)[1]), count))
+    array = to_array(key, tensor)[1]
+    return (array[region.index(box)] for box in region.chunks(region.whole(array.shape), count))
+
+
 def describe(key: str, tensor: Any) -> TensorInfo:
     try:
         found, tensor = _adapt(tensor)
@@ -96,7 +112,15 @@ class MemoryTensors(Tensors):
     ) -> None:
         self.tensors, self._context = tensors, Context(tree)
         if isinstance(tensors, dict) and not set(map(type, tensors.values())) <= {np.ndarray}:
-            self.traits = self.traits._replace(suits_any_thread=False)
+            values = list(tensors.values())
+            held = (
+                a.stream_bytes
+                for a, t in zip(adapters_for(values), values, strict=True)
+                if a and a.is_on_device(t)
+            )
+            self.traits = self.traits._replace(
+                suits_any_thread=False, device_stream_bytes=max(held, default=0)
+            )
         self._infos = (
             {key: describe(key, tensor) for key, tensor in tensors.items()} if infos is None else infos
         )
@@ -152,10 +176,13 @@ class MemoryTensors(Tensors):
         """Each was described when it was taken."""
 
     def _array(self, key: str) -> Array:
-        (dtype, array), info = to_array(key, self.tensors[key]), self._infos[key]
-        if array.shape != info.shape or dtype.name != info.dtype_name:
-            raise ValueError(f"tensor {key!r} was {info.dtype_name} {info.shape}, and has changed since")
+        dtype, array = to_array(key, self.tensors[key])
+        self._expect_unchanged(key, dtype, array.shape)
         return array
+
+    def _expect_unchanged(self, key: str, dtype: DType, shape: Shape) -> None:
+        if shape != (info := self._infos[key]).shape or dtype.name != info.dtype_name:
+            raise ValueError(f"tensor {key!r} was {info.dtype_name} {info.shape}, and has changed since")
 
     def read(self, requests: Sequence[Request], as_opened: bool = False) -> list[Array]:
         return [
@@ -170,11 +197,23 @@ class MemoryTensors(Tensors):
             arrays = list(map(self.tensors.__getitem__, keys))
             if _usual(arrays) == self.find(keys):
                 return arrays
-        return super().read_whole(keys)
+        if not self.traits.device_stream_bytes:
+            return super().read_whole(keys)
+        started = [
+            found.start_copy(self.tensors[key])
+            if self._infos[key].nbytes <= SMALL and (found := self._device(key))
+            else partial(self._array, key)
+            for key in keys
+        ]
+        return [finish() for finish in started]
+
+    def _device(self, key: str) -> Adapter | None:
+        if found := device_of(tensor := self.tensors[key]) if self.traits.device_stream_bytes else None:
+            self._expect_unchanged(key, *found.describe(tensor))
+        return found
 
     def stream(self, key: str, count: int) -> Iterator[Array]:
-        array = self._array(key)  # Now, as the caller's thread has the accelerator's stream.
-        return (array[region.index(box)] for box in region.chunks(region.whole(array.shape), count))
+        return chunks_of(key, self.tensors[key] if self._device(key) else self._array(key), count)
 
     def verify(self, requests: Sequence[Request]) -> None:
         """Memory has no checksums."""

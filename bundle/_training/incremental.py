@@ -1,109 +1,91 @@
-"""What one process writes of a step: its pieces, less any that an earlier step's files already hold.
-
-Steps that share files form a family. A new step never joins the family of the newest other step that is
-kept, so one damaged file cannot cost every kept step.
-"""
+"""What one process writes of a step: its pieces, less any that an earlier step's files already hold."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
 from itertools import compress
-from typing import NamedTuple
 
 from bundle._core import dtypes
+from bundle._core.batching import is_streamed
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
 from bundle._core.finite import level_of
 from bundle._core.parallel import run_all
-from bundle._core.region import Box, Shape
 from bundle._core.reporting import notify
 from bundle._formats.bundle import slicing
 from bundle._formats.bundle.part import Borrowed, Part, Written
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.bundle.transaction import Ticket
-from bundle._state.hashing import digests, sample_hash
+from bundle._state.hashing import digest, digests, sample_hash
 from bundle._state.memory import describe, identity, to_array
 from bundle._state.ties import find_ties
 from bundle._storage import Location
 from bundle._storage.base import Version
+from bundle._training.families import Elsewhere, Families, File, Fingerprint, Kept, PieceId, StepFingerprints
 
 _MAX_LINKED = 32
 _MAX_UNCHECKED = 8  # Steps that may build on a file before it is read again.
 _MIN_LIVE_FRACTION = 1 / 3
-
-PieceId = tuple[str, Shape, Box]  # A tensor's key and shape, and a box of it.
-
-
-class _Kept(NamedTuple):
-    sample: bytes
-    digest: bytes
-    level: int
-    path: str  # The data file that holds the piece.
-    entry: bytes
-    size: int
-
-
-class _File(NamedTuple):
-    version: Version
-    writer: Location  # The index of the step that first held it.
-
-
-class StepFingerprints(NamedTuple):
-    """Where one committed step has this process's pieces."""
-
-    prefix: Location | None = None
-    pieces: Mapping[PieceId, _Kept] = {}
-    files: Mapping[str, _File] = {}
-    unchecked: int = 0  # How many steps have built on its files since they were written or read.
-
-
-class Families:
-    """The last step of each of the two families that a manager's steps take turns in."""
-
-    def __init__(self) -> None:
-        self.last = [StepFingerprints(), StepFingerprints()]
-        self._family_of: dict[int, int] = {}
-        self._latest = 0
-
-    def apart_from(self, step: int | None) -> int:
-        return 1 - self._family_of[step] if step in self._family_of else self._latest
-
-    def add(self, step: int, family: int, fingerprints: StepFingerprints) -> None:
-        self._family_of[step], self._latest, self.last[family] = family, family, fingerprints
 
 
 class Share:
     def __init__(self, pieces: Mapping[PieceId, object], prefix: Location, families: Families | None) -> None:
         """With no `families`, the step stands alone."""
         self._pieces, self._prefix, self._families = pieces, prefix, families
-        self._infos = {piece: describe(piece[0], tensor) for piece, tensor in pieces.items()}
+        self._elsewhere = {piece: own for piece, own in pieces.items() if type(own) is Elsewhere}
+        self._infos = {
+            piece: own.info if type(own) is Elsewhere else describe(piece[0], own)
+            for piece, own in pieces.items()
+        }
         self._twins = self._find_twins()
         self._own = [piece for piece in pieces if piece not in self._twins]
         self._digests: dict[PieceId, bytes] = {}
-        self._samples: dict[PieceId, bytes] = {}
+        self._samples: dict[PieceId, bytes | None] = {}
         self._levels: dict[PieceId, int] = {}
         self._steady: set[PieceId] = set()  # Those that are as they were in an earlier step.
-        self._borrowed: dict[PieceId, _Kept] = {}
+        self._borrowed: dict[PieceId, Kept] = {}
         self._base, self._family = StepFingerprints(), 0
         self._places: dict[PieceId, tuple[str, bytes]] = {}
         if families:
-            self._compare(families.last)
+            self._compare(families)
 
     def _array(self, piece: PieceId) -> Array:
         return to_array(piece[0], self._pieces[piece])[1]
 
-    def _compare(self, earlier: Sequence[StepFingerprints]) -> None:
-        self._samples = {piece: sample_hash(self._array(piece)) for piece in self._own}
+    def _compare(self, families: Families) -> None:
+        for piece in self._own:
+            if own := self._elsewhere.get(piece):
+                found = own.fingerprint or _scanned(own)
+                _, self._digests[piece], self._levels[piece], self._samples[piece] = found
+            else:
+                self._samples[piece] = sample_hash(self._array(piece))
+        if not any(step.prefix for step in families.last):
+            self.levels()
+            self._hash(self._own)
+            families.recall(
+                self._prefix.folder, self._fingerprint, {own: self._infos[own] for own in self._own}
+            )
         alike = [
-            (piece, kept)
-            for step in earlier
+            (piece, old)
+            for step in families.last
             for piece, sample in self._samples.items()
-            if (kept := step.pieces.get(piece)) and kept.sample == sample
+            if (kept := step.pieces.get(piece))
+            and ((old := kept.fingerprint).sample == sample or None in (old.sample, sample))
         ]
         # A sample shows most changes, and the hashes of those pieces can wait until they are written.
         self._hash([piece for piece, _ in alike])
-        self._levels = {piece: kept.level for piece, kept in alike if kept.digest == self._digests[piece]}
-        self._steady = set(self._levels)
+        steady = {piece: old.level for piece, old in alike if self._is_as(piece, old)}
+        self._levels, self._steady = self._levels | steady, set(steady)
+        known = (piece for step in families.last for piece in step.pieces)
+        families.note_changes(set(known) - self._steady, self._infos)
+
+    def _is_as(self, piece: PieceId, old: Fingerprint) -> bool:
+        return old[:2] == (self._infos[piece].dtype_name, self._digests[piece])
+
+    def _fingerprint(self, piece: PieceId) -> Fingerprint:
+        return Fingerprint(
+            self._infos[piece].dtype_name, self._digests[piece], self._levels[piece], self._samples[piece]
+        )
 
     def levels(self) -> dict[str, int]:
         """How far from finite this process's part of each tensor is, if it is not finite."""
@@ -116,14 +98,14 @@ class Share:
 
     def choose_base(self, newest_kept: int | None, is_for_good: bool) -> None:
         assert self._families is not None
-        self._family = self._families.apart_from(newest_kept)
+        self._family = self._families.apart_from(newest_kept, self._prefix.folder)
         base = self._base = self._families.last[self._family]
         by_file: dict[str, list[PieceId]] = defaultdict(list)
         for piece in self._own:
             kept = base.pieces.get(piece) if piece in self._steady else None
-            if kept and (kept.sample, kept.digest) == (self._samples[piece], self._digests[piece]):
+            if kept and self._is_as(piece, kept.fingerprint):
                 by_file[kept.path].append(piece)
-        live = {path: sum(base.pieces[piece].size for piece in own) for path, own in by_file.items()}
+        live = {path: sum(self._infos[piece].nbytes for piece in own) for path, own in by_file.items()}
         paths = sorted(live, key=live.__getitem__, reverse=True)[:_MAX_LINKED]
         checks = [partial(self._is_worth_linking, path, base.files[path], live[path]) for path in paths]
         linked = list(compress(paths, run_all(checks, self._prefix.storage.min_threads)))
@@ -172,20 +154,29 @@ class Share:
         return written
 
     def _add(self, part: Part, piece: PieceId) -> bytes:
-        dtype, array = to_array(piece[0], self._pieces[piece])
-        return part.add_slice(piece[0], dtype, slicing.of_box(*piece[1:]), array)
+        info, where = self._infos[piece], slicing.of_box(*piece[1:])
+        values = own.runs() if (own := self._elsewhere.get(piece)) else self._array(piece)
+        if isinstance(values, Iterator) and not is_streamed(info):
+            values = next(values)
+        name = part.add_slice(piece[0], dtypes.BY_NAME[info.dtype_name], where, values)
+        if own and not own.fingerprint:  # A source's stream may hold its whole tensor.
+            part.appender.settle()
+        return name
 
     def _find_twins(self) -> dict[PieceId, PieceId]:
         """Only among the tensors of which this process has one piece."""
         counts = Counter(key for key, _, _ in self._pieces)
 
         def identities(pieces: list[PieceId]) -> list[Hashable]:
-            found = (identity(self._pieces[piece], self._infos[piece]) for piece in pieces)
+            found = (
+                id(self._pieces[p]) if p in self._elsewhere else identity(self._pieces[p], self._infos[p])
+                for p in pieces
+            )
             return [same and (same, *piece[1:]) for same, piece in zip(found, pieces, strict=True)]
 
         return find_ties({p: info for p, info in self._infos.items() if counts[p[0]] == 1}, identities)
 
-    def _is_worth_linking(self, path: str, file: _File, live: int) -> bool:
+    def _is_worth_linking(self, path: str, file: File, live: int) -> bool:
         """Dead bytes take no more room for as long as the step that wrote them is kept."""
         if Location(self._prefix.storage, path).version() != file.version:
             return False
@@ -209,8 +200,12 @@ class Share:
         for piece, (path, entry) in self._places.items():
             if path in placed:
                 final, version = placed[path]
-                files[final] = _File(version, old[path].writer if path in old else self._prefix + ".index")
-                hashes = self._samples[piece], self._digests[piece], self._levels[piece]
-                pieces[piece] = _Kept(*hashes, final, entry, self._infos[piece].nbytes)
+                files[final] = File(version, old[path].writer if path in old else self._prefix + ".index")
+                pieces[piece] = Kept(self._fingerprint(piece), final, entry)
         unchecked = self._base.unchecked + 1 if self._borrowed else 0
         self._families.add(step, self._family, StepFingerprints(self._prefix, pieces, files, unchecked))
+
+
+def _scanned(piece: Elsewhere) -> Fingerprint:
+    hashes, levels = zip(*((digest([run]), level_of(run)) for run in piece.runs()), strict=True)
+    return Fingerprint(piece.info.dtype_name, b"".join(hashes), max(levels))

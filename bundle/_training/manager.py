@@ -26,6 +26,7 @@ from bundle._training import ranks
 from bundle._training.background import Background
 from bundle._training.commits import LOG, Commit
 from bundle._training.evaluators import Follower, write_scores
+from bundle._training.families import Families
 from bundle._training.folder import StepFolder
 from bundle._training.history import (
     NewStep,
@@ -35,7 +36,6 @@ from bundle._training.history import (
     other_trainers,
     prune,
 )
-from bundle._training.incremental import Families
 from bundle._training.lineage import Lineage, Origin
 from bundle._training.mirror import Mirror, transfer_scores
 from bundle._training.retention import Retention

@@ -1,7 +1,7 @@
 """Copies of a state's tensors, in buffers that later saves use again."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from itertools import filterfalse
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +14,7 @@ from bundle._core.dtypes import Array
 from bundle._core.parallel import run_all, thread_count
 from bundle._core.tensors import TensorInfo
 from bundle._frameworks import Adapter, adapter_for
-from bundle._state.memory import identity, to_array
+from bundle._state.memory import device_of, identity, to_array
 from bundle._state.ties import MIN_TIED_SIZE
 
 K = TypeVar("K", bound=Hashable)
@@ -38,12 +38,12 @@ class Snapshot:
     def take(self, tensors: Mapping[K, Any], infos: Mapping[K, TensorInfo]) -> dict[K, Array]:
         """The result is valid until the next call. Tied tensors share one copy."""
         buffers = self._buffers
-        for key in list(filterfalse(tensors.__contains__, buffers)):
-            del buffers[key]
+        self.keep_only(tensors)
         copies: dict[K, Array] = {}
         tied: dict[Hashable, Array] = {}
         by_framework: dict[Adapter, list[Any]] = defaultdict(list)  # Each buffer, then its tensor.
         jobs: list[Callable[[], None]] = []
+        arriving: dict[int, Callable[[], Array]] = {}  # By the id of an array that was never touched.
         pending = 0
         with collector_paused(len(tensors)):
             for key, tensor in tensors.items():
@@ -64,6 +64,9 @@ class Snapshot:
                 if copier:
                     by_framework[copier] += handle, tensor
                     continue
+                if device := device_of(tensor):  # Its framework makes a new host copy each time.
+                    arriving[id(copies[key])] = device.start_copy(tensor)
+                    continue
                 array = to_array(str(key), tensor)[1]
                 if array.nbytes < _JOB_SIZE // 32:
                     copies[key][...] = array
@@ -77,7 +80,12 @@ class Snapshot:
         for copier, pairs in by_framework.items():
             copier.copy_to_buffers(pairs[::2], pairs[1::2])
         run_all(jobs, thread_count())
-        return copies
+        arrived = {place: finish() for place, finish in arriving.items()}
+        return {key: arrived.get(id(own), own) for key, own in copies.items()} if arrived else copies
+
+    def keep_only(self, keys: Collection[Any]) -> None:
+        for key in list(filterfalse(keys.__contains__, self._buffers)):
+            del self._buffers[key]
 
 
 def _allocated(form: tuple[Any, ...], tensor: Any, info: TensorInfo) -> _Buffer:

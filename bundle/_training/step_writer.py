@@ -12,10 +12,11 @@ from bundle._checkpoint.destination import Destination
 from bundle._checkpoint.save import of_state, plan_save
 from bundle._checkpoint.step_note import note_of
 from bundle._core import dtypes, region
+from bundle._core.derived import Derived
 from bundle._core.errors import BundleError
 from bundle._core.reporting import listed
 from bundle._core.source import Source
-from bundle._core.tensors import Context, Tensors, Tree
+from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
 from bundle._formats.base import SaveOptions
 from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle import entries, sharding
@@ -34,8 +35,9 @@ from bundle._storage import Location
 from bundle._storage.base import Version
 from bundle._storage.commit.staging import run_requests
 from bundle._training.divergence import levels_in
+from bundle._training.families import Families, PieceId, in_source
 from bundle._training.history import NewStep
-from bundle._training.incremental import Families, PieceId, Share
+from bundle._training.incremental import Share
 from bundle._training.lineage import Origin
 from bundle._training.ranks import Ranks
 from bundle._training.snapshot import Snapshot
@@ -64,17 +66,48 @@ def is_stored(state: Any) -> bool:
 
 def write_alone(job: SaveJob, state: Any, object_graph: bool) -> Callable[[], None]:
     if is_stored(state):
-        job = job._replace(families=None, finds_levels=False)
-        return partial(_finish_alone, job, job.admit(()), of_state(state, object_graph))
-    captured = Captured(state, numbers_as_tensors=object_graph)
-    _check_dtypes(captured)
-    local, origin = local_parts(captured.tensors), job.admit(captured.tensors.values())
-    tensors: Tensors = MemoryTensors.nested(
-        captured, job.snapshot.take(local, captured.infos) if job.snapshot else local
-    )
-    return partial(
-        _finish_alone, job, origin, with_object_graph(tensors, captured.links) if object_graph else tensors
-    )
+        job, origin, tensors = job._replace(finds_levels=False), job.admit(()), of_state(state, object_graph)
+    else:
+        captured = Captured(state, numbers_as_tensors=object_graph)
+        _check_dtypes(captured)
+        local, origin = local_parts(captured.tensors), job.admit(captured.tensors.values())
+        is_copied = job.snapshot and not job.families
+        tensors = MemoryTensors.nested(captured, _taken(job, local, captured.infos) if is_copied else local)
+        tensors = with_object_graph(tensors, captured.links) if object_graph else tensors
+    if not job.families:
+        return partial(_finish_alone, job, origin, tensors)
+    tensors, _, _, twins = plan_save(Destination(job.prefix, BUNDLE), tensors, SaveOptions())
+    infos = dict(zip(keys := tensors.keys(), tensors.infos(keys), strict=True))
+    values = {key: _value_of(tensors, key, info) for key, info in infos.items() if key not in twins}
+    forms = {(key, info.shape, region.whole(info.shape)): info for key, info in infos.items()}
+    pieces = _taken(job, {piece: values[twins.get(piece[0], piece[0])] for piece in forms}, forms)
+    return partial(_finish_incremental, job, origin, pieces, tensors.context)
+
+
+def _value_of(tensors: Tensors, key: str, info: TensorInfo) -> Any:
+    """The caller's own tensor, if it is one."""
+    while isinstance(tensors, Derived) and tensors.traits.is_resident:
+        tensors, key = tensors.origin_of(key)
+    is_given = isinstance(tensors, MemoryTensors) and isinstance(tensors.tensors, dict)
+    return tensors.tensors[key] if is_given else in_source(tensors, key, info)  # type: ignore[attr-defined]
+
+
+def _taken(job: SaveJob, tensors: dict[Any, Any], infos: Mapping[Any, TensorInfo]) -> dict[Any, Any]:
+    """What stands for each tensor once `save` has returned."""
+    if not job.snapshot:
+        return tensors
+    if not (unchanged := job.families and job.families.unchanged(tensors, infos)):
+        return job.snapshot.take(tensors, infos)
+    changed = {piece: tensor for piece, tensor in tensors.items() if piece not in unchanged}
+    return tensors | unchanged | job.snapshot.take(changed, infos)
+
+
+def _finish_incremental(
+    job: SaveJob, origin: Origin, pieces: Mapping[PieceId, Any], context: Context
+) -> None:
+    with Transaction(job.prefix, durable=True, blocks=True) as transaction:
+        new = job.new_step(origin, job.metrics or context.metrics, transaction)
+        _write_shares(job, Ranks(), transaction.ticket(), pieces, lambda: (transaction, new, context))
 
 
 def _check_dtypes(state: Captured) -> None:
@@ -87,13 +120,6 @@ def _finish_alone(job: SaveJob, origin: Origin, tensors: Tensors) -> None:
     tensors, _, _, twins = plan_save(Destination(job.prefix, BUNDLE), tensors, SaveOptions())
     with Transaction(job.prefix, durable=True, blocks=True) as transaction:
         new = job.new_step(origin, job.metrics or tensors.context.metrics, transaction)
-        if job.families:
-            arrays = zip(keys := tensors.keys(), tensors.read_whole(keys), strict=True)
-            pieces = {(key, a.shape, region.whole(a.shape)): a for key, a in arrays}
-            _write_shares(
-                job, Ranks(), transaction.ticket(), pieces, lambda: (transaction, new, tensors.context)
-            )
-            return
         if isinstance(tensors, BundleTensors) and (note := note_of(tensors.index)):
             new.levels = note.nonfinite
 
@@ -147,6 +173,8 @@ def _write_shares(
     placed = ranks.gather_and_broadcast(write, commit)
     if outlook:
         shares[0].remember(job.step, placed)
+    if job.families and job.snapshot:
+        job.snapshot.keep_only(job.families.moving)
 
 
 def _placed(transaction: Transaction) -> Placed:
@@ -181,9 +209,9 @@ class JointWrite:
         with self._cleanup as cleanup:
             ticket, tasks = self._ranks.gather_and_broadcast(partial(self._report, state), self._plan)
             pieces, infos = self._own_pieces(tasks[self._ranks.rank])
-            if snapshot := self._job.snapshot:
+            if self._job.snapshot:
                 self._ranks.gather_and_broadcast(
-                    lambda: pieces.update(snapshot.take(pieces, infos)), lambda _: None
+                    lambda: pieces.update(_taken(self._job, pieces, infos)), lambda _: None
                 )
             self._state, self._shards, self._cleanup = None, {}, cleanup.pop_all()
 

@@ -162,13 +162,14 @@ class Batch(NamedTuple):
 
 
 def in_batches(tensors: Tensors, keys: Sequence[str]) -> Iterator[Batch]:
-    """What a writer takes from a source. Tensors leave an accelerator here, on the caller's thread."""
+    """What a writer takes from a source. Copies from an accelerator start here, on the caller's stream."""
     infos, traits = tensors.infos(keys), tensors.traits
     for run in batches(infos, traits.chunk_bytes):
         key, info = keys[run.start], infos[run.start]
-        if is_streamed(info) and not traits.is_resident:
+        if is_streamed(info) and (traits.device_stream_bytes or not traits.is_resident):
             chunks = tensors.stream(key, tensors.chunk_count(info))
-            yield Batch([key], [info], [chunks], 0 if traits.is_portable else info.nbytes)
+            held = 0 if traits.is_portable else min(info.nbytes, traits.device_stream_bytes or info.nbytes)
+            yield Batch([key], [info], [chunks], held)
         else:
             yield Batch(keys[run], infos[run], tensors.read_whole(keys[run]))
 

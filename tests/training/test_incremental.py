@@ -1,8 +1,10 @@
 """Steps that share the files of earlier steps."""
 
+import copy
+import json
 import os
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import crc32c
@@ -10,9 +12,10 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle import CheckpointManager
+from bundle import CheckpointManager, ops
 from bundle._core.reporting import listening, on_notice
 from bundle._storage import resolve
+from bundle._training import incremental
 from tests.support.samples import assert_same, flip
 from tests.support.servers import Proxy
 from tests.support.simulated import Simulated
@@ -173,3 +176,85 @@ def test_a_file_that_is_replaced_just_before_it_is_linked_fails_the_save():
         with pytest.raises(bundle.BundleError, match="changed"):
             manager.save(2, state(2, 3))
         assert manager.restore().step == 1
+
+
+def added_by(save):
+    before = inodes()
+    save()
+    return sum(size for inode, size in inodes().items() if inode not in before)
+
+
+@pytest.mark.parametrize("was_incremental", [True, False])
+@pytest.mark.parametrize("as_source", [False, True])
+def test_a_restarted_run_builds_on_its_old_steps(here, cli, was_incremental, as_source):
+    def given(step):
+        bundle.save("local", state(step))
+        return bundle.open("local") if as_source else state(step)
+
+    with CheckpointManager("d", incremental=was_incremental) as manager:
+        for step in range(4):
+            manager.save(step, state(step))
+    for step in (4, 7, 10):
+        with CheckpointManager("d", incremental=True) as manager:
+            manager.restore()
+            for own in range(step, step + 3):
+                added = added_by(lambda own=own: (manager.save(own, given(own)), manager.wait()))
+                assert added < 0.06 * FROZEN.nbytes
+                assert_same(bundle.load("d"), state(own))
+                last, before = (
+                    {path.stat().st_ino for path in Path("d").glob(f"ckpt-{n}.*")} for n in (own, own - 1)
+                )
+                assert not last & before
+    rows = json.loads(cli("steps", "d", "--json").stdout)["steps"]
+    assert (
+        rows[-1]["added"] == added - os.path.getsize("d/checkpoint") and rows[0]["added"] == rows[0]["nbytes"]
+    )
+
+
+def test_a_restart_builds_on_nothing_that_is_damaged_or_different(here):
+    with CheckpointManager("d", incremental=True) as manager:
+        manager.save(0, state(0)), manager.save(1, state(1))
+    flip(max(Path("d").glob("ckpt-0.*"), key=os.path.getsize), 1_000_000)
+    with CheckpointManager("d", incremental=True, max_to_keep=2) as manager:
+        manager.restore()
+        for step in (2, 3):
+            (changed := state(step))["frozen"][5] = FROZEN[5] * (np.arange(20_000) != 19_998)
+            manager.save(step, changed)
+            assert_same(manager.restore().state, changed)
+
+
+@pytest.mark.parametrize("object_graph", [False, True])
+def test_between_saves_only_what_changes_is_held(torch, here, object_graph):
+    frozen = [torch.rand(1 << 20).to(dtype) for dtype in (torch.float32, torch.bfloat16) * 4]
+    live = {"frozen": frozen, "tied": frozen[0], "moving": torch.zeros(1 << 18)}
+    with CheckpointManager("d", incremental=True, object_graph=object_graph) as manager:
+        for step in range(8):
+            manager.save(step, live)
+            expected = copy.deepcopy(live)
+            live["moving"] += 1
+            frozen[3][-2] += step == 4
+            manager.wait()
+            assert sum(own.array.nbytes for own in manager._snapshot._buffers.values()) < 4 << 20
+            assert_same(manager.restore().state, expected)
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_tensor_that_was_not_copied_outlives_damage_to_its_step(here, monkeypatch, changes):
+    live, write = {"w": FROZEN.copy()}, incremental.Share.write
+
+    def write_later(*arguments):
+        live["w"] += changes
+        return write(*arguments)
+
+    with CheckpointManager("d", incremental=True) as manager:
+        manager.save(0, live), manager.wait()
+        before = os.stat(path := max(Path("d").glob("ckpt-0.*"), key=os.path.getsize))
+        flip(path, 9), os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        monkeypatch.setattr(incremental.Share, "write", write_later)
+        manager.save(1, live)
+        with pytest.raises(bundle.BundleError, match="save again") if changes else nullcontext():
+            manager.wait()
+        assert manager.steps() == [0, 1][: 2 - changes]
+        monkeypatch.setattr(incremental.Share, "write", write)
+        manager.save(2, live)
+        assert all(ops.diff(f"d/ckpt-{step}", live).equal for step in manager.steps()[1:])

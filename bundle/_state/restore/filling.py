@@ -32,7 +32,9 @@ def fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool, touc
 
 
 def _fill(tensors: Tensors, match: Match, verify_first: bool) -> Any:
-    leaves, templates, adapters, _ = match.targets
+    leaves, templates, usual, _ = match.targets
+    fillers = {adapter: adapter.for_filling() for adapter in set(usual)}
+    adapters = list(map(fillers.__getitem__, usual))
     boxes = [adapter.local_boxes(own) for own, adapter in zip(templates, adapters, strict=True)]
     sizes, held = list(map(attrgetter("nbytes"), match.infos)), None
     if not verify_first:
@@ -57,14 +59,22 @@ def _fill(tensors: Tensors, match: Match, verify_first: bool) -> Any:
             for at in range(start, stop)
         ]
 
+    def end_run(is_last: bool) -> None:
+        for filler in fillers.values():
+            filler.end_run(is_last)
+
     pending = [True] * len(leaves)
 
     def fill_targets(wanted: range) -> None:
-        for is_pending, run in groupby(wanted, pending.copy().__getitem__):
-            start, stop = (numbers := list(run))[0], numbers[-1] + 1
-            pending[start:stop] = repeat(False, stop - start)
-            for group in host_groups(sizes[start:stop]) if is_pending else ():
-                fill_run(start + group.start, start + group.stop)
+        try:
+            for is_pending, run in groupby(wanted, pending.copy().__getitem__):
+                start, stop = (numbers := list(run))[0], numbers[-1] + 1
+                pending[start:stop] = repeat(False, stop - start)
+                for group in host_groups(sizes[start:stop]) if is_pending else ():
+                    fill_run(start + group.start, start + group.stop)
+                    end_run(False)
+        finally:
+            end_run(True)
 
     with ExitStack() as undoing:
         for live, targets, run in match.first_steps:
