@@ -84,7 +84,7 @@ MUTATIONS = {
     ],
     "_frameworks/for_torch.py": [
         ("            copies.wait()", "            pass", DEVICES),
-        ("[: 1 + is_last]", "[:1]", DEVICES),
+        ("[: 1 + is_last]", "[:0]", DEVICES),
         ("tensor[index(box)], stream)", "tensor[index(box)], devices.stream_of(tensor))", DEVICES),
     ],
     "_checkpoint/destination.py": [

@@ -168,7 +168,7 @@ def _expect_same_tensors(
     missing = [
         key
         for key in olds
-        if key not in kept and not RECOMPUTED.fullmatch(key)
+        if key not in kept and key not in infos and not RECOMPUTED.fullmatch(key)
         if not (key == "lm_head.weight" and config.get("tie_word_embeddings"))
         if not (
             (m := IN_STACK.fullmatch(key))

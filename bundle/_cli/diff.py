@@ -1,6 +1,6 @@
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import click
@@ -54,7 +54,7 @@ def diff(
             {"equal": result.equal, **vars(result), "tensors": tensors, **({"groups": rows} if depth else {})}
         )
     else:
-        _print(result, rows, a, b)
+        _print(result, rows, a, b, depth)
     if not result.equal:
         raise SystemExit(1)
 
@@ -80,11 +80,15 @@ def _figures(tensors: list[TensorDiff]) -> dict[str, Any]:
     }
 
 
+def _group_of(key: str, depth: int | None) -> str:
+    return "".join(re.split(r"([./])", key)[: 2 * depth - 1]) if depth else key
+
+
 def _rows(result: Diff, depth: int | None, sorts: bool) -> dict[str, dict[str, Any]]:
     """Those that differ."""
     groups = defaultdict[str, list[TensorDiff]](list)
     for key, tensor in result.tensors.items():
-        groups["".join(re.split(r"([./])", key)[: 2 * depth - 1]) if depth else key].append(tensor)
+        groups[_group_of(key, depth)].append(tensor)
     rows = {name: _figures(own) for name, own in groups.items() if any(tensor.differing for tensor in own)}
     distances = {
         name: np.nan_to_num(row["distance"] or 0, nan=np.inf, posinf=np.inf) for name, row in rows.items()
@@ -96,15 +100,17 @@ def _rows(result: Diff, depth: int | None, sorts: bool) -> dict[str, dict[str, A
     )
 
 
-def _print(result: Diff, rows: dict[str, dict[str, Any]], a: str, b: str) -> None:
-    output.say(
-        *(f"only in {a}: {key}" for key in result.only_in_a),
-        *(f"only in {b}: {key}" for key in result.only_in_b),
-    )
+def _print(result: Diff, rows: dict[str, dict[str, Any]], a: str, b: str, depth: int | None) -> None:
+    for side, keys in ((a, result.only_in_a), (b, result.only_in_b)):
+        output.say(*dict.fromkeys(f"only in {side}: {_group_of(key, depth)}" for key in keys))
+    casts = Counter[str]()
     for key, tensor in result.tensors.items():
         before, after = (f"{info.dtype_name} {list(info.shape)}" for info in (tensor.a, tensor.b))
-        if before != after:
+        if before != after and depth and tensor.a.shape == tensor.b.shape:
+            casts[f"{tensor.a.dtype_name} -> {tensor.b.dtype_name}"] += 1
+        elif before != after:
             output.say(f"{key}: {before} -> {after}")
+    output.say(*(f"{output.counted(count, 'tensor')}: {cast}" for cast, count in casts.items()))
     output.say(*(f"{path}: {output.brief(x)} -> {output.brief(y)}" for path, (x, y) in result.values.items()))
     counters = {key for key, tensor in result.tensors.items() if "int" in tensor.a.dtype_name}
     drawn = {name: row["distance"] for name, row in rows.items() if row["distance"] and name not in counters}

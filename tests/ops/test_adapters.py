@@ -1,5 +1,6 @@
 """Adapters as their libraries save them, with those libraries as oracles."""
 
+import copy
 import re
 import warnings
 
@@ -8,6 +9,7 @@ import pytest
 
 import bundle
 from bundle import ops
+from bundle.ops._lora.loaded_names import SAME_NAMES
 from tests.support.models import adapted, logits, pretrained, tiny
 from tests.support.oracles import need
 from tests.support.samples import flip
@@ -159,3 +161,34 @@ def test_extract_reports_the_share_that_it_keeps(here, size):
     flip("tuned.data-00000-of-00001", 99)
     with pytest.raises(bundle.CorruptError):
         ops.extract_lora("tuned", base, rank=5)
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_peft_applies_an_adapter_that_was_extracted_from_any_model(torch, here, cli, kind):
+    transformers, (auto, sizes, _) = need("transformers"), CASES[kind]
+    auto = getattr(transformers, auto)
+    for name in ("base", "tuned"):
+        auto.from_config(transformers.AutoConfig.for_model(kind, **copy.deepcopy(sizes))).save_pretrained(
+            name
+        )
+    cli("extract", "tuned", "--base", "base", "--rank", 16, "-o", "out")
+    cli("convert", "base", "--lora", "out", "-o", "folded/")
+    with warnings.catch_warnings(action="ignore"):
+        loaded = (
+            need("peft").PeftModel.from_pretrained(auto.from_pretrained("base"), "out").merge_and_unload()
+        )
+    for model in (loaded, auto.from_pretrained("folded")):
+        torch.testing.assert_close(model.state_dict(), auto.from_pretrained("tuned").state_dict())
+
+
+def test_the_models_that_keep_their_names_do(torch):
+    mapping = need("transformers.conversion_mapping").get_checkpoint_conversion_mapping
+    assert mapping("mixtral") and not any(map(mapping, SAME_NAMES))
+
+
+def test_peft_gives_fused_experts_a_rank_of_their_own(torch, here, cli):
+    transformers, (_, sizes, _) = need("transformers"), CASES["mixtral"]
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).save_pretrained("base")
+    expected = adapted(pretrained("base"), "adapter", target_modules="all-linear").merge_and_unload()
+    cli("convert", "base", "--lora", "adapter", "-o", "out/")
+    torch.testing.assert_close(pretrained("out").state_dict(), expected.state_dict())

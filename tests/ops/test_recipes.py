@@ -130,6 +130,8 @@ EXACT = {
     },
     "an adapter": of("linear", "a+adapter", "b", base=None),
     "tied and untied": of("linear", "tied", "a", base="a"),
+    "untied and tied": of("linear", "a", "tied", base=None),
+    "an empty range": stack(span("a", 0, 0), span("b", 0, 4)),
     "half precision": of("linear", "a", "b", base=None) | {"dtype": "bfloat16", "out_dtype": "float32"},
     **{
         kind: of("slerp", f"{kind}-a", base=f"{kind}-base", t=[0.1, 0.9])
@@ -305,6 +307,7 @@ RECIPE = """\
 merge_method: slerp
 base_model: base
 int8_mask: true
+_spare: &spare {weight: 1}
 slices:
   - sources:
       - &range {model: base, layer_range: [0, 2]}

@@ -191,11 +191,12 @@ def test_a_restarted_run_builds_on_its_old_steps(here, cli, was_incremental, as_
         bundle.save("local", state(step))
         return bundle.open("local") if as_source else state(step)
 
-    with CheckpointManager("d", incremental=was_incremental) as manager:
+    with CheckpointManager("d", incremental=was_incremental, max_to_keep=4) as manager:
         for step in range(4):
             manager.save(step, state(step))
+        manager.delete(2)  # The two newest are now of one family.
     for step in (4, 7, 10):
-        with CheckpointManager("d", incremental=True) as manager:
+        with CheckpointManager("d", incremental=True, max_to_keep=4) as manager:
             manager.restore()
             for own in range(step, step + 3):
                 added = added_by(lambda own=own: (manager.save(own, given(own)), manager.wait()))

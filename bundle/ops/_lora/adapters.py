@@ -106,16 +106,15 @@ class LoraAdapter:
             raise BundleError(f"{self._name}: use_dora disagrees with the tensors of {module!r}")
         # The config's patterns go by the name that the module had before any renaming.
         named = _PART.fullmatch(stored_key(self.tensors, parts[names[0]]).removeprefix("base_model.model."))
-        rank, alpha = (
-            self._setting(named["module"] if named else module, "r", "rank_pattern"),
-            self._setting(named["module"] if named else module, "lora_alpha", "alpha_pattern"),
+        names_in_config = [self._path(module, own) for own in self.parameters_of(module)]
+        rank, scale = min(
+            map(self._rank_and_scale, names_in_config or [named["module"] if named else module])
         )
-        shape, is_fused = self.tensors.info(parts[names[0]]).shape, bool(self.parameters_of(module))
+        shape, is_fused = self.tensors.info(parts[names[0]]).shape, bool(names_in_config)
         if not (rank and shape and (shape[0] == rank or (is_fused and shape[0] % rank == 0))):
             raise BundleError(
                 f"{self._name} gives {module!r} rank {rank}, but {parts[names[0]]!r} has shape {shape}"
             )
-        scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
         return Factors(
             parts[names[0]],
             parts[names[1]],
@@ -125,6 +124,22 @@ class LoraAdapter:
             scale,
             int(shape[0] // rank) if shape[0] > rank else 0,
         )
+
+    def _rank_and_scale(self, name: str) -> tuple[float, float]:
+        rank, alpha = (
+            self._setting(name, "r", "rank_pattern"),
+            self._setting(name, "lora_alpha", "alpha_pattern"),
+        )
+        return rank, rank and alpha / (math.sqrt(abs(rank)) if self.config.get("use_rslora") else rank)
+
+    @staticmethod
+    def _path(module: str, parameter: str) -> str:
+        return f"{module.replace('.base_layer', '')}.{parameter}"
+
+    def of_parameter(self, module: str, parameter: str) -> Factors:
+        """The module's factors, if they are that parameter's, which may have a rank of its own."""
+        factors, (rank, scale) = self.modules[module], self._rank_and_scale(self._path(module, parameter))
+        return factors._replace(scale=scale, experts=int(self.tensors.info(factors.down).shape[0] // rank))
 
     def parameters_of(self, module: str) -> list[str]:
         """The module's bare parameters that `target_parameters` names, such as a layer's fused experts."""
@@ -141,15 +156,6 @@ class LoraAdapter:
     def _setting(self, module: str, name: str, table: str) -> float:
         try:
             patterns = (self.config.get(table) or {}).items()
-            owner = module.replace(".base_layer", "")
-            if any(
-                re.fullmatch(rf"(.*\.)?({p})", f"{owner}.{own}")
-                for p, _ in patterns
-                for own in self.parameters_of(module)
-            ):
-                raise UnsupportedError(
-                    f"{self._name}: {table} for target_parameters is not folded; {USE_PEFT}"
-                )
             found = (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
             value: Any = next(found, self.config.get(name))
         except (re.error, AttributeError) as error:

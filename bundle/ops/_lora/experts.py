@@ -16,7 +16,7 @@ _APART: dict[str, list[tuple[str, ...]]] = {
     "down_proj": [("down_proj",), ("w2",)],
     "up_proj": [("up_proj",)],
 }
-_TRANSPOSED_MODELS = ("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter")
+TRANSPOSED_EXPERTS = ("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter")
 
 
 class Experts:
@@ -33,6 +33,7 @@ class Experts:
         owner, tensors = module.replace(".base_layer", ""), self._adapter.tensors
         product = tensors.info(factors.up).shape[0], tensors.info(factors.down).shape[1]
         for name in self._adapter.parameters_of(module):
+            factors = self._adapter.of_parameter(module, name)
             keys, shape = self._stored(owner, name, factors.experts)
             if sorted(shape) != sorted(product):
                 continue
@@ -70,7 +71,7 @@ class Experts:
         version = tuple(map(int, re.findall(r"\d+", str(self._adapter.config.get("peft_version")))[:2]))
         told = self._told or (
             {True}
-            if model_type in _TRANSPOSED_MODELS
+            if model_type in TRANSPOSED_EXPERTS
             else {False}
             if model_type and version >= (0, 20)
             else set()

@@ -22,11 +22,14 @@ from bundle._storage import Options
 from bundle.ops import _roles as roles
 from bundle.ops._configs import config_of
 from bundle.ops._diff import unequal
+from bundle.ops._lora.experts import TRANSPOSED_EXPERTS
 from bundle.ops._lora.folding import TRANSPOSED_LAYERS, TRANSPOSED_MODELS
+from bundle.ops._lora.loaded_names import as_loaded, empty_model, linear_weights
 from bundle.ops._spellings import EMBEDDING, HEAD, Spellings
 
 _PREFIX = "base_model.model."
 _NOT_LINEAR = re.compile(r"(embed\w*|wte|wpe|shared|relative_attention_bias|norm\w*)\.weight$", re.IGNORECASE)
+_FUSED = re.compile(r"\.experts\.(gate_up|down)_proj$")
 _EXACT_SIZE, _OVERSAMPLING, _ITERATIONS = 1024, 16, 6
 _CHUNK = 1 << 18
 
@@ -42,7 +45,9 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
     if type(rank) is not int or rank < 1:
         raise ValueError(f"rank must be a positive whole number, not {rank!r}")
     new, old = as_tensors(tuned, storage_options), as_tensors(base, storage_options)
-    config, infos = config_of(new), dict(zip(new.keys(), new.infos(new.keys()), strict=True))
+    if model := empty_model(config := config_of(new), new.name):
+        new, old = as_loaded(new, model), as_loaded(old, model)
+    infos = dict(zip(new.keys(), new.infos(new.keys()), strict=True))
     spellings = Spellings(old.keys(), config.get("model_type"))
     pairs = {
         key: own for key in infos if (own := spellings.find(key)) and old.info(own).shape == infos[key].shape
@@ -61,6 +66,7 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
     before = Derived([old], {key: (old, own) for key, own in pairs.items()}, Context())
     factors, kept, is_transposed = dict[str, Array](), dict[str, float](), False
     linear = [key for key in pairs if _is_linear(key, infos[key].shape, infos[key].dtype_name)]
+    linear = sorted(linear_weights(model).intersection(linear)) if model else linear
     for key in linear:
         if (change := _change(new, before, key)).any():
             turns = config.get("model_type") in TRANSPOSED_MODELS and key.split(".")[-2] in TRANSPOSED_LAYERS
@@ -68,7 +74,16 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
             factors[f"{stem}lora_B.weight"], factors[f"{stem}lora_A.weight"], kept[key] = _best(
                 change.T if turns else change, rank
             )
-    others = [key for key in pairs if key not in linear]
+    targets = [key.removesuffix(".weight") for key in kept]
+    fused = [key for key in pairs if _FUSED.search(key) and len(infos[key].shape) == 3]
+    fused = fused if model and unequal(new, before, fused, ignores_dtype=True) else []
+    for key in fused:
+        # peft wraps a module once for each of its parameters, and the first is the innermost.
+        stem = _PREFIX + key.rpartition(".")[0] + ".base_layer" * key.endswith("up_proj")
+        factors[f"{stem}.lora_B.weight"], factors[f"{stem}.lora_A.weight"], kept[key] = _best_of_experts(
+            new, before, key, rank, config.get("model_type") in TRANSPOSED_EXPERTS
+        )
+    others = [key for key in pairs if key not in {*linear, *fused}]
     whole = [
         key
         for key in (*unequal(new, before, others, ignores_dtype=True), *(k for k in infos if k not in pairs))
@@ -78,7 +93,6 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
         raise BundleError(
             f"no linear layer of {new.name} differs from the base's, so there is no LoRA to extract"
         )
-    targets = [key.removesuffix(".weight") for key in kept]
     is_tied = not any(map(HEAD.fullmatch, infos)) or config.get("tie_word_embeddings")
     copies = _copied_modules(whole, list(infos), targets, bool(is_tied))
     whole += [key for key in infos if key.rpartition(".")[0] in copies and key not in whole]
@@ -96,6 +110,7 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
         "r": rank,
         "lora_alpha": rank,
         "target_modules": targets,
+        **({"target_parameters": fused, "peft_version": "0.20.0"} if fused else {}),
         "modules_to_save": copies or None,
         "bias": "lora_only" if any(key.rpartition(".")[0] in targets for key in whole) else "none",
         "fan_in_fan_out": is_transposed,
@@ -141,6 +156,21 @@ def _change(new: Tensors, old: Tensors, key: str) -> Array:
     return change
 
 
+def _best_of_experts(
+    new: Tensors, old: Tensors, key: str, rank: int, is_transposed: bool
+) -> tuple[Array, Array, float]:
+    """peft stacks the first factors by expert, and interleaves the second ones."""
+    (count, *shape), found = new.info(key).shape, []
+    for number in range(count):
+        box = ((number, number + 1), *region.whole(tuple(shape)))
+        tuned, base = (own.read([(key, box, None)])[0][0].astype(np.float32) for own in (new, old))
+        change = (tuned - base).T if is_transposed else tuned - base
+        found.append((*_best(change, rank), float(np.square(change, dtype=np.float64).sum())))
+    ups, downs, shares, sizes = zip(*found, strict=True)
+    kept = float(np.average(shares, weights=sizes)) if any(sizes) else 1.0
+    return np.stack(ups, axis=2).reshape(len(ups[0]), -1), np.concatenate(downs), kept
+
+
 def _best(change: Array, rank: int) -> tuple[Array, Array, float]:
     """The two factors, and the share of the squared norm that their product keeps."""
     basis = None
@@ -165,4 +195,4 @@ def _best(change: Array, rank: int) -> tuple[Array, Array, float]:
         np.pad(roots[:, np.newaxis] * right, ((0, spare), (0, 0))),
     )
     total = np.einsum("ij,ij->i", change, change).sum(dtype=np.float64)
-    return up, down, min(1.0, float(np.square(values, dtype=np.float64).sum() / total))
+    return up, down, min(1.0, float(np.square(values, dtype=np.float64).sum() / total)) if total else 1.0

@@ -12,7 +12,7 @@ from bundle.ops._yaml import unknown
 _IDLE = {
     "int8_mask", "embed_slerp", "name", "random_seed", "seed", "lazy_unpickle", "low_cpu_memory",
     "allow_crimes", "trust_remote_code", "copy_tokenizer", "out_shard_size", "eps", "r", "alpha",
-    "rescale_factor", "tokenizer_source", "dtype", "out_dtype", "chat_template",
+    "low_cpu_mem_usage", "rescale_factor", "tokenizer_source", "dtype", "out_dtype", "chat_template",
 }  # fmt: skip
 PARAMETERS = {name for method in METHODS.values() for name in (*method.each, *method.shared)}
 _TOP = (
@@ -67,11 +67,13 @@ def fields_of(node: Any, known: Collection[str], where: str, idle: Collection[st
     if not isinstance(node, Mapping):
         raise ValueError(f"{where} must be a mapping with keys such as {next(iter(known))}, not {node!r:.80}")
     for name in node:
+        if str(name).startswith(("_", ".", "x-")):  # It holds an anchor.
+            continue
         if name in PARAMETERS and name not in (*known, *idle):
             raise ValueError(f"{where}: {name} has no effect here; put it under `parameters`")
         if name not in (*known, *idle):
-            raise ValueError(f"{where}: {unknown('key', name, [*known, *sorted(idle)])}")
-    return {name: value for name, value in node.items() if value is not None}
+            raise ValueError(f"{where}: {unknown('key', name, known)}")
+    return {name: value for name, value in node.items() if value is not None and name in (*known, *idle)}
 
 
 def _entries(node: Any, where: str) -> Iterator[tuple[Any, str]]:
@@ -131,7 +133,7 @@ def _member(node: Any, where: str, is_sliced: bool) -> Member:
     )
     layers = None
     match fields.get("layer_range") if is_sliced else []:
-        case [int(first), int(stop)] if 0 <= first < stop:
+        case [int(first), int(stop)] if 0 <= first <= stop:
             layers = range(first, stop)
         case other if is_sliced:
             raise ValueError(f"{where}: layer_range must be [first, stop], as in [0, 32], not {other!r}")

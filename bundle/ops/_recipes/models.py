@@ -11,6 +11,7 @@ from bundle._formats.extras import library
 from bundle._storage import Options
 from bundle.ops._lora.adapters import open_adapter
 from bundle.ops._lora.folding import folded
+from bundle.ops._yaml import unknown
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
 _BESIDE_WEIGHTS = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
@@ -34,6 +35,10 @@ def place_of(name: str, folder: str, with_weights: bool = True) -> str:
     """A hub's model is downloaded to its usual cache, since a merge may read it several times."""
     if (path := _on_disk(name, folder)) or not (match := _HUB_NAME.fullmatch(name)):
         return path or name
+    if parent := _on_disk(os.path.dirname(name) or name, folder):
+        raise FileNotFoundError(
+            errno.ENOENT, unknown("model", os.path.basename(name), os.listdir(parent)), name
+        )
     hub = library("huggingface_hub", "hub", name)
     download = partial(
         hub.snapshot_download,

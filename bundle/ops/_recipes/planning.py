@@ -231,7 +231,7 @@ class Plan:
         for own in slices:
             layouts = [self._layouts[member.model] for member in own.members]
             ranges = [
-                m.layers or range(its.stacks.get(stack, 0))
+                range(its.stacks.get(stack, 0)) if m.layers is None else m.layers
                 for m, its in zip(own.members, layouts, strict=True)
             ]
             for member, layout, span in zip(own.members, layouts, ranges, strict=True):
