@@ -16,7 +16,10 @@ from pathlib import Path
 import report
 from timing import Row
 
-SUITES = ("large", "small", "scaling", "training", "offline", "merging", "ranks", "trainers", "s3", "release")
+SUITES = (
+    "large", "small", "many", "scaling", "training", "gpu", "offline", "merging", "ranks", "trainers", "s3",
+    "release",
+)  # fmt: skip
 
 
 def main() -> None:

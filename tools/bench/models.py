@@ -52,3 +52,20 @@ def lora_model() -> Any:
 
     config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
     return peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(distilgpt2()), config)
+
+
+def recipes(base: str, *tuned: str) -> dict[str, dict[str, Any]]:
+    """One for each method, with as many of the two fine-tunes as it takes."""
+    from bundle.ops._merging.methods import METHODS
+
+    settings = {"weight": 0.6, "density": 0.5, "t": 0.3, "select_topk": 0.5}
+    return {
+        name: {
+            "merge_method": name,
+            "dtype": "float32",
+            "parameters": settings,
+            "models": [{"model": own} for own in tuned[: int(min(2, method.models[1]))]],
+            **({} if method.base == "member" else {"base_model": base}),
+        }
+        for name, method in METHODS.items()
+    }

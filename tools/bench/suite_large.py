@@ -135,7 +135,11 @@ def loading(model: Tensors) -> Iterator[Row]:
     from_torch = {OURS: partial(bundle.load, "in/m.pt"), "torch.load": contenders["torch.load"]}
     yield from against("Load 512 MB from .pt", race(from_torch, check=check), {"torch.load": 1.0})
     del contenders["torch.load"], contenders["orbax"]
-    yield from against("Load 512 MB, cold cache", race(contenders, forget_cached_pages, check, runs=3), {})
+    yield from against(
+        "Load 512 MB, cold cache",
+        race(contenders, forget_cached_pages, check, runs=7),
+        {"Run:ai streamer": 0.95},
+    )
 
 
 def joining() -> Iterator[Row]:
@@ -154,13 +158,15 @@ def joining() -> Iterator[Row]:
 def one_huge_tensor() -> Iterator[Row]:
     fresh_folder("in")
     huge = {"w": np.full(1 << 30, 0.5, np.float32)}
-    options = {"runs": 2, "warm": 4400 * MIB}
+    options = {"runs": 4, "warm": 4400 * MIB}
     contenders = {
         OURS: partial(bundle.save, "out/m", huge, durable=False),
         "safetensors": partial(safetensors.save_file, huge, "out/m.safetensors"),
     }
     yield from against(
-        "Save one 4 GiB tensor, not durable", race(contenders, partial(fresh_folder, "out"), **options), {}
+        "Save one 4 GiB tensor, not durable",
+        race(contenders, partial(fresh_folder, "out"), **options),
+        {"safetensors": 1},
     )
     fresh_folder("out")
     bundle.save("in/m", huge)

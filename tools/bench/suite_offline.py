@@ -9,13 +9,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from models import transformer
+from models import recipes, transformer
 from timing import OURS, Row, against, fresh_folder, peak_mib, race, verb
 
 import bundle
 
 INPUTS = [f"in/m{seed}" for seed in range(4)]
-METHODS = {"task_arithmetic": [], **dict.fromkeys(("ties", "dare_linear", "dare_ties"), ("--density", "0.5"))}
 
 TENSORFLOW_SCRIPT = f"""
 import tensorflow as tf
@@ -29,7 +28,7 @@ tf.raw_ops.SaveV2(prefix="out/m", tensors=means, **names)
 
 def write_huge_inputs() -> None:
     row = np.linspace(0, 1, 1 << 15, dtype=np.float32)
-    for name, values in (("huge", row), ("base", row[::-1].copy())):
+    for name, values in (("huge", row), ("base", row[::-1].copy()), ("other", row * row)):
         bundle.save(f"in/{name}", {"w.weight": np.broadcast_to(values, (len(row), len(row)))})
     factors = {"w.lora_A.weight": row[None], "w.lora_B.weight": row[:, None], "w.lora_magnitude_vector": row}
     bundle.save("in/adapter/adapter_model.safetensors", factors)
@@ -82,11 +81,6 @@ def run() -> Iterator[Row]:
             ["convert", "in/huge", "-o", "out/m", "--cast", "bfloat16", "--max-shard-size", "500MB"],
         ),
         ("diff", ["diff", "in/huge", "in/huge"]),
-        *(
-            (method, ["combine", "in/huge", "--base", "in/base", "--method", method, *flags, "-o", "out/m"])
-            for method, flags in METHODS.items()
-        ),
-        ("slerp", ["combine", "in/huge", "in/base", "--method", "slerp", "-o", "out/m"]),
         ("fold DoRA", ["convert", "in/huge", "--lora", "in/adapter", "-o", "out/m"]),
         ("concat", ["merge", "in/huge", "in/base", "--concat", "*=1", "-o", "out/m"]),
         ("convert a DCP folder", ["convert", "in/dcp", "-o", "out/m.safetensors"]),
@@ -96,3 +90,9 @@ def run() -> Iterator[Row]:
     fresh_folder("out")
     mapping = "bundle.save('out/m', bundle.ops.map(lambda _, w: -w, 'in/huge', elementwise=True))"
     yield Row("Peak memory: map, one 4 GiB tensor", "MiB", peak_mib(mapping), target=256)
+    peaks = {}
+    for method, recipe in recipes("in/base", "in/huge", "in/other").items():
+        fresh_folder("out")
+        peaks[method] = peak_mib(f"bundle.save('out/m', bundle.ops.recipe({recipe!r}), durable=False)")
+        yield Row(f"Peak memory: `{method}`, one 4 GiB tensor", "MiB", peaks[method], target=256)
+    yield Row("Peak memory: the worst merge method, one 4 GiB tensor", "MiB", max(peaks.values()), target=256)

@@ -51,9 +51,10 @@ def many_strings() -> Iterator[Row]:
     words: Tensors = {"words": np.array([b"token-%d" % n for n in range(1_000_000)], object)}
     contenders = {
         OURS: partial(bundle.save, "out/m", words, durable=False),
-        "SaveV2": save_v2("out/m", words),
+        "constant() and SaveV2": lambda: save_v2("out/m", words)(),
     }
-    yield from against("Save a million strings", quick_race(contenders, partial(fresh_folder, "out")), {})
+    times = quick_race(contenders, partial(fresh_folder, "out"))
+    yield from against("Save a million strings", times, {"constant() and SaveV2": 1})
     restore = restore_v2("out/m", words, tf.string)
     contenders = {
         OURS: partial(bundle.load, "out/m"),
@@ -62,7 +63,7 @@ def many_strings() -> Iterator[Row]:
     yield from against(
         "Load a million strings",
         quick_race(contenders, check=lambda _, found: expect_equal(found, words)),
-        {},
+        {"RestoreV2 and numpy()": 1},
     )
 
 
@@ -76,19 +77,19 @@ def merging() -> Iterator[Row]:
     contenders = {
         OURS: partial(bundle.merge, parts, "out/m", durable=False),
         "MergeV2Checkpoints": lambda: tf.raw_ops.MergeV2Checkpoints(
-            checkpoint_prefixes=parts, destination_prefix="out/m"
+            checkpoint_prefixes=parts, destination_prefix="out/m", delete_old_dirs=False
         ),
     }
     expected = {f"layer_{n}/w": np.arange(32.0).repeat(16).reshape(32, 16) for n in range(1000)}
     times = quick_race(contenders, lay_out, lambda *_: expect_equal(bundle.load("out/m"), expected))
-    yield from against("Merge 32 workers x 1,000 sliced tensors", times, {"MergeV2Checkpoints": 1.5})
+    yield from against("Merge 32 workers x 1,000 sliced tensors", times, {"MergeV2Checkpoints": 1.2})
     contenders = {OURS: partial(bundle.load, "out/m"), "RestoreV2": restore_v2("out/m", expected)}
     times = quick_race(contenders, check=lambda _, found: expect_equal(found, expected))
     yield from against("Load those 32,000 slices", times, {"RestoreV2": 1.0})
 
 
 def many_slices() -> Iterator[Row]:
-    row, places = np.ones((1, 16), np.float32), [(f"layer_{n // 20}/w", n % 20) for n in range(20_000)]
+    row, places = np.ones((1, 16), np.float32), [(f"layer_{n}/w", n % 20) for n in range(20_000)]
     calls = [(key, (20, 16), np.s_[at : at + 1], row) for key, at in places]
 
     def write() -> None:
@@ -102,11 +103,14 @@ def many_slices() -> Iterator[Row]:
         "tensors": [tf.constant(row)] * len(places),
     }
     contenders = {OURS: write, "SaveV2": partial(tf.raw_ops.SaveV2, prefix="out/m", **theirs)}
-    expected = {key: np.ones((20, 16)) for key, _ in places}
-    times = quick_race(
-        contenders, partial(fresh_folder, "out"), lambda *_: expect_equal(bundle.load("out/m"), expected)
-    )
-    yield from against("20,000 `add_slice` calls, not durable", times, {"SaveV2": 2})
+
+    def check(*_: object) -> None:
+        with bundle.BundleReader("out/m") as reader:
+            found = {key: reader.lookup_slice(key, region) for key, _, region, _ in calls}
+        expect_equal(found, dict.fromkeys(found, row))
+
+    times = quick_race(contenders, partial(fresh_folder, "out"), check)
+    yield from against("20,000 `add_slice` calls on as many keys, not durable", times, {"SaveV2": 1.2})
 
 
 def every_consumer() -> Iterator[Row]:
@@ -132,7 +136,7 @@ def every_consumer() -> Iterator[Row]:
         }
         times = quick_race(contenders, manager.wait)
     expect_equal(bundle.load("out/run"), tensors)
-    yield from against("20,000 small tensors: the manager's stall", times, {"cloning them in torch": 4})
+    yield from against("20,000 small tensors: the manager's stall", times, {"cloning them in torch": 2})
 
 
 def starting() -> Iterator[Row]:
@@ -144,7 +148,7 @@ def starting() -> Iterator[Row]:
     times = quick_race(
         {name: partial(subprocess.check_output, command) for name, command in commands.items()}
     )
-    yield from against("`tensorbundle ls`, whole process", times, {"import numpy": 3})
+    yield from against("`tensorbundle ls`, whole process", times, {"import numpy": 2})
 
 
 def run() -> Iterator[Row]:

@@ -4,6 +4,8 @@ import itertools
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,7 +18,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from models import Tensors, lora_model, transformer
-from timing import OURS, Row, against, expect_equal, peak_mib, race, summary, warm_memory
+from timing import MIB, OURS, Row, against, expect_equal, peak_mib, race, summary, warm_memory
 
 import bundle
 
@@ -104,6 +106,31 @@ def writing() -> Iterator[Row]:
     yield from against("An incremental step of 512 MB, nothing frozen", times, {FULL: 1.15})
 
 
+def restarting() -> Iterator[Row]:
+    setup = "state = {f'w{n}': np.full(1_000_000, n, 'f4') for n in range(100)}"
+    loop = """
+import os
+manager = bundle.CheckpointManager("restarted", incremental=True)
+found, written = manager.restore(into=state), []
+sizes = lambda: {{own.inode(): own.stat().st_size for own in os.scandir("restarted")}} if found else {{}}
+resident = lambda: int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+start = resident()
+for step in range(found.step + 1 if found else 0, {last}):
+    before = sizes()
+    state["w0"] += 1
+    manager.save(step, state), manager.wait()
+    written.append(sum(size for inode, size in sizes().items() if inode not in before))
+print(max(written), resident() - start)"""
+    for last in (4, 8):
+        script = f"import bundle, numpy as np\n{setup}{loop.format(last=last)}"
+        written, held = (
+            int(own) / MIB for own in subprocess.check_output([sys.executable, "-c", script]).split()
+        )
+    size = (400e6 / MIB,) * 2
+    yield Row("Largest step after a restart, 1% changing", "MiB", (written,) * 2, "the state", size, 0.02)
+    yield Row("Held between incremental steps, 1% changing", "MiB", (held,) * 2, "the state", size, 0.17)
+
+
 def fine_tuning() -> Iterator[Row]:
     model, words = lora_model(), torch.arange(16)[None]
     optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
@@ -181,5 +208,5 @@ def skipping() -> Iterator[Row]:
 
 
 def run() -> Iterator[Row]:
-    for part in (stalling, writing, fine_tuning, mirroring, with_trainer, skipping):
+    for part in (stalling, writing, restarting, fine_tuning, mirroring, with_trainer, skipping):
         yield from part()
