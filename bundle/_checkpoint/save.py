@@ -11,6 +11,7 @@ from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.fitting import fitted
 from bundle._checkpoint.model_folder import is_model
 from bundle._checkpoint.pretrained import exported, pretrained_in
+from bundle._core.batching import collector_paused
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, RiskError
 from bundle._core.reporting import bullets, listening, notify, on_risk, risk
@@ -81,7 +82,7 @@ def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> Sa
         raise ValueError(f"max_shard_size must be a positive number of bytes, not {size!r}")
     options = options._replace(max_shard_size=size and int(size))
     reasons: list[str] = []
-    with listening(on_risk, reasons.append):
+    with listening(on_risk, reasons.append), collector_paused(len(tensors.keys())):
         tensors = fitted(tensors, target.location, target.writer)
         tensors.check(tensors.keys())
         plan = target.writer.plan(tensors, target.location, options)

@@ -10,19 +10,24 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import repeat
 
+import numpy as np
+
+from bundle._core.batching import SMALL, collector_paused
 from bundle._core.checksum import CRC32
 from bundle._core.parallel import thread_count
 from bundle._core.tensors import Tensors
 from bundle._formats.zips import LOCAL_SIGNATURE
 from bundle._storage import WriteFile
-from bundle._transfer.appender import Appender, one_by_one
+from bundle._transfer.appender import Appender, one_by_one, small_bytes
 
 ALIGNMENT = 64
 _U16_MAX, _U32_MAX = 0xFFFF, 0xFFFFFFFF
+_HEADER = struct.Struct("<4s2xH18xHH")
+_PADDINGS = [struct.pack("<2sH", b"FB", size) + b"Z" * size for size in range(ALIGNMENT)]
 _UTF8_NAME, _HAS_DESCRIPTOR = 0x800, 0x8
 
 
-@dataclass
+@dataclass(slots=True)
 class _Member:
     name: bytes
     offset: int
@@ -36,8 +41,10 @@ class _Member:
 
     @property
     def zip64(self) -> bytes:
+        if self.size < _U32_MAX > self.offset:
+            return b""
         large = [value for value in (self.size, self.size, self.offset) if value >= _U32_MAX]
-        return struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large) if large else b""
+        return struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large)
 
     def descriptor(self, crc: int, _: object = ()) -> bytes:
         if self.preamble:
@@ -59,8 +66,7 @@ class ZipWriter:
         self._members: list[_Member] = []
 
     def add(self, name: str, data: bytes) -> None:
-        member = self._begin(name, len(data))
-        self._appender.write(data)
+        member = self._begin(name, len(data), data)
         self._appender.write(member.descriptor(zlib.crc32(data)))
 
     def add_tensors(
@@ -70,13 +76,15 @@ class ZipWriter:
         names: Iterable[str],
         preambles: Iterable[bytes] = repeat(b""),
     ) -> None:
-        for (info, values, held), name, preamble in zip(
-            one_by_one(tensors, keys), names, preambles, strict=False
-        ):
-            member = self._begin(name, len(preamble) + info.nbytes)
-            trailer, member.preamble = len(member.descriptor(0)), preamble
-            self._appender.write(preamble)
-            self._appender.write_tensor(info.nbytes, values, member.descriptor, trailer, held)
+        entries = zip(one_by_one(tensors, keys), names, preambles, strict=False)
+        with collector_paused(len(keys) * tensors.traits.is_resident):  # An edit may make cycles.
+            for (info, values, held), name, preamble in entries:
+                if info.nbytes <= SMALL and type(values) is np.ndarray:
+                    self.add(name, preamble + small_bytes(values))
+                    continue
+                member = self._begin(name, len(preamble) + info.nbytes, preamble)
+                trailer, member.preamble = len(member.descriptor(0)), preamble
+                self._appender.write_tensor(info.nbytes, values, member.descriptor, trailer, held)
 
     def finish(self) -> None:
         self._appender.flush()
@@ -98,12 +106,13 @@ class ZipWriter:
         self._appender.write(b"".join([directory, *ends]))
         self._appender.flush()
 
-    def _begin(self, name: str, size: int) -> _Member:
-        member = _Member((self._top + name).encode(), self._appender.offset, size)
-        padding = -(member.offset + 30 + len(member.name) + len(member.zip64) + 4) % ALIGNMENT
-        extra = member.zip64 + struct.pack("<2sH", b"FB", padding) + b"Z" * padding
-        header = struct.pack("<4s2xH18xHH", LOCAL_SIGNATURE, member.flags, len(member.name), len(extra))
-        self._appender.write(header + member.name + extra)
+    def _begin(self, name: str, size: int, start: bytes) -> _Member:
+        """Writes its header, and the `start` of its data."""
+        member = _Member(path := (self._top + name).encode(), offset := self._appender.offset, size)
+        zip64 = member.zip64
+        padding = -(offset + 30 + len(path) + len(zip64) + 4) % ALIGNMENT
+        header = _HEADER.pack(LOCAL_SIGNATURE, member.flags, len(path), len(zip64) + 4 + padding)
+        self._appender.write(b"".join([header, path, zip64, _PADDINGS[padding], start]))
         self._members.append(member)
         return member
 

@@ -9,6 +9,7 @@ from bundle._storage.stream import Stream
 
 LOCAL_SIGNATURE = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_READ_AHEAD = 64 << 10
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1
 
 
@@ -28,6 +29,7 @@ class Zip(Container):
         self.records: dict[str, ArchiveRecord] = {}
         self._headers: dict[str, tuple[int, bytes]] = {}
         self._offsets: dict[str, int] = {}
+        self._window = 0, b""
         for member in members_of(file) if members is None else members:
             self._add(member, self._name_of(member.orig_filename))
 
@@ -62,10 +64,18 @@ class Zip(Container):
             start, path = self._headers[record.name]
             subject = f"the record {record.name!r} "
             self.file.require(start, _LOCAL_HEADER.size + len(path), subject)
-            header = self.file.read(start, _LOCAL_HEADER.size + len(path))
+            header = self._header_at(start, _LOCAL_HEADER.size + len(path), record.stored_size)
             signature, name_size, extra_size = _LOCAL_HEADER.unpack_from(header)
             if (signature, name_size, header[_LOCAL_HEADER.size :]) != (LOCAL_SIGNATURE, len(path), path):
                 raise self.file.damaged(f"{subject}has a header that disagrees with the zip directory")
             self.file.require(start + len(header) + extra_size, record.stored_size, subject)
             self._offsets[record.name] = start + len(header) + extra_size
         return self._offsets[record.name]
+
+    def _header_at(self, start: int, size: int, record_size: int) -> bytes:
+        """A small record's neighbours are likely to be wanted next, so they are read with it."""
+        origin, window = self._window
+        if not origin <= start <= origin + len(window) - size:
+            wanted = max(size, _READ_AHEAD if record_size < 4096 and len(self.records) > 500 else 0)
+            origin, window = self._window = start, self.file.read(start, min(wanted, self.file.size - start))
+        return window[start - origin : start - origin + size]

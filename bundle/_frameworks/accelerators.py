@@ -5,7 +5,6 @@ from typing import Any
 
 from bundle._core.errors import UnsupportedTypeError
 from bundle._frameworks.base import ANY, Live, Misfit
-from bundle._frameworks.torch_loaders import epoch_of, set_epoch
 
 
 class Accelerator(Live):
@@ -84,3 +83,20 @@ class _Epoch(Live):
     def put(self, state: Any) -> Any:
         set_epoch(self.value, state)
         return self
+
+
+def is_running(loader: Any) -> bool:
+    return loader in loader.gradient_state.dataloader_references
+
+
+def epoch_of(loader: Any) -> dict[str, Any]:
+    """A loader of accelerate's shuffles by its epoch's number, or by a generator that its ranks share."""
+    generator = getattr(loader, "synchronized_generator", None)
+    epoch = {"number": loader.iteration + (loader.end_of_dataloader and is_running(loader))}
+    return epoch | ({} if generator is None else {"generator": generator.get_state()})
+
+
+def set_epoch(loader: Any, epoch: Mapping[str, Any]) -> None:
+    loader.iteration = epoch.get("number", loader.iteration)
+    if "generator" in epoch and (generator := getattr(loader, "synchronized_generator", None)) is not None:
+        generator.set_state(epoch["generator"])

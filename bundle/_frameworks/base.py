@@ -102,6 +102,14 @@ class Adapter(ABC):
     def describe(self, tensor: Any) -> tuple[DType, Shape]:
         """Raises UnsupportedTypeError for a tensor that cannot be stored."""
 
+    def describe_all(self, tensors: Sequence[Any]) -> tuple[str, list[DType], list[Shape]] | None:
+        """Their kind, dtypes and shapes, a column at a time. None unless all are ordinary ones."""
+        return None
+
+    def small_arrays(self, tensors: Sequence[Any]) -> list[Array]:
+        """As `to_numpy`, for small tensors that `describe_all` has taken. They may be copies."""
+        return list(map(self.to_numpy, tensors))
+
     @abstractmethod
     def to_numpy(self, tensor: Any) -> Array:
         """Shares the tensor's memory if it can, and leaves the tensor as it was."""

@@ -1,8 +1,8 @@
 import math
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from itertools import chain, compress, pairwise
-from operator import attrgetter, not_
+from itertools import accumulate, chain, compress, pairwise
+from operator import add, attrgetter, lt, mul, not_
 from typing import Any
 
 import numpy as np
@@ -152,6 +152,36 @@ class _Torch(Adapter):
             raise UnsupportedTypeError(f"dtype {tensor.dtype} is not supported")
         (_check_placements if is_special and _is_distributed(tensor) else _check_storage)(tensor)
         return dtype, tuple(tensor.shape)
+
+    def describe_all(self, tensors: Sequence[Any]) -> tuple[str, list[DType], list[Shape]] | None:
+        """This takes a third of the time that `kind` and `describe` take."""
+
+        def each(name: str) -> Iterator[Any]:
+            return map(attrgetter(name), tensors)
+
+        if not {*map(type, tensors)} <= {*_ORDINARY} or {*each("layout")} != {torch.strided}:
+            return None
+        if any(chain(each("is_nested"), each("is_meta"), each("__dict__"))) or not all(
+            map(torch.Tensor.is_contiguous, tensors)
+        ):
+            return None
+        kinds: list[Any] = list(map(_FROM_TORCH.get, each("dtype")))
+        room = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors))
+        starts = map(mul, map(torch.Tensor.storage_offset, tensors), map(attrgetter("itemsize"), kinds))
+        if None in kinds or any(map(lt, room, map(add, starts, each("nbytes")))):
+            return None
+        return "torch", kinds, list(map(tuple, each("shape")))
+
+    def small_arrays(self, tensors: Sequence[Any]) -> list[Array]:
+        """One call joins them all, which takes a third of the time that lending each one's memory does."""
+        if len({*map(attrgetter("dtype", "is_cpu"), tensors)}) > 1 or not tensors[0].is_cpu:
+            return super().small_arrays(tensors)
+        with torch.no_grad():
+            joined = self.to_numpy(torch._utils._flatten_dense_tensors(tensors))
+        edges = pairwise(accumulate(map(torch.Tensor.numel, tensors), initial=0))
+        return [
+            joined[start:stop].reshape(own.shape) for (start, stop), own in zip(edges, tensors, strict=True)
+        ]
 
     def to_numpy(self, tensor: Any) -> Array:
         dtype = _FROM_TORCH[tensor.dtype]

@@ -9,6 +9,7 @@ import torch
 from torch.utils import data
 
 from bundle._core.errors import UnsupportedTypeError
+from bundle._frameworks.accelerators import epoch_of, is_running, set_epoch
 from bundle._frameworks.base import ANY, Misfit
 from bundle._frameworks.stateful import Stateful
 
@@ -59,7 +60,7 @@ class Loader(Stateful):
             )
         if self._base is not self.value:
             epoch |= epoch_of(self.value)
-            if _is_running(self.value):  # A rank that is handed its batches has the last epoch's state.
+            if is_running(self.value):  # A rank that is handed its batches has the last epoch's state.
                 state = {**state, "_iterator_finished": self.value.end_of_dataloader}
         return {**state, _EPOCH: epoch} if epoch else state
 
@@ -77,23 +78,6 @@ class Loader(Stateful):
         if hasattr(self._base, "_get_iterator"):
             self._base._get_iterator = partial(_resumed_iterator, self._base)
         return self.value
-
-
-def _is_running(loader: Any) -> bool:
-    return loader in loader.gradient_state.dataloader_references
-
-
-def epoch_of(loader: Any) -> dict[str, Any]:
-    """A loader of accelerate's shuffles by its epoch's number, or by a generator that its ranks share."""
-    generator = getattr(loader, "synchronized_generator", None)
-    epoch = {"number": loader.iteration + (loader.end_of_dataloader and _is_running(loader))}
-    return epoch | ({} if generator is None else {"generator": generator.get_state()})
-
-
-def set_epoch(loader: Any, epoch: Mapping[str, Any]) -> None:
-    loader.iteration = epoch.get("number", loader.iteration)
-    if "generator" in epoch and (generator := getattr(loader, "synchronized_generator", None)) is not None:
-        generator.set_state(epoch["generator"])
 
 
 def _is_inside_epoch(state: Mapping[str, Any]) -> bool:

@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from bundle._state.record import RECORD_KEY
 from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, PLAIN, KeyMaker, Leaf, Path, where
 
 BUFFER_NAME = re.compile(r"(running_mean|running_var|num_batches_tracked)$|(^|[/.])batch_stats[/.]")
+_MANY = 16
 _LARGE_BYTES = 1 << 20
 _NUMPY_TEXT = frozenset([np.str_, np.bytes_])
 
@@ -155,12 +157,27 @@ class Captured:
             )
         if trees.is_named_tuple(node) and len(items) > MAX_FIELDS:
             raise ValueError(f"cannot save {where(path)}: a named tuple may have at most {MAX_FIELDS} fields")
-        if not {type(key) for key, _ in items} <= {str, int}:
+        if not {*map(type, map(itemgetter(0), items))} <= {str, int}:
             items = [(self._key(key, path), child) for key, child in items]
-        container = kind.rebuild(node, [(key, self._visit(child, (*path, key))) for key, child in items])
+        leaves = self._leaves(items, path) if len(items) >= _MANY and len(path) < MAX_DEPTH else None
+        container = kind.rebuild(
+            node, leaves or [(key, self._visit(child, (*path, key))) for key, child in items]
+        )
         if kind.tag == "ordered_dict" and hasattr(container, "_metadata"):
             container._metadata = self._without_tensors(container._metadata, path, "its _metadata")
         return container
+
+    def _leaves(self, items: trees.Items, path: Path) -> trees.Items | None:
+        """For a container of ordinary tensors and nothing else."""
+        steps, tensors = list(map(itemgetter(0), items)), list(map(itemgetter(1), items))
+        if not ((found := adapter_for(tensors[0])) and (columns := found.describe_all(tensors))):
+            return None
+        if max(map(len, columns[2])) > MAX_RANK:
+            return None
+        keys = self._make_key.for_children(path, steps)
+        self.tensors.update(zip(keys, tensors, strict=True))
+        self.infos.update(zip(keys, map(info_of, *columns[1:]), strict=True))
+        return list(zip(steps, trees.leaves_of(keys, columns[0]), strict=True))
 
     def _key(self, key: Any, path: Path) -> Any:
         """One of a subclass must go on finding its value."""

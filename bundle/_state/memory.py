@@ -56,7 +56,9 @@ def to_array(key: str, tensor: Any) -> tuple[DType, Array]:
         found, tensor = _adapt(tensor)
         dtype, _ = found.describe(tensor)
         array = found.to_numpy(tensor)
-        if dtype.family == "bytes":
+        if dtype.family == "bytes" and not (
+            array.dtype is dtype.numpy and {*map(type, array.ravel().tolist())} <= {bytes}
+        ):
             array = np.array(dtypes.byte_strings(array), dtype.numpy).reshape(array.shape)
     except UnsupportedTypeError as error:
         raise UnsupportedTypeError(f"tensor {key!r}: {error}") from None
@@ -95,7 +97,7 @@ def _usual(tensors: list[Any]) -> list[TensorInfo] | None:
 def _sized(key: str, tensor: Any, info: TensorInfo) -> TensorInfo:
     if info.nbytes or dtypes.BY_NAME[info.dtype_name].itemsize:
         return info
-    return replace(info, nbytes=sum(map(len, to_array(key, tensor)[1].reshape(-1).tolist())))
+    return replace(info, nbytes=sum(map(len, to_array(key, tensor)[1].ravel().tolist())))
 
 
 class MemoryTensors(Tensors):
@@ -197,6 +199,18 @@ class MemoryTensors(Tensors):
             arrays = list(map(self.tensors.__getitem__, keys))
             if _usual(arrays) == self.find(keys):
                 return arrays
+            if (
+                len(keys) > 1
+                and (found := adapter_for(arrays[0]))
+                and (columns := found.describe_all(arrays))
+            ):
+                infos = list(map(info_of, *columns[1:]))
+                if (
+                    infos == self.find(keys)
+                    and max(map(attrgetter("nbytes"), infos)) <= SMALL
+                    and not self.traits.device_stream_bytes
+                ):
+                    return found.small_arrays(arrays)
         if not self.traits.device_stream_bytes:
             return super().read_whole(keys)
         started = [

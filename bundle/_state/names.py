@@ -49,6 +49,10 @@ class Names:
 
 def plain_values(tensors: Tensors) -> dict[str, Any]:
     """The readable values that are not tensors, by name. Empty containers do not count."""
+    if not (tree := tensors.context.tree) or (
+        isinstance(tree.root, dict) and {*map(type, tree.root.values())} == {Leaf}
+    ):
+        return {}
     others = Names(tensors).others.values()
     return {name: v for name, v in others if trees.children(v) is None and type(v) is not Unread}
 

@@ -53,11 +53,13 @@ def encode(record: Record, has_ties: bool = False) -> bytes:
         nonlocal version
         if type(node) is str:
             return node
+        if type(node) is Leaf and node[1] not in _KINDS_OF_VERSION_2:
+            return {"tensor": node}
         kind = kind_of(node)
         assert kind is not None
         if kind.tag == "ordered_dict" and getattr(node, "_metadata", None):
             kind = BY_TAG["state_dict"]
-        if kind.version > 1 or (type(node) is Leaf and node.kind in _KINDS_OF_VERSION_2):
+        if kind.version > 1 or type(node) is Leaf:
             version = 2
         body = kind.encode(node, encoded)
         return body if kind.is_bare(node) else {kind.tag: body}

@@ -12,6 +12,7 @@ __all__ = ["Items", "Leaf", "is_named_tuple", "origin"]
 
 MAX_DEPTH = 100
 PLAIN = (type(None), bool, int, float, str, bytes)
+TERMINAL = frozenset([*PLAIN, Leaf])
 Path = tuple[Any, ...]
 # Plain values that are stored as tensors: numbers, for TensorFlow's sake, and large bytes.
 NUMBER, BYTES = "numpy:python", "numpy:bytes"
@@ -45,7 +46,10 @@ def terminals(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Every leaf, plain value and empty container, with its path."""
     if items := children(node):
         for key, child in items:
-            yield from terminals(child, (*path, key))
+            if type(child) in TERMINAL:
+                yield (*path, key), child
+            else:
+                yield from terminals(child, (*path, key))
     else:
         yield path, node
 
@@ -62,7 +66,7 @@ def leaves(node: Any) -> list[Leaf]:
         for _, child in items:
             if type(child) is Leaf:
                 found.append(child)
-            elif inner := children(child):
+            elif type(child) not in TERMINAL and (inner := children(child)):
                 visit(inner)
 
     visit([(None, node)])
@@ -185,3 +189,17 @@ class KeyMaker:
             key = f"{name}~{self._uses[name]}"
         self._uses[key] = 1
         return key
+
+    def for_children(self, path: Path, steps: list[Any]) -> list[str]:
+        start = self._separator.join([*map(str, path), ""])
+        keys = list(map(start.__add__, map(str, steps)))
+        uses = dict.fromkeys(keys, 1)
+        if (
+            len(uses) < len(keys)
+            or "" in uses
+            or not "".join(keys).isascii()
+            or self._uses.keys() & uses.keys()
+        ):
+            return [self((*path, step)) for step in steps]
+        self._uses |= uses
+        return keys

@@ -12,15 +12,18 @@ from bundle._checkpoint.run import OWN_SERIES, Run
 from bundle._checkpoint.state_file import State
 from bundle._checkpoint.step_note import StepNote, note_of
 from bundle._core.errors import BundleError, CorruptError
+from bundle._core.parallel import run_off_main_thread
 from bundle._core.reporting import notify
-from bundle._formats.bundle.index import BundleFiles
+from bundle._formats.bundle.index import BundleFiles, data_files_among
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._storage import Location
 from bundle._storage.base import Listing, Version
-from bundle._storage.commit import stage
+from bundle._storage.commit import claiming_all, stage
 from bundle._storage.commit.staging import run_requests
 from bundle._training.divergence import levels_in
 from bundle._training.evaluators import followers_among, last_followed, read_scores, score_files
+
+_MANY = 8
 
 
 class Known(NamedTuple):
@@ -197,6 +200,9 @@ class StepFolder:
         indexes = _indexes(run.listing) - {f"{kept.pop(step)}.index" for step in steps}
         self._left = run._replace(steps=kept, state=state, abandoned=state.abandoned), indexes
         stale = [name for name, (step, _) in score_files([*self._score_files]).items() if step not in kept]
+        if len(steps) >= _MANY and only_ours and not self.location.storage.is_store:
+            with suppress(OSError):  # Whatever it leaves is tried again by itself, and reported.
+                steps = run_off_main_thread(partial(self._delete_many, steps, run))
         for step in [*steps, *unfinished]:
             prefix = run.path(step) if step in run.steps else self.prefix(step)
             try:
@@ -207,6 +213,28 @@ class StepFolder:
                 notify(f"could not delete the old checkpoint {prefix}: {error}")
         with suppress(OSError):
             run_requests(self.location, [(self.location / name).remove for name in stale])
+
+    def _delete_many(self, steps: Sequence[int], run: Run) -> list[int]:
+        """Under one claim, since each takes a listing: for 4,900 steps that is 20 times as fast.
+
+        Returns those that have changed since they were looked into.
+        """
+        with claiming_all(self.location, run.listing) as claim:
+            data, removed = data_files_among(claim.names), set()
+            for step in steps:
+                index, known = run.path(step) + ".index", self.known.get(step)
+                if known and known.metrics is not None and index.version() == known.version:
+                    claim.confirm()
+                    index.remove()
+                    removed.add(step)
+                    del self.known[step]
+            self.location.storage.sync_folder(self.location.path)  # No index may outlast its data.
+            for step in removed:
+                claim.confirm()
+                for name in data[run.steps[step]]:
+                    (self.location / name).remove()
+        self.damaged -= removed
+        return [step for step in steps if step not in removed]
 
     def _delete(
         self, step: int, prefix: Location, listing: Listing, only_ours: bool, has_index: bool

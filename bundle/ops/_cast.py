@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.resources import files
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from bundle._core.reporting import listed, risk
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
+from bundle._state.capture import info_of
 from bundle._storage import Options
 from bundle.ops import _roles as roles
 from bundle.ops._configs import config_of
@@ -86,8 +86,10 @@ class _Cast:
             return None
         if key in self.plain or roles.is_counter(key, info):
             return None
-        changed = replace(info, dtype_name=dtype.name, nbytes=prod(info.shape) * dtype.itemsize)
-        return Recipe(changed, [origin], Conversion(key, dtype))
+        changed = info_of(dtype, info.shape)
+        return Recipe(
+            replace(changed, slices=info.slices) if info.slices else changed, [origin], Conversion(key, dtype)
+        )
 
 
 class Conversion:

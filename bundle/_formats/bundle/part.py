@@ -1,9 +1,9 @@
 """Fills one data file, and collects the index entries that describe it. All of a bundle's bytes pass here."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
-from operator import attrgetter
+from operator import attrgetter, iadd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,9 +149,12 @@ class Part:
         """`meanwhile` runs while the file is synced, when the processor would be idle."""
         self.appender.flush()
         self._encode_rows()
-        for name, sliced in self._sliced.items():
-            slices = pb.Entry(slices=[part.encoded for part in sliced.slices]).SerializeToString()
-            self._entries[name] = entries.encode_form(sliced.dtype.name, sliced.shape) + slices
+        parents = {
+            sliced: entries.encode_form(sliced.dtype.name, sliced.shape)
+            + pb.Entry(slices=[part.encoded for part in sliced.slices]).SerializeToString()
+            for sliced in set(self._sliced.values())
+        }
+        self._entries.update(zip(self._sliced, map(parents.__getitem__, self._sliced.values()), strict=True))
         for name, first in self._twins.items():
             self._entries[name] = self._entries[first]
             for part in self._sliced[first].slices if first in self._sliced else ():
@@ -177,13 +180,13 @@ class Part:
     def _claim(self, key: str, dtype: DType, where: Slice) -> bytes | None:
         """Register a slice, and return the table key for its bytes; None if it has no elements."""
         name = self._new_name(key, may_be_sliced=True)
-        sliced = self._sliced.get(name) or Sliced(dtype, where.full_shape, slice_key.head(name))
-        if sliced.dtype is not dtype or sliced.shape != where.full_shape:
+        sliced = self._sliced.get(name)
+        if sliced and (sliced.dtype is not dtype or sliced.shape != where.full_shape):
             raise SliceError(
                 f"tensor {key!r}: earlier slices made it {sliced.dtype.name} {sliced.shape}, "
                 f"not {dtype.name} {where.full_shape}"
             )
-        if earlier := sliced.overlapped(where.box):
+        if sliced and (earlier := sliced.overlapped(where.box)):
             raise SliceError(
                 f"tensor {key!r}: the slice {region.describe(where.box)} overlaps {region.describe(earlier)}"
             )
@@ -191,11 +194,11 @@ class Part:
             return name
         if 0 in where.shape:
             return None
-        piece_name = sliced.key_head + where.key_tail
+        piece_name = slice_key.head(name) + where.key_tail
         if piece_name in self._entries:
             raise ValueError(f"tensor {key!r}: the key of this slice was already added as a tensor's")
-        self._sliced[name], self._entries[name] = sliced, b""
-        sliced.add(where)
+        self._sliced[name] = sliced.added(where) if sliced else Sliced.of_one(dtype, where)
+        self._entries[name] = b""
         return piece_name
 
     def _write(self, name: bytes, dtype: DType, shape: Shape, values: Values, held: int = 0) -> None:
@@ -203,7 +206,9 @@ class Part:
         offset, self._entries[name] = appender.offset, b""
         if not dtype.itemsize:
             chunks: Iterable[Array] = values if isinstance(values, Iterator) else [values]
-            parts, crc = payloads.encode(dtype, [e for chunk in chunks for e in chunk.reshape(-1).tolist()])
+            parts, crc = payloads.encode(
+                dtype, reduce(iadd, (chunk.reshape(-1).tolist() for chunk in chunks))
+            )
             for part in parts:
                 appender.write(part)
             self._rows.append((name, form, offset, appender.offset - offset, crc))

@@ -7,6 +7,8 @@ The checksums cover each length as a fixed-width integer, not as the varint that
 Decoders raise ValueError.
 """
 
+import io
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Literal
 
@@ -25,7 +27,7 @@ def encode(dtype: DType, elements: list[bytes]) -> tuple[list[bytes], int]:
     return _encode_strings(elements) if dtype is STRING else _encode_variants(elements)
 
 
-def decode(dtype: DType, data: bytes, count: int, order: ByteOrder) -> tuple[list[bytes], int]:
+def decode(dtype: DType, data: bytes, count: int, order: ByteOrder) -> tuple[Iterable[bytes], int]:
     """The elements, and the CRC that the entry should hold."""
     return _decode_strings(data, count, order) if dtype is STRING else _decode_variants(data, count)
 
@@ -37,7 +39,10 @@ def _lengths_crc(lengths: Array, order: ByteOrder) -> int:
 
 
 def _encode_strings(elements: list[bytes]) -> tuple[list[bytes], int]:
-    lengths = np.fromiter(map(len, elements), np.int64, len(elements))
+    try:  # Twice as fast, for the usual short ones.
+        lengths = np.frombuffer(bytes(map(len, elements)), np.uint8).astype(np.int64)
+    except ValueError:
+        lengths = np.fromiter(map(len, elements), np.int64, len(elements))
     if lengths.max(initial=0) < 128:
         varints = lengths.astype(np.uint8).tobytes()
     else:
@@ -52,7 +57,7 @@ def _encode_strings(elements: list[bytes]) -> tuple[list[bytes], int]:
     return [varints, checksum, *contents], crc
 
 
-def _decode_strings(data: bytes, count: int, order: ByteOrder) -> tuple[list[bytes], int]:
+def _decode_strings(data: bytes, count: int, order: ByteOrder) -> tuple[Iterable[bytes], int]:
     if not data and not count:
         return [], 0
     groups = np.frombuffer(data, np.uint8)[: _MAX_VARINT_SIZE * count]
@@ -69,10 +74,10 @@ def _decode_strings(data: bytes, count: int, order: ByteOrder) -> tuple[list[byt
     crc = _lengths_crc(lengths, order)
     if data[position : position + 4] != mask(crc).to_bytes(4, order):
         raise ValueError("fails the checksum of its string lengths")
-    if position + 4 + sum(lengths.tolist()) != len(data):
+    sizes, stream = lengths.tolist(), io.BytesIO(data)
+    if stream.seek(position + 4) + sum(sizes) != len(data):
         raise ValueError("has string lengths that do not add up to its size")
-    bounds = [position + 4, *(np.cumsum(lengths) + position + 4).tolist()]
-    return [data[start:stop] for start, stop in pairwise(bounds)], crc32c(memoryview(data)[position:], crc)
+    return map(stream.read, sizes), crc32c(memoryview(data)[position:], crc)
 
 
 def _encode_variants(elements: list[bytes]) -> tuple[list[bytes], int]:

@@ -167,7 +167,7 @@ class BundleTensors(StoredTensors):
         except ValueError as error:
             raise fetcher.damaged(piece, str(error), ChecksumError) from None
         fetcher.expect(piece, crc)
-        return np.array(elements, piece.dtype.numpy).reshape(piece.shape)
+        return np.fromiter(elements, piece.dtype.numpy, region.volume(piece.box)).reshape(piece.shape)
 
     def read(self, requests: Sequence[Request], as_opened: bool = False) -> list[Array]:
         if not (self._mmap and as_opened):

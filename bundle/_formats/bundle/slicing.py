@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -70,23 +70,32 @@ def _made(shape: Shape, box: Box, array_shape: Shape, are_whole: list[bool]) -> 
     )
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Sliced:
     dtype: DType
     shape: Shape
-    key_head: bytes
-    slices: list[Slice] = field(default_factory=list)
+    slices: list[Slice]
     _reach: int = 0  # Along the first axis. Slices mostly come in that order, and then need no search.
     _tiling: Tiling | None = None
 
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def of_one(dtype: DType, part: Slice) -> "Sliced":
+        """Many tensors share it, which spares the collector an object for each."""
+        return Sliced(dtype, part.full_shape, [part], part.box[0][1])
+
     def overlapped(self, box: Box) -> Box | None:
-        if not self.slices or (box and box[0][0] >= self._reach):
+        if box and box[0][0] >= self._reach:
             return None
+        if len(self.slices) == 1:
+            return self.slices[0].box if region.intersect(self.slices[0].box, box) else None
         tiling = self._tiling = self._tiling or Tiling()
         for earlier in self.slices[len(tiling.boxes) :]:
             tiling.add(earlier.box)
         return next((tiling.boxes[number] for number, _ in tiling.meeting(box)), None)
 
-    def add(self, part: Slice) -> None:
-        self.slices.append(part)
-        self._reach = max(self._reach, part.box[0][1])
+    def added(self, part: Slice) -> "Sliced":
+        own = replace(self, slices=[*self.slices]) if len(self.slices) == 1 else self
+        own.slices.append(part)
+        own._reach = max(own._reach, part.box[0][1])
+        return own

@@ -157,8 +157,9 @@ class DistcpTensors(StoredTensors):
         self._views[key, box] = place, view
         # Nothing else would check a storage of which the view is only a part.
         is_whole = view.nbytes == views.locate(archive, view, key).size
-        if is_whole and view.dtype == piece.dtype and not archive.is_big_endian():
-            return views.in_place(archive, view, piece, place.offset) or piece
+        is_as_stored = is_whole and view.dtype == piece.dtype and not archive.is_big_endian()
+        if is_as_stored and (inner := views.in_place(archive, view, key)):
+            return piece._replace(offset=place.offset + inner.offset, size=inner.size, crc=inner.crc)
         return piece
 
     def _decode(self, piece: Piece, fetcher: Fetcher) -> Array:

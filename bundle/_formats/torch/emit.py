@@ -1,14 +1,17 @@
 """Emits pickles of protocol 2, in the few opcodes that both of torch's own unpicklers accept."""
 
 import argparse
+import math
 import pickle
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import Any
 
 from bundle._core import dtypes
+from bundle._core.region import Shape
 from bundle._core.tensors import TensorInfo
 from bundle._formats.torch.dtypes import DTYPE_NAMES, STORAGES, TYPED_STORAGES
 from bundle._formats.torch.values import DEVICE_TEXT
@@ -42,14 +45,25 @@ def instance(cls: str, attributes: Mapping[str, Any]) -> Pickled:
 
 def tensor(info: TensorInfo, number: int, for_script: bool, requires_grad: bool = False) -> Pickled:
     """A row-major tensor that is the whole of the record `data/<number>`."""
-    name = info.dtype_name
+    before, after = _around_record(info.dtype_name, info.shape, for_script, requires_grad)
+    return Pickled(before + _text(str(number)) + after)
+
+
+@lru_cache(maxsize=4096)
+def _around_record(name: str, shape: Shape, for_script: bool, requires_grad: bool) -> list[bytes]:
     if for_script or name in TYPED_STORAGES:
-        version, cls, count, extra = 2, STORAGES[name], info.nbytes // dtypes.BY_NAME[name].itemsize, []
+        version, cls, count, extra = 2, STORAGES[name], math.prod(shape), []
     else:
-        version, cls, count, extra = 3, "storage.UntypedStorage", info.nbytes, [named(f"torch.{name}")]
-    storage = Pickled(emit(("storage", named(f"torch.{cls}"), str(number), "cpu", count)) + pickle.BINPERSID)
-    arguments = storage, 0, info.shape, row_major_strides(info.shape), requires_grad, OrderedDict(), *extra
-    return call(f"torch._utils._rebuild_tensor_v{version}", *arguments)
+        count = math.prod(shape) * dtypes.BY_NAME[name].itemsize
+        version, cls, extra = 3, "storage.UntypedStorage", [named(f"torch.{name}")]
+    storage = Pickled(emit(("storage", named(f"torch.{cls}"), "RECORD", "cpu", count)) + pickle.BINPERSID)
+    arguments = storage, 0, shape, row_major_strides(shape), requires_grad, OrderedDict(), *extra
+    return call(f"torch._utils._rebuild_tensor_v{version}", *arguments).split(_text("RECORD"), 1)
+
+
+def _text(value: str) -> bytes:
+    data = value.encode(errors="surrogatepass")
+    return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
 
 
 def _named_value(node: Named) -> Pickled:
@@ -68,7 +82,11 @@ def emit(value: Any, other: Callable[[Any], Pickled] | None = None) -> Pickled:
         return b"".join([pickle.MARK, *map(visit, values), opcode])
 
     def visit(node: Any) -> bytes:
+        if type(node) is Leaf and other:
+            return other(node)
         match node:
+            case str():
+                return _text(node)
             case Pickled():
                 return node
             case None | bool():
@@ -82,9 +100,6 @@ def emit(value: Any, other: Callable[[Any], Pickled] | None = None) -> Pickled:
                 return pickle.BINFLOAT + struct.pack(">d", node)
             case complex():
                 return call("builtins.complex", node.real, node.imag)
-            case str():
-                data = node.encode(errors="surrogatepass")
-                return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
             case bytes():
                 return call("_codecs.encode", node.decode("latin-1"), "latin1")
             case set() | frozenset():
@@ -102,7 +117,7 @@ def emit(value: Any, other: Callable[[Any], Pickled] | None = None) -> Pickled:
                 )
             case Named():
                 return _named_value(node)
-            case tuple() if type(node) is not Leaf:
+            case tuple():
                 return marked(node, pickle.TUPLE) if node else pickle.EMPTY_TUPLE
             case list():
                 return pickle.EMPTY_LIST + marked(node, pickle.APPENDS)

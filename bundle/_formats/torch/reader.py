@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from bundle._core import dtypes, region
+from bundle._core.batching import collector_paused
 from bundle._core.checksum import CRC32
 from bundle._core.dtypes import Array
 from bundle._core.errors import CorruptError, UnsupportedError
@@ -19,6 +20,7 @@ from bundle._formats.torch.views import View
 from bundle._formats.torch.zip_reader import Archive, parse_record
 from bundle._state import record
 from bundle._state import tree as trees
+from bundle._state.capture import info_of
 from bundle._state.tree import Leaf
 from bundle._storage import Location, ReadFile
 from bundle._transfer.fetcher import Fetcher
@@ -36,12 +38,13 @@ class TorchTensors(StoredTensors):
         self._opened: Container | None
         self._has_code = False
         try:
-            if file.read(0, 1) == b"\x80":
-                self._opened, unpacker = LegacyFile(file), Unpacker("/")
-                root = unpacker.unpack(self._opened.pickle, "")
-            else:
-                self._opened = Archive(file)
-                unpacker, root = self._unpack(self._opened)
+            with collector_paused(file.size // 1000):
+                if file.read(0, 1) == b"\x80":
+                    self._opened, unpacker = LegacyFile(file), Unpacker("/")
+                    root = unpacker.unpack(self._opened.pickle, "")
+                else:
+                    self._opened = Archive(file)
+                    unpacker, root = self._unpack(self._opened)
         except ValueError as error:
             raise file.damaged(f"its pickle cannot be read: {error}") from None
         self._tensors, self.parts = unpacker.tensors, unpacker.parts
@@ -109,18 +112,24 @@ class TorchTensors(StoredTensors):
 
     def find(self, keys: Sequence[str]) -> list[TensorInfo | None]:
         tensors = map(self._tensors.get, keys)
-        return [None if t is None else TensorInfo(t.dtype.name, t.shape, t.nbytes) for t in tensors]
+        return [
+            None
+            if t is None
+            else info_of(t.dtype, t.shape)
+            if type(t) is View
+            else TensorInfo(t.dtype.name, t.shape, t.nbytes)
+            for t in tensors
+        ]
 
     def _locate(self, keys: Sequence[str]) -> list[Stored]:
         return list(map(self._stored, keys, self.infos(keys)))
 
     def _stored(self, key: str, info: TensorInfo) -> Stored:
         tensor = self._tensors[key]
-        piece = Piece(
-            0, 0, 0, None, key, dtypes.BY_NAME[info.dtype_name], region.whole(info.shape), info.shape
-        )
-        placed = views.in_place(self._container, tensor, piece) if isinstance(tensor, View) else None
-        return Stored(info, [placed or piece], encoded=placed is None)
+        if isinstance(tensor, View) and (placed := views.in_place(self._container, tensor, key)):
+            return Stored(info, [placed])
+        dtype, whole = dtypes.BY_NAME[info.dtype_name], region.whole(info.shape)
+        return Stored(info, [Piece(0, 0, 0, None, key, dtype, whole, info.shape)], encoded=True)
 
     def _before_reading(self, pieces: Sequence[Piece]) -> None:
         """A CRC covers a whole storage, so one that a tensor only views is checked apart, once."""

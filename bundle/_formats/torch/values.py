@@ -133,6 +133,8 @@ class Unpacker:
                 self._omit((*path, name if type(name) is str else "?"), "an attribute stored on a tensor")
 
     def _visit(self, node: Any, path: Path) -> Any:
+        if type(node) is Call and node.name in REBUILDERS and len(path) <= MAX_DEPTH:  # It holds no others.
+            return self._object(node, path)
         size = (
             node.bit_length() // 8 if type(node) is int else len(node) if isinstance(node, str | bytes) else 0
         )
@@ -243,14 +245,16 @@ class Unpacker:
                 items = [*given, *items]
             case (list(pairs),):  # Python 2's OrderedDict.
                 self._spend(len(pairs))
-                items = [
-                    part for pair in pairs if isinstance(pair, list | tuple) for part in pair[:2]
-                ] + items
+                items = [part for pair in pairs if isinstance(pair, list | tuple) for part in pair[:2]] + [
+                    *items
+                ]
         if len(items) % 2:
             raise ValueError("a dict has a key without a value")
         mapping = _MAPPINGS[call.name]()
         for number, (key, value) in enumerate(zip(items[::2], items[1::2], strict=True)):
-            if _is_simple(key):
+            if type(key) is str:
+                self._spend(len(key))
+            elif _is_simple(key):
                 key = self._visit(key, path)
             else:
                 key = f"<key {number}>"

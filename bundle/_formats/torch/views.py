@@ -1,6 +1,7 @@
 """A stored tensor is a view of a storage: an offset, a shape and strides, counted in elements."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +9,13 @@ import numpy as np
 from bundle._core import dtypes, region
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import CorruptError
-from bundle._core.region import Shape
+from bundle._core.region import Box, Shape
 from bundle._formats.records import DATA_ALLOWANCE, ArchiveRecord, Container
 from bundle._formats.torch.dtypes import ELEMENTS, STORAGES
-from bundle._formats.torch.unpickle import PERSISTENT, Call, Global
+from bundle._formats.torch.unpickle import PERSISTENT, Call, Global, fields_of
 from bundle._transfer.pieces import Piece
 
+_MALFORMED = "its storage, offset, shape or strides are malformed"
 REBUILDERS = {f"torch._utils._rebuild_tensor{version}" for version in ("", "_v2", "_v3")}
 
 
@@ -31,10 +33,14 @@ class TorchStorage(NamedTuple):
 def parse_storage(persistent_id: Any) -> TorchStorage | None:
     """None for the other persistent ids of legacy files, which hold a module's source."""
     match persistent_id:
-        case ("storage", Global(cls), str(key), _, int(count), *rest) if 0 <= count < 1 << 63:
-            name = ELEMENTS.get(cls.rpartition(".")[2])
+        case ("storage", cls, key, _, count, *rest) if (type(cls), type(key), type(count)) == (
+            Global,
+            str,
+            int,
+        ) and 0 <= count < 1 << 63:
+            name = ELEMENTS.get(cls.name.rpartition(".")[2])
             if name is None:
-                raise UnknownDType(cls)
+                raise UnknownDType(cls.name)
             match rest:
                 case [] | [None]:
                     return TorchStorage(key, dtypes.BY_NAME[name], count, 0)
@@ -61,17 +67,29 @@ class View(NamedTuple):
     @property
     def span(self) -> tuple[int, int]:
         """The offset and size, in bytes, of the part of the storage that it touches."""
-        if 0 in self.shape:
-            return 0, 0
-        reach = 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        return self.offset * self.dtype.itemsize, reach * self.dtype.itemsize
+        reach = _geometry(self.shape, self.strides)[0]
+        return reach and self.offset * self.dtype.itemsize, reach * self.dtype.itemsize
 
     @property
     def is_plain(self) -> bool:
         """Whether its span is its values, in row-major order."""
-        axes = zip(self.shape, self.strides, row_major_strides(self.shape), strict=True)
-        in_order = 0 in self.shape or all(size == 1 or step == usual for size, step, usual in axes)
-        return in_order and not (self.conjugated or self.negated)
+        return _geometry(self.shape, self.strides)[1] and not (self.conjugated or self.negated)
+
+
+@lru_cache(maxsize=4096)
+def _geometry(shape: Shape, strides: Shape) -> tuple[int, bool, Box]:
+    """How many elements it reaches over, whether they are in row-major order, and its box."""
+    if (
+        not region.is_valid_shape(shape)
+        or len(strides) != len(shape)
+        or not all(0 <= step < 1 << 63 for step in strides)
+    ):
+        raise ValueError(_MALFORMED)
+    if 0 in shape:
+        return 0, True, region.whole(shape)
+    axes = list(zip(shape, strides, row_major_strides(shape), strict=True))
+    in_order = all(size == 1 or step == usual for size, step, usual in axes)
+    return 1 + sum((size - 1) * step for size, step, _ in axes), in_order, region.whole(shape)
 
 
 def row_major_strides(shape: Shape) -> Shape:
@@ -80,31 +98,32 @@ def row_major_strides(shape: Shape) -> Shape:
 
 def parse_view(call: Call, folder: str) -> View:
     match call.arguments:
-        case (Call(name=name, arguments=(reference,)), int(offset), [*shape], [*strides], *rest) if (
-            name == PERSISTENT
+        case (stored, offset, [*shape], [*strides], *rest) if (
+            type(stored) is Call
+            and stored.name == PERSISTENT
+            and {*map(type, (offset, *shape, *strides))} == {int}
             and 0 <= offset < 1 << 63
-            and region.is_valid_shape(shape)
-            and len(strides) == len(shape)
-            and all(type(step) is int and 0 <= step < 1 << 63 for step in strides)
-            and (storage := parse_storage(reference))
+            and (storage := parse_storage(stored.arguments[0]))
         ):
-            dtype, extras = storage.dtype, rest[2:]
+            dtype, extras, axes = storage.dtype, rest[2:], (tuple(shape), tuple(strides))
+            _geometry(*axes)
         case _:
-            raise ValueError("its storage, offset, shape or strides are malformed")
+            raise ValueError(_MALFORMED)
     if call.name.endswith("_v3"):
         if not extras or not isinstance(extras[0], Global):
             raise ValueError("its dtype is malformed")
         if extras[0].name.removeprefix("torch.") not in STORAGES:
             raise UnknownDType(extras[0].name)
         dtype, extras = dtypes.BY_NAME[extras[0].name.removeprefix("torch.")], extras[1:]
-    items = extras[0].items if extras and isinstance(extras[0], Call) else []
-    flags = [key for key, value in zip(items[::2], items[1::2], strict=False) if value is True]
-    place = storage.start + offset, tuple(shape), tuple(strides)
-    return View(folder + storage.key, dtype, *place, "conj" in flags, "neg" in flags)
+    view = View(folder + storage.key, dtype, storage.start + offset, *axes)
+    if not (extras and isinstance(extras[0], Call)):
+        return view
+    flags = [key for key, value in fields_of(extras[0]).items() if value is True]
+    return view._replace(conjugated="conj" in flags, negated="neg" in flags)
 
 
 def locate(container: Container, view: View, key: str) -> ArchiveRecord:
-    record = container.require(view.record, f"tensor {key!r}: ")
+    record = container.find(view.record) or container.require(view.record, f"tensor {key!r}: ")
     if sum(view.span) > record.size:
         raise container.file.damaged(
             f"tensor {key!r} reaches byte {sum(view.span)} of a storage of {record.size}"
@@ -112,17 +131,19 @@ def locate(container: Container, view: View, key: str) -> ArchiveRecord:
     return record
 
 
-def in_place(container: Container, view: View, piece: Piece, origin: int = 0) -> Piece | None:
-    """The piece with its place in the file, or None unless the view's values lie there as they are."""
-    record = locate(container, view, piece.key)
+def in_place(container: Container, view: View, key: str) -> Piece | None:
+    """The view's place in the file, or None unless its values lie there as they are."""
+    record = locate(container, view, key)
     try:
-        offset = origin + container.offset(record)
+        offset = container.offset(record)
     except CorruptError as error:
-        raise CorruptError(f"{error} (tensor {piece.key!r})") from None
+        raise CorruptError(f"{error} (tensor {key!r})") from None
     if record.deflated or not view.is_plain:
         return None
-    start, size = view.span
-    return piece._replace(offset=offset + start, size=size, crc=record.crc if size == record.size else None)
+    (start, size), box = view.span, _geometry(view.shape, view.strides)[2]
+    return Piece(
+        0, offset + start, size, record.crc if size == record.size else None, key, view.dtype, box, view.shape
+    )
 
 
 def read_view(container: Container, view: View, key: str, big_endian: bool, verified: bool = False) -> Array:

@@ -19,7 +19,7 @@ from bundle._state.kinds import Unread, kind_of
 from bundle._state.live import live_for
 from bundle._state.restore.building import built
 from bundle._state.restore.saved import Folder, Saved
-from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, Leaf, Path, where
+from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, PLAIN, Leaf, Path, where
 
 Filler = Callable[[], Any]  # Once the tensors are read, gives the restored value.
 _MAX_UNDONE = 16 << 20  # A larger state is a model's or an optimizer's, and goes in the template's order.
@@ -112,6 +112,8 @@ class Match:
             return lambda: KEEP
         if not adapter_for(template) and (live := live_for(template)):
             return self._live(live, saved, path)
+        if _are_alike_and_plain(template, saved):
+            return partial(_assigned, template, saved)
         wanted, stored = trees.children(template), trees.children(saved)
         if (
             saved is None and isinstance(template, tuple) and not template
@@ -262,6 +264,21 @@ class Match:
             return type(template)(dict(items) if isinstance(template, Mapping) else values)
 
         return apply
+
+
+def _are_alike_and_plain(template: Any, saved: Any) -> bool:
+    """Such containers need no plan for each value, which would take ten times as long as loading it."""
+    if type(template) is type(saved) is dict and template.keys() == saved.keys():
+        return {*map(type, template.values()), *map(type, saved.values())} <= {*PLAIN}
+    return type(template) is type(saved) is list and {*map(type, template), *map(type, saved)} <= {*PLAIN}
+
+
+def _assigned(template: Any, saved: Any) -> Any:
+    if type(template) is dict:
+        template.update(saved)
+    else:
+        template[:] = saved
+    return template
 
 
 def _place(node: Any) -> Hashable:

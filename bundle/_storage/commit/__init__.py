@@ -54,3 +54,14 @@ def replacing(target: Location, durable: bool, listing: Listing | None = None) -
         with finishing(file):
             yield file
         staging.publish(staged)
+
+
+@contextmanager
+def claiming_all(folder: Location, listing: Listing) -> Iterator[leases.Claim]:
+    """Be the only one to change any checkpoint of a local folder. Use it off the main thread."""
+    with (
+        stage(target := folder / leases.EVERY_NAME, False, listing=listing) as staging,
+        leases.claiming(staging._lease, target, wait=True) as claim,
+    ):
+        assert claim is not None
+        yield claim

@@ -28,6 +28,7 @@ _STAGED = re.compile(
     r"(?:\.(?P<claimed>[0-9a-f]{8})[0-9a-f]{8}\.claim|\..+)?",
     re.DOTALL,
 )
+EVERY_NAME = "tensorbundle-folder"  # A claim on this is one on each checkpoint in the folder.
 _NO_DOMAIN = "00000000"  # A lease that is not locked.
 LEASE_SECONDS = 24 * 3600
 _CLAIM_SECONDS = 15 * 60  # By its maker's clock, which may differ from ours.
@@ -162,7 +163,8 @@ def claiming(own: Lease, target: Location, wait: bool) -> Iterator[Claim | None]
             claim.write(b"", durable=False)
             names = target.folder.names()
             others = [name for name in names_containing(names, ".claim") if name != claim.name]
-            matches = [m for m in map(_STAGED.fullmatch, others) if m and m["name"] == target.name]
+            found = filter(None, map(_STAGED.fullmatch, others))
+            matches = [m for m in found if m["name"] == target.name or EVERY_NAME in (m["name"], target.name)]
             rivals = [match[0] for match in matches if match["claimed"] and _stands(match, own, seen)]
             if not rivals:
                 yield Claim(claim, target, names)
