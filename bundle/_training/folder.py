@@ -215,7 +215,7 @@ class StepFolder:
             run_requests(self.location, [(self.location / name).remove for name in stale])
 
     def _delete_many(self, steps: Sequence[int], run: Run) -> list[int]:
-        """Under one claim, since each takes a listing: for 4,900 steps that is 20 times as fast.
+        """Under one claim, since each takes a listing: for 4,900 steps that is six times as fast.
 
         Returns those that have changed since they were looked into.
         """

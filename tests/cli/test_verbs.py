@@ -258,3 +258,15 @@ def test_ls_gives_statistics(here, cli):
     )
     rows = {line.split()[0]: line.split() for line in cli("ls", "m", "--stats").stdout.splitlines()}
     assert rows["w"][-3:] == ["3.536", "4", "2"] and rows["large"][-3:] == ["2", "2", "0"]
+
+
+def test_no_verb_imports_a_framework(torch, here):
+    torch.save({"w": torch.ones(3, 3)}, "m.pt")
+    script = """
+import sys
+from bundle._cli import command
+for line in "ls m.pt", "convert m.pt -o m.safetensors --cast bfloat16", "average m.pt m.pt -o m", "verify m":
+    command(line.split(), standalone_mode=False)
+print(*{"torch", "jax", "tensorflow", "transformers", "fsspec"} & set(sys.modules), "none")
+"""
+    assert python("-c", script).stdout.splitlines()[-1] == "none"

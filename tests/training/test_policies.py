@@ -112,18 +112,22 @@ with bundle.CheckpointManager("d", max_to_keep=1) as manager:
 
 
 @pytest.mark.parametrize("kind", ["links", "store"])
-def test_an_interrupted_deletion_is_finished_later(kind):
+@pytest.mark.parametrize("count", [1, 9])
+def test_an_interrupted_deletion_is_finished_later(kind, count):
     storage, images = Simulated(kind=kind), []
+    with CheckpointManager(storage / "d", max_to_keep=count, blocking=True) as manager:
+        for step in range(1, count + 1):
+            manager.save(step, state(step))
     with CheckpointManager(storage / "d", max_to_keep=1, blocking=True) as manager:
-        manager.save(1, state(1))
-        storage.on_call = lambda _: images.append(storage.image())
-        manager.save(2, state(2))
+        storage.on_call = lambda _: images.extend([storage.image(), *storage.crash_images()])
+        manager.save(20, state(20))
+    assert not [image for image in images if "/d/ckpt-1.index" in image and f"/d/ckpt-1{DATA}" not in image]
     halfway = [image for image in images if f"/d/ckpt-1{DATA}" in image and "/d/ckpt-1.index" not in image]
     assert halfway
-    for image in halfway:
+    for image in halfway[:: 1 + len(halfway) // 40]:
         with CheckpointManager((storage := Simulated(image, kind)) / "d", max_to_keep=1) as manager:
-            manager.save(3, state(3))
-        assert sorted(storage.files) == ["/d/checkpoint", f"/d/ckpt-3{DATA}", "/d/ckpt-3.index"]
+            manager.save(30, state(30))
+        assert sorted(storage.files) == ["/d/checkpoint", f"/d/ckpt-30{DATA}", "/d/ckpt-30.index"]
 
 
 @pytest.mark.parametrize("options", [{}, {"blocking": True}, {"incremental": True}], ids=str)
@@ -175,12 +179,17 @@ def test_a_run_that_never_restored_changes_no_old_step(here, step, blocking):
     assert files("d") == before
 
 
-def test_a_step_that_another_tool_has_written_over_is_not_deleted(here):
+@pytest.mark.parametrize("count", [1, 12])
+def test_a_step_that_another_tool_has_written_over_is_not_deleted(here, count):
+    with CheckpointManager("d", max_to_keep=count, blocking=True) as manager:
+        for step in range(1, count + 1):
+            manager.save(step, state(step))
     with CheckpointManager("d", max_to_keep=1, blocking=True) as manager:
-        manager.save(1, state(1))
+        assert len(manager.metrics()) == count
         bundle.save("d/ckpt-1", {"theirs": np.ones(1)})
-        manager.save(2, state(2))
-        assert manager.steps() == [1, 2]
+        manager.save(21, state(21))
+        assert manager.steps() == [1, 21]
+    assert len(os.listdir("d")) == 5
 
 
 def test_a_damaged_step_does_not_count_as_kept(here):

@@ -22,7 +22,7 @@ from bundle._formats.extras import library
 from bundle._formats.orbax import MANIFEST
 from bundle._storage import Location
 
-_SLAB_SIZE = 8 << 20
+_SLAB_SIZE = 4 << 20
 
 
 class ZarrArrays(Tensors):
