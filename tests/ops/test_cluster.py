@@ -12,6 +12,7 @@ import pytest
 
 import bundle
 from bundle import ops
+from bundle.ops._merging.methods import METHODS
 from tests.support.oracles import need
 from tests.support.samples import DATA, files, flip
 from tests.support.servers import LOOPBACK
@@ -111,6 +112,22 @@ def test_a_second_verify_reads_the_data_again(cluster, inputs):
         assert ops.verify("in0", executor=executor).ok
         flip("in0" + DATA, 30 << 20)
         assert list(ops.verify("in0", executor=executor).bad_tensors) == ["w3"]
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_merge_method_runs_on_workers(cluster, here, name):
+    rng, method = np.random.default_rng(0), METHODS[name]
+    for model in ("base", "a", "b"):
+        bundle.save(model, {"w": rng.random((300, 500), np.float32)}, durable=False)
+    recipe = {
+        "merge_method": name,
+        "parameters": {"weight": 0.6, "density": 0.5, "t": 0.3},
+        "models": [{"model": own} for own in "ab"[: int(min(2, method.models[1]))]],
+        **({} if method.base == "member" else {"base_model": "base"}),
+    }
+    with cluster.get_client() as client:
+        bundle.save("there", ops.recipe(recipe), executor=client.get_executor(), max_shard_size=200_000)
+    assert ops.diff("there", ops.recipe(recipe)).equal
 
 
 def test_merging_on_workers_equals_a_local_run(cluster, inputs, cli):

@@ -29,6 +29,7 @@ _CONTENT_HASH = re.compile(r"modelspec\.hash_\w+|sshs_\w*hash|(content_|model_)?
 class _File(NamedTuple):
     header: bytes
     keys: Sequence[str]
+    data_size: int
 
 
 def _single(target: Location) -> Location:
@@ -87,7 +88,7 @@ def _write(tensors: Tensors, durable: bool, shards: list[_File], named: Location
         for number, shard in enumerate(shards):
             with finishing(lease.create(data[number].location)) as file:
                 _write_file(file, tensors, shard)
-        total = sum(info.nbytes for info in tensors.infos(tensors.keys()))
+        total = sum(shard.data_size for shard in shards)
 
         def make_index(names: list[str]) -> bytes:
             weights = {key: name for name, shard in zip(names, shards, strict=True) for key in shard.keys}
@@ -133,11 +134,13 @@ def _laid_out(tensors: Tensors, keys: Sequence[str], metadata: dict[str, str]) -
         raise UnsupportedError(
             f"a safetensors header of {len(text)} bytes is past the limit; set a shard size"
         )
-    return _File(len(text).to_bytes(8, "little") + text, keys)
+    return _File(len(text).to_bytes(8, "little") + text, keys, offset)
 
 
 def _write_file(file: WriteFile, tensors: Tensors, shard: _File) -> None:
     appender = Appender(file, None, thread_count())
+    # ext4 writes a file out when it is renamed over another, unless all of its space was reserved.
+    file.reserve(0, len(shard.header) + shard.data_size)
     appender.write(shard.header)
     for info, values, held in one_by_one(tensors, shard.keys):
         appender.write_tensor(info.nbytes, values, lambda *_: None, held=held)
