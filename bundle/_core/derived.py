@@ -23,6 +23,7 @@ from bundle._core.window import Window
 
 _HEAP_KEPT = 16 << 20
 _COMPARED = 1 << 16
+_RECIPES_HELD = 1 << 13
 
 T = TypeVar("T")
 Operand = tuple[Tensors, str]
@@ -162,13 +163,17 @@ class Derived(Tensors):
                 for key, origin, info in zip(keys, origins, infos, strict=True)
             ]
 
+    def _recipes_in_turn(self, keys: Sequence[str]) -> Iterator[Recipe]:
+        for start in range(0, len(keys), _RECIPES_HELD):
+            yield from self._recipes(keys[start : start + _RECIPES_HELD])
+
     def find(self, keys: Sequence[str]) -> list[TensorInfo | None]:
-        recipes = iter(self._recipes([key for key in keys if key in self._origins]))
+        recipes = self._recipes_in_turn([key for key in keys if key in self._origins])
         return [next(recipes).info if key in self._origins else None for key in keys]
 
     def check(self, keys: Sequence[str]) -> None:
         operands = [
-            operand for recipe in self._recipes(keys) for operand in (*recipe.operands, *recipe.consulted)
+            own for recipe in self._recipes_in_turn(keys) for own in (*recipe.operands, *recipe.consulted)
         ]
         self._each(operands, lambda tensors, own: tensors.check([operands[at][1] for at in own]) or ())
 

@@ -20,6 +20,8 @@ class ArchiveRecord(NamedTuple):
     stored_size: int
     crc: int | None = None
     deflated: bool = False
+    header: int = 0  # In a zip, where its local header lies, and how the name there is encoded.
+    encoding: str = "utf-8"
 
 
 class Container(ABC):

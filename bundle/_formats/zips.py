@@ -24,10 +24,11 @@ def members_of(file: ReadFile) -> list[zipfile.ZipInfo]:
 
 
 class Zip(Container):
+    _top = ""  # The folder that holds every record, and is no part of their names.
+
     def __init__(self, file: ReadFile, members: list[zipfile.ZipInfo] | None = None) -> None:
         self.file = file
         self.records: dict[str, ArchiveRecord] = {}
-        self._headers: dict[str, tuple[int, bytes]] = {}
         self._offsets: dict[str, int] = {}
         self._window = 0, b""
         for member in members_of(file) if members is None else members:
@@ -50,18 +51,18 @@ class Zip(Container):
             raise self.file.damaged(f"the record {name!r} is neither stored nor deflated")
         # torch writes a CRC of 0 when it is told not to compute one.
         crc = member.CRC if member.CRC or not member.file_size else None
-        record = ArchiveRecord(name, member.file_size, member.compress_size, crc, deflated)
+        encoding = "utf-8" if member.flag_bits & _UTF8_NAME else "cp437"
+        sizes = member.file_size, member.compress_size
+        record = ArchiveRecord(name, *sizes, crc, deflated, member.header_offset, encoding)
         if self.records.setdefault(self._folded(name), record) is not record:
             raise self.file.damaged(f"the record {name!r} is listed twice")
-        encoding = "utf-8" if member.flag_bits & _UTF8_NAME else "cp437"
-        self._headers[name] = member.header_offset, path.encode(encoding)
 
     def find(self, name: str) -> ArchiveRecord | None:
         return self.records.get(self._folded(name))
 
     def offset(self, record: ArchiveRecord) -> int:
         if record.name not in self._offsets:
-            start, path = self._headers[record.name]
+            start, path = record.header, (self._top + record.name).encode(record.encoding)
             subject = f"the record {record.name!r} "
             self.file.require(start, _LOCAL_HEADER.size + len(path), subject)
             header = self._header_at(start, _LOCAL_HEADER.size + len(path), record.stored_size)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bundle._core import dtypes
 from bundle._core.derived import Derived
@@ -120,16 +120,17 @@ def _laid_out(tensors: Tensors, keys: Sequence[str], metadata: dict[str, str]) -
     infos = dict(zip(keys, tensors.infos(keys), strict=True))
     # Widest first, so that every tensor is aligned although the format allows no padding.
     keys = sorted(keys, key=lambda key: -dtypes.BY_NAME[infos[key].dtype_name].itemsize)
-    header: dict[str, Any] = {METADATA_KEY: metadata}
-    offset = 0
+    # An entry at a time, since a dict of them all would take several times the header's size.
+    text, offset = bytearray(json.dumps({METADATA_KEY: metadata}, separators=(",", ":"))[:-1].encode()), 0
     for key in keys:
-        code, shape, size = CODES[infos[key].dtype_name], list(infos[key].shape), infos[key].nbytes
+        info = infos[key]
+        code, shape, size = CODES[info.dtype_name], list(map(int, info.shape)), int(info.nbytes)
         if code == "F4":
             shape[-1:] = [2 * shape[-1]] if shape else [2]
-        header[key] = {"dtype": code, "shape": shape, "data_offsets": [offset, offset + size]}
+        fields = f'"dtype":"{code}","shape":{shape},"data_offsets":{[offset, offset + size]}'.replace(" ", "")
+        text += f",{json.dumps(key)}:{{{fields}}}".encode()
         offset += size
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b"}" + b" " * (-(len(text) + 1) % 8)
     if len(text) > MAX_JSON_SIZE:
         raise UnsupportedError(
             f"a safetensors header of {len(text)} bytes is past the limit; set a shard size"

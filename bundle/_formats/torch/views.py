@@ -92,6 +92,13 @@ def _geometry(shape: Shape, strides: Shape) -> tuple[int, bool, Box]:
     return 1 + sum((size - 1) * step for size, step, _ in axes), in_order, region.whole(shape)
 
 
+@lru_cache(maxsize=4096)
+def _checked(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    """Equal views share the result, so the pickle's own tuples can be freed."""
+    _geometry(shape, strides)
+    return shape, strides
+
+
 def row_major_strides(shape: Shape) -> Shape:
     return tuple([math.prod(size or 1 for size in shape[axis + 1 :]) for axis in range(len(shape))])
 
@@ -105,8 +112,7 @@ def parse_view(call: Call, folder: str) -> View:
             and 0 <= offset < 1 << 63
             and (storage := parse_storage(stored.arguments[0]))
         ):
-            dtype, extras, axes = storage.dtype, rest[2:], (tuple(shape), tuple(strides))
-            _geometry(*axes)
+            dtype, extras, axes = storage.dtype, rest[2:], _checked(tuple(shape), tuple(strides))
         case _:
             raise ValueError(_MALFORMED)
     if call.name.endswith("_v3"):

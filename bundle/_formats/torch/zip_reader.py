@@ -51,7 +51,9 @@ class Archive(Zip):
             raise self.file.damaged(f"not a sound PyTorch archive: {path!r} is outside its top folder")
         return path.removeprefix(self._top)
 
-    _folded = staticmethod(str.lower)
+    @staticmethod
+    def _folded(name: str, /) -> str:
+        return name if name.islower() else name.lower()  # A second string for each would add up.
 
     def is_big_endian(self) -> bool:
         record = self.find("byteorder")
