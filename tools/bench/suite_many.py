@@ -57,7 +57,8 @@ def converting() -> Iterator[Row]:
     )
     yield from against("Cast 200,000 small tensors from .pt to safetensors", times, {"between bundles": 3})
     fresh_folder("out")
-    yield Row("Peak memory: that cast of 200,000", "MiB", peak_mib(verb(*lines[OURS])), target=400)
+    peak = peak_mib(verb(*lines[OURS]))
+    yield Row("Peak memory: cast 200,000 small tensors from .pt", "MiB", peak, target=400)
 
 
 def plain_values() -> Iterator[Row]:
