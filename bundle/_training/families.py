@@ -85,7 +85,7 @@ class Families:
 
     def apart_from(self, step: int | None, folder: Location) -> int:
         if step is not None and step not in self._family_of and folder.storage.has_links:
-            files = _versions_of(folder / f"{OWN_SERIES}{step}")
+            files = versions_of(folder / f"{OWN_SERIES}{step}")
             for family, last in enumerate(self.last):
                 if any(file.version in files for file in last.files.values()):
                     return 1 - family
@@ -117,7 +117,7 @@ class Families:
         for step in islice(
             (step for step in reversed(run.steps) if step not in run.abandoned), _MAX_SEARCHED
         ):
-            files = _versions_of(run.path(step))
+            files = versions_of(run.path(step))
             if len(self._family_of) < len(self.last) and not (files & taken and folder.storage.has_links):
                 taken |= files
                 with suppress(BundleError, OSError), BundleTensors(run.path(step)) as tensors:
@@ -150,10 +150,9 @@ def _place(piece: PieceId, pieces: Mapping[PieceId, Any], infos: Mapping[PieceId
     return identity(pieces[piece], infos[piece]) or piece
 
 
-def _versions_of(prefix: Location) -> set[Version]:
+def versions_of(prefix: Location) -> set[Version]:
     with suppress(BundleError, OSError):
-        index = Index(prefix)
-        files = [index.data_file(shard).version for shard in range(index.shards)]
+        files = [file.version for file in Index(prefix).data_files()]
         return set(filter(None, run_requests(prefix, files)))
     return set()
 

@@ -110,7 +110,7 @@ class Share:
         checks = [partial(self._is_worth_linking, path, base.files[path], live[path]) for path in paths]
         linked = list(compress(paths, run_all(checks, self._prefix.storage.min_threads)))
         self._borrowed = {piece: base.pieces[piece] for path in linked for piece in by_file[path]}
-        if self._borrowed and (is_for_good or base.unchecked >= _MAX_UNCHECKED):
+        if self._borrowed and (is_for_good or newest_kept is None or base.unchecked >= _MAX_UNCHECKED):
             self._base = base._replace(unchecked=0)
             self._drop_damaged(linked)
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -22,21 +22,28 @@ from bundle._storage.commit.staging import Data
 from bundle._training.background import Background
 from bundle._training.commits import LOG
 from bundle._training.evaluators import score_files
+from bundle._training.families import versions_of
 from bundle._training.folder import StepFolder
 from bundle._training.history import past_of, prune
 from bundle._training.retention import Retention
 
 _PAUSES = (0.5, 2)  # Seconds before each new attempt.
 _PATIENCE = 3  # Saves that may find the mirror still failing before that is raised.
-Copies = dict[Version, tuple[Location, Version]]  # Where each data file has been copied, by its version.
+Copies = dict[Version, list[tuple[Location, Version]]]  # A data file's last two copies, by its version.
 
 
-def _copy_step(source: Location, target: Location, copies: Copies) -> None:
-    """A data file that was copied for an earlier step is shared with that, as it is at the source."""
+def _note_copies(copies: Copies, versions: Iterable[Version | None], placed: Iterable[Location]) -> None:
+    for version, file in zip(versions, placed, strict=False):
+        if version and (own := file.version()):
+            copies[version] = [(file, own), *(old for old in copies.get(version, ()) if old[1] != own)][:2]
+
+
+def _copy_step(source: Location, target: Location, copies: Copies, apart: Collection[Version]) -> None:
+    """A data file that was copied for an earlier step is shared with that, unless the copy is in `apart`."""
     if (target + ".index").exists():
         _verify(source)
     index = Index(source)
-    files = [index.data_file(shard) for shard in range(index.shards)]
+    files = index.data_files()
     versions, table, final = [file.version() or () for file in files], index.table.records(), list[str]()
 
     def make_index(names: list[str]) -> bytes:
@@ -48,8 +55,9 @@ def _copy_step(source: Location, target: Location, copies: Copies) -> None:
     with stage(target, True, BundleFiles) as staging:
         data = []
         for file, version in zip(files, versions, strict=True):
-            if (known := copies.get(version)) and known[0].version() == known[1]:
-                data.append(Data(known[0], False))
+            known = (old for old, own in copies.get(version, ()) if own not in apart and old.version() == own)
+            if shared := next(known, None):
+                data.append(Data(shared, False))
                 continue
             if len(files) == 1:
                 name, copy = staging.create_sole()
@@ -67,13 +75,22 @@ def _copy_step(source: Location, target: Location, copies: Copies) -> None:
         copies.clear()
         with stage(target, True, BundleFiles) as staging:
             staging.exclusively(lambda: staging.remove((target + ".index").version()))
+        _verify(source)  # If the damage came from there, the error should name that file.
         raise
-    copies |= {version: (file, file.version() or ()) for version, file in zip(versions, placed, strict=False)}
+    _note_copies(copies, versions, placed)
 
 
 def _verify(prefix: Location) -> None:
     with BundleTensors(prefix) as tensors:
         tensors.verify([(key, None, None) for key in tensors.listing()])
+
+
+def _damage_in(prefix: Location) -> Exception | None:
+    try:
+        _verify(prefix)
+    except (*DAMAGE, OverwrittenError) as error:
+        return error
+    return None
 
 
 def _expect_unchanged(index: Index) -> None:
@@ -91,13 +108,15 @@ def _expect_no_later_step(steps: list[tuple[StepFolder, int]], mirror: StepFolde
         )
 
 
-def transfer(step: int, source: StepFolder, target: StepFolder, copies: Copies) -> Run:
+def transfer(
+    step: int, source: StepFolder, target: StepFolder, copies: Copies, apart: Collection[Version] = ()
+) -> Run:
     """Copies a step, and lists it in the target, which is returned as it then is."""
     before, serial, note = target.survey(), source.serial(step), source.look_into(step).note
     abandoned = set(before.abandoned) - {step}
     if note and all(target.serial(own) < serial for own in before.steps if own != step):
         abandoned |= {own for own in before.steps if own > step or own in note.abandoned}
-    _copy_step(source.prefix(step), target.prefix(step), copies)
+    _copy_step(source.prefix(step), target.prefix(step), copies, apart)
     target.known.pop(step, None)
     target.damaged.discard(step)
     run = target.survey()._replace(abandoned=abandoned)
@@ -188,6 +207,8 @@ class Mirror:
         )
         for folder, step in chain(*places):
             folder.refresh(step)
+        for step in there.steps.keys() & past_of(local)[:2]:
+            self._recall_copies(step)
         here.least_serial = max((folder.serial(step) for folder, step in places[1]), default=0)
         given_up = {
             (step, own.serial(step))
@@ -210,6 +231,7 @@ class Mirror:
                     _verify(here.prefix(step))
                 else:
                     transfer_scores(there, transfer(step, folder, here, {}))
+                    self._recall_copies(step)
                 return
             except DAMAGE as error:
                 problems.append(f"{folder.prefix(step)}: {error}")
@@ -218,6 +240,14 @@ class Mirror:
                     notify(f"skipped the damaged {problems[-1]}")
         if problems and not local.steps:
             raise CorruptError(bullets(f"no checkpoint in {there.location} is intact:", problems))
+
+    def _recall_copies(self, step: int) -> None:
+        """So that a restarted run copies only what is new."""
+        places = self._managers, self.folder
+        with suppress(BundleError, OSError):
+            if places[0].look_into(step).note == places[1].look_into(step).note:
+                ours, theirs = (Index(own.prefix(step)).data_files() for own in places)
+                _note_copies(self._copies, [file.version() for file in ours], theirs)
 
     def _run(self) -> None:
         while True:
@@ -266,15 +296,28 @@ class Mirror:
                 continue
             self._managers.in_use = step
             try:
-                there = transfer(step, self._local, self.folder, self._copies)
-            except (FileNotFoundError, OverwrittenError):
-                if (self._local.prefix(step) + ".index").version() == self._local.look_into(step).version:
+                there = transfer(step, self._local, self.folder, self._copies, self._apart(step, there))
+            except (*DAMAGE, OverwrittenError):
+                damage = _damage_in(prefix := self._local.prefix(step))
+                if (prefix + ".index").version() != self._local.look_into(step).version:
+                    self._is_behind = True  # It has made way for a later one.
+                    return
+                if not damage:
                     raise
-                self._is_behind = True  # It has made way for a later one.
-                return
+                self._managers.damaged.add(step)
+                notify(f"the damaged {prefix} is not copied to the mirror: {damage}")
+                continue
             LOG.info("copied step %d to the mirror %s", step, there.location)
             there = self._pruned(local, there)
         self._pruned(local, there)
+
+    def _apart(self, step: int, there: Run) -> set[Version]:
+        """The two newest steps share no file, even if every step between them was skipped."""
+        others = [own for own in past_of(there) if own != step and own not in self.folder.damaged]
+        is_among_newest = others and not any(own > step for own in others[1:])
+        if is_among_newest and there.location.storage.has_links and self._retention.max_to_keep != 1:
+            return versions_of(there.path(others[0]))
+        return set()
 
     def _has(self, step: int, there: Run) -> bool:
         is_sound = step in there.steps and step not in self.folder.damaged

@@ -16,10 +16,12 @@ from bundle._core.tensors import TensorInfo
 from bundle._frameworks import Adapter, adapter_for
 from bundle._state.memory import device_of, identity, to_array
 from bundle._state.ties import MIN_TIED_SIZE
+from bundle._storage.backends.system import release_freed_memory
 
 K = TypeVar("K", bound=Hashable)
 
 _JOB_SIZE = 8 << 20
+_WORTH_RELEASING = 16 << 20
 
 
 class _Buffer(NamedTuple):
@@ -84,8 +86,9 @@ class Snapshot:
         return {key: arrived.get(id(own), own) for key, own in copies.items()} if arrived else copies
 
     def keep_only(self, keys: Collection[Any]) -> None:
-        for key in list(filterfalse(keys.__contains__, self._buffers)):
-            del self._buffers[key]
+        gone = list(filterfalse(keys.__contains__, self._buffers))
+        if sum(self._buffers.pop(key).array.nbytes for key in gone) > _WORTH_RELEASING:
+            release_freed_memory()
 
 
 def _allocated(form: tuple[Any, ...], tensor: Any, info: TensorInfo) -> _Buffer:

@@ -102,9 +102,7 @@ def _taken(job: SaveJob, tensors: dict[Any, Any], infos: Mapping[Any, TensorInfo
     return tensors | unchanged | job.snapshot.take(changed, infos)
 
 
-def _finish_incremental(
-    job: SaveJob, origin: Origin, pieces: Mapping[PieceId, Any], context: Context
-) -> None:
+def _finish_incremental(job: SaveJob, origin: Origin, pieces: dict[PieceId, Any], context: Context) -> None:
     with Transaction(job.prefix, durable=True, blocks=True) as transaction:
         new = job.new_step(origin, job.metrics or context.metrics, transaction)
         _write_shares(job, Ranks(), transaction.ticket(), pieces, lambda: (transaction, new, context))
@@ -134,7 +132,7 @@ def _write_shares(
     job: SaveJob,
     ranks: Ranks,
     ticket: Ticket,
-    pieces: Mapping[PieceId, Any],
+    pieces: dict[PieceId, Any],
     first_ranks: Callable[[], tuple[Transaction, NewStep, Context]],
 ) -> None:
     """Every rank writes its pieces, and the first commits them."""
@@ -174,6 +172,7 @@ def _write_shares(
     if outlook:
         shares[0].remember(job.step, placed)
     if job.families and job.snapshot:
+        pieces.clear()  # So that the copies which are not kept are freed now.
         job.snapshot.keep_only(job.families.moving)
 
 

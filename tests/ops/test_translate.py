@@ -45,6 +45,7 @@ def test_rules_do_what_numpy_does_and_reverse(here, monkeypatch, seed):
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
+        ("{from: w, to: x, transpose: }", "rule 2: .*not None"),
         ("{from: w, to: x, transposed: true}", "rule 2: .*nearest is 'transpose'"),
         ("{from: w}", "rule 2: .*`to: null`"),
         ("{from: {w}, to: x}", "rule 2: .*quotes"),

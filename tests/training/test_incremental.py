@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import platform
 import shutil
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from bundle import CheckpointManager, ops
 from bundle._core.reporting import listening, on_notice
 from bundle._storage import resolve
 from bundle._training import incremental
-from tests.support.samples import assert_same, flip
+from tests.support.samples import assert_same, flip, python
 from tests.support.servers import Proxy
 from tests.support.simulated import Simulated
 
@@ -259,3 +260,32 @@ def test_a_tensor_that_was_not_copied_outlives_damage_to_its_step(here, monkeypa
         monkeypatch.setattr(incremental.Share, "write", write)
         manager.save(2, live)
         assert all(ops.diff(f"d/ckpt-{step}", live).equal for step in manager.steps()[1:])
+
+
+def test_the_only_kept_step_never_builds_on_rot(here):
+    with CheckpointManager("d", max_to_keep=1, incremental=True, blocking=True) as manager:
+        for step in range(4):
+            manager.save(step, state(step))
+        shared = max(Path("d").iterdir(), key=os.path.getsize)
+        before = shared.stat()
+        flip(shared, 1000)
+        os.utime(shared, ns=(before.st_atime_ns, before.st_mtime_ns))
+        with pytest.warns(bundle.Notice, match="written in full"):
+            manager.save(4, state(4))
+    assert_same(bundle.load("d"), state(4))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads Linux's counts")
+def test_the_copies_that_are_not_kept_go_back_to_the_system(here):
+    script = """
+import bundle, numpy as np
+resident = lambda: int(open("/proc/self/statm").read().split()[1]) >> 8
+np.ones(30 << 20, np.uint8)  # From now on, glibc puts arrays of this size in its heap.
+state = {"frozen": [np.full(1 << 19, n) for n in range(40)], "moving": np.zeros(9)}
+start = resident()
+with bundle.CheckpointManager("d", incremental=True) as manager:
+    for step in range(4):
+        manager.save(step, state), manager.wait()
+    print(resident() - start)
+"""
+    assert int(python("-c", script).stdout) < 64

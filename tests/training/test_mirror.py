@@ -231,3 +231,47 @@ def test_late_scores_reach_the_mirror_and_rank_as_the_run_did(here):
         CheckpointManager("run", mirror="far").set_metrics(step, {"score": -step})
     assert CheckpointManager("far", best_metric="score").restore("best").step == 1
     assert CheckpointManager("far", best_metric="score", best_mode="min").restore("best").step == 2
+
+
+def large_files(step):
+    return {
+        path.stat().st_ino for path in Path("far").glob(f"ckpt-{step}.*") if path.stat().st_size > 100_000
+    }
+
+
+def test_a_mirror_that_gets_every_other_step_still_has_two_copies(here, monkeypatch):
+    monkeypatch.setattr(mirror.Mirror, "_wanted", lambda _, local: [s for s in local.steps if s % 2][-1:])
+    with CheckpointManager("local", mirror="far", incremental=True) as manager:
+        for step in range(1, 12):
+            manager.save(step, state(step))
+            manager.wait(), manager._mirror.join()
+    assert CheckpointManager("far").steps() == [7, 9, 11]
+    assert large_files(7) == large_files(11) and large_files(9).isdisjoint(large_files(11))
+
+
+def test_a_restarted_run_copies_only_what_changed(here):
+    found = []
+    for first in (1, 5):
+        with CheckpointManager("local", mirror="far", incremental=True, max_to_keep=4) as manager:
+            manager.restore()
+            for step in range(first, first + 4):
+                manager.save(step, state(step))
+                manager.wait(), manager._mirror.join()
+                found.append(large_files(step))
+    assert found[2:] == 3 * found[2:4] and ops.verify("far").ok
+
+
+def test_a_damaged_local_step_does_not_hold_up_the_mirror(here, monkeypatch):
+    heard = []
+    monkeypatch.setattr(mirror, "notify", heard.append)
+
+    def damage(commit):
+        if commit.step == 2:
+            flip("local/ckpt-2.data-00000-of-00001", 9)
+
+    with CheckpointManager("local", mirror="far", on_commit=damage) as manager:
+        for step in range(1, 5):
+            manager.save(step, state(step))
+            manager.wait(), manager._mirror.join()
+    assert CheckpointManager("far").steps() == [1, 3, 4]
+    assert len(heard) == 1 and "local" in heard[0] and f"far{os.sep}" not in heard[0]

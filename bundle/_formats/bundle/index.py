@@ -68,6 +68,9 @@ class Index:
     def data_file(self, shard: int) -> Location:
         return data_file(self.prefix, shard, self.shards)
 
+    def data_files(self) -> list[Location]:
+        return list(map(self.data_file, range(self.shards)))
+
     def bad_entry(self, key: str, error: Exception) -> BundleError:
         kind = UnsupportedError if isinstance(error, UnsupportedError) else CorruptError
         return kind(f"{self.file.name}: tensor {key!r}: {error}")

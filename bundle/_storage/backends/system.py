@@ -24,6 +24,7 @@ def _linux_call(name: str, *argtypes: Any) -> Any:
 _fallocate = _linux_call("fallocate", ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
 _sync_file_range = _linux_call("sync_file_range", ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
 _fstatfs = _linux_call("fstatfs", ctypes.c_int, ctypes.c_void_p)
+_malloc_trim = _linux_call("malloc_trim", ctypes.c_size_t)
 
 
 def _forget_lock() -> None:
@@ -111,3 +112,9 @@ def lock(descriptor: int, shared: bool) -> bool:
     except (ImportError, OSError):
         return False
     return True
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what was freed in the middle of its heap."""
+    if _malloc_trim:
+        _malloc_trim(0)

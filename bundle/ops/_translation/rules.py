@@ -69,7 +69,7 @@ def _rule(label: str, fields: Any) -> Rule:
     ]
     sources, targets = list(sides[0]), [] if fields.get("to") is None else list(sides[1])
     rule = Rule(
-        label, sources, targets, fields.get("transpose") or False, fields.get("axis", 0), fields.get("sizes")
+        label, sources, targets, fields.get("transpose", False), fields.get("axis", 0), fields.get("sizes")
     )
     if problem := _problem(rule, fields):
         raise rule.error(problem)
