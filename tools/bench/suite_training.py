@@ -171,7 +171,7 @@ def with_trainer() -> Iterator[Row]:
     def timed(cls: type, name: str) -> None:
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config())  # 500 MB.
         args = transformers.TrainingArguments(
-            name, max_steps=7, save_steps=1, save_total_limit=1, use_cpu=True
+            folder := f"trainers/{name}", max_steps=7, save_steps=1, save_total_limit=1, use_cpu=True
         )
         rows = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 64
         trainer = cls(model, args, train_dataset=rows)
@@ -186,7 +186,7 @@ def with_trainer() -> Iterator[Row]:
         trainer._save_checkpoint = timed_save
         trainer.train()
         expect_equal(
-            bundle.load(name), {k: v for k, v in model.state_dict().items() if k != "lm_head.weight"}
+            bundle.load(folder), {k: v for k, v in model.state_dict().items() if k != "lm_head.weight"}
         )
 
     timed(type("Ours", (bundle.transformers.TrainerMixin, transformers.Trainer), {}), OURS)
