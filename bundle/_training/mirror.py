@@ -151,6 +151,7 @@ class Mirror:
         self._changing, self._hurried = threading.Lock(), threading.Event()
         self._is_behind = self._is_running = False
         self._failure: Exception | None = None
+        self._skipped: dict[int, Exception] = {}  # The local steps that a copy found damaged.
         self._failed_saves = self._first_serial = 0
         self._is_same_run = False
 
@@ -187,6 +188,11 @@ class Mirror:
         if failure := self._failure:
             self._failure = self._task = None
             raise failure
+        skipped, self._skipped = self._skipped, {}
+        past = past_of(self._local.survey()) if skipped else []
+        for step in [*past[:1], *self._retention.kept_for_good(past, self._local)]:
+            if step in skipped and step in self._managers.damaged:  # No later step stands in for it.
+                raise CorruptError(f"step {step} is damaged, and the mirror has no copy: {skipped[step]}")
 
     def bring_back(self, wanted: int | None) -> None:
         """Copies the mirror's step to the local folder, if it is the one wanted or the newest intact one."""
@@ -305,6 +311,7 @@ class Mirror:
                 if not damage:
                     raise
                 self._managers.damaged.add(step)
+                self._skipped[step] = damage
                 notify(f"the damaged {prefix} is not copied to the mirror: {damage}")
                 continue
             LOG.info("copied step %d to the mirror %s", step, there.location)

@@ -275,3 +275,21 @@ def test_a_damaged_local_step_does_not_hold_up_the_mirror(here, monkeypatch):
             manager.wait(), manager._mirror.join()
     assert CheckpointManager("far").steps() == [1, 3, 4]
     assert len(heard) == 1 and "local" in heard[0] and f"far{os.sep}" not in heard[0]
+
+
+@pytest.mark.parametrize("lost", [2, 3], ids=["a milestone", "the newest"])
+def test_close_raises_for_a_damaged_step_that_nothing_replaces(here, monkeypatch, lost):
+    monkeypatch.setattr(mirror, "notify", lambda _: None)
+
+    def damage(commit):
+        if commit.step == lost:
+            flip(f"local/ckpt-{lost}.data-00000-of-00001", 9)
+
+    with (
+        pytest.raises(bundle.CorruptError, match=f"step {lost} is damaged"),
+        CheckpointManager("local", mirror="far", keep_every=2, on_commit=damage) as manager,
+    ):
+        for step in range(1, 4):
+            manager.save(step, state(step))
+            manager.wait(), manager._mirror.join()
+    assert CheckpointManager("far").steps() == [step for step in (1, 2, 3) if step != lost]
