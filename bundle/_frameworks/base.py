@@ -89,6 +89,7 @@ class Live(ABC):
 
 class Adapter(ABC):
     stream_bytes = sys.maxsize  # The most host memory that `chunks` takes.
+    pins_buffers = False  # Whether it has `pinned_buffers` for the tensors that are on a device.
 
     @abstractmethod
     def owns(self, value: object) -> bool:
@@ -184,6 +185,14 @@ class Adapter(ABC):
     def snapshot_buffer(self, tensor: Any) -> tuple[Any, Array] | None:
         """For a tensor that `copy_to_buffers` copies better than NumPy would: a buffer, and its array."""
         return None
+
+    def pinned_buffers(self, tensors: Sequence[Any]) -> list[tuple[Any, Array]]:
+        """As `snapshot_buffer`, for tensors on a device. The memory is freed when its last buffer is."""
+        raise NotImplementedError
+
+    def release_pinned_memory(self) -> None:
+        """Gives the memory of freed buffers back to the system."""
+        raise NotImplementedError
 
     def copy_to_buffers(self, buffers: Sequence[Any], tensors: Sequence[Any]) -> None:
         """Returns once all the copies have ended."""

@@ -25,6 +25,8 @@ _TO_TORCH = {
 }
 _FROM_TORCH = {dtype: dtypes.BY_NAME[name] for name, dtype in _TO_TORCH.items()}
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
+# On these, `data_ptr` is the address of the values. On others, such as MPS, it may only name a buffer.
+_FLAT_DEVICES = ("cuda", "xpu")
 _COPIED_BY_TORCH = 64 << 10  # Up to this size, a call costs more than the copy.
 
 
@@ -119,6 +121,7 @@ class _Memory:
 
 class _Torch(Adapter):
     stream_bytes = 8 << 20
+    pins_buffers = True
 
     def owns(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -186,7 +189,7 @@ class _Torch(Adapter):
     def to_numpy(self, tensor: Any) -> Array:
         dtype = _FROM_TORCH[tensor.dtype]
         if not (tensor.is_cpu and _is_bare(tensor)):
-            tensor = tensor.detach().resolve_conj().resolve_neg().to("cpu", copy=True)
+            tensor = devices.expect_on_host(tensor.detach().resolve_conj().resolve_neg().to("cpu", copy=True))
             if not _is_bare(tensor):
                 raise UnsupportedTypeError(f"a {type(tensor).__name__} does not give its values")
         if not tensor.numel():
@@ -253,7 +256,10 @@ class _Torch(Adapter):
         strides = (
             None if tensor.is_contiguous() else tuple([s * tensor.element_size() for s in tensor.stride()])
         )
-        return "cpu" if tensor.is_cpu else tensor.device, tensor.data_ptr(), strides
+        if tensor.is_cpu or tensor.device.type in _FLAT_DEVICES:
+            return "cpu" if tensor.is_cpu else tensor.device, tensor.data_ptr(), strides
+        offset = tensor.storage_offset() * tensor.element_size()
+        return (tensor.device, tensor.data_ptr() - offset), offset, strides
 
     def place(self, tensor: Any) -> Hashable:
         if not _is_distributed(tensor):
@@ -285,14 +291,17 @@ class _Torch(Adapter):
         return _Filling()
 
     def snapshot_buffer(self, tensor: Any) -> tuple[Any, Array] | None:
-        if self.is_on_device(tensor):
-            buffer = devices.host_memory(tensor.shape, tensor.dtype)
-        elif tensor.is_cpu and tensor.nbytes <= _COPIED_BY_TORCH and _is_bare(tensor):
-            with torch.inference_mode(False):
-                buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        else:
+        if not (tensor.is_cpu and tensor.nbytes <= _COPIED_BY_TORCH and _is_bare(tensor)):
             return None
+        with torch.inference_mode(False):
+            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         return buffer, self.to_numpy(buffer)
+
+    def pinned_buffers(self, tensors: Sequence[Any]) -> list[tuple[Any, Array]]:
+        return [(buffer, self.to_numpy(buffer)) for buffer in devices.buffers_like(tensors)]
+
+    def release_pinned_memory(self) -> None:
+        devices.release_host_memory()
 
     def copy_to_buffers(self, buffers: Sequence[Any], tensors: Sequence[Any]) -> None:
         are_here, copies = list(map(attrgetter("is_cpu"), tensors)), devices.Copies()

@@ -4,47 +4,79 @@ A copy's host memory may be read or used again only after its event has been wai
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
 
 from bundle._core.batching import HOST_COPIES
+from bundle._core.errors import UnsupportedError
 
 _ALIGNMENT = 16
+_LARGEST_SLAB = 1 << 30  # Unless the tensors are so large that few would fit.
+# These take plain, blocking copies. On a Mac, torch up to 2.13 answers a request for pinned memory with
+# memory on the device (pytorch#181374).
+_WITHOUT_PINNING = ("xla", "mps")
 
 
 def is_on_accelerator(tensor: Any) -> bool:
     if tensor.is_cpu or not hasattr(torch.Stream, "__enter__"):  # That came with torch 2.7.
         return False
-    return bool(tensor.device.type == getattr(torch.accelerator.current_accelerator(), "type", None) != "xla")
+    kind = tensor.device.type
+    return kind not in _WITHOUT_PINNING and kind == getattr(
+        torch.accelerator.current_accelerator(), "type", ""
+    )
 
 
 def stream_of(tensor: Any) -> Any:
     return torch.accelerator.current_stream(tensor.device)
 
 
+def expect_on_host(tensor: Any) -> Any:
+    """NumPy would take any other tensor's address for that of its values."""
+    if not tensor.is_cpu:
+        raise UnsupportedError(
+            f"torch {torch.__version__} was asked for host memory, and gave memory on {tensor.device}; "
+            "move the state to the CPU first"
+        )
+    return tensor
+
+
 def host_memory(shape: Sequence[int], dtype: Any) -> Any:
     """Pinned, unless that is refused. torch keeps such memory once it is freed, and hands it out again."""
     with torch.inference_mode(False):
-        try:
-            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
-        except RuntimeError:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+        with suppress(RuntimeError):
+            if (pinned := torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)).is_cpu:
+                return pinned
+        return expect_on_host(torch.empty(shape, dtype=dtype, device="cpu"))
+
+
+def release_host_memory() -> None:
+    """Unlocks the pinned memory that torch has kept for reuse."""
+    with suppress(AttributeError, RuntimeError):  # Not every version or accelerator can.
+        torch.accelerator.empty_host_cache()
+
+
+def _selected(device: Any) -> AbstractContextManager[Any]:
+    """A new thread's device is 0. Streams and events switch back to it, which would make a context there."""
+    return torch.get_device_module(device.type).device(device.index) if device.index else nullcontext()
 
 
 class Copies:
     def __init__(self) -> None:
-        self._events: dict[Any, Any] = {}  # The last one on each stream.
+        self._events: dict[tuple[Any, Any], Any] = {}  # The last one on each device's stream.
 
     def start(self, target: Any, source: Any, stream: Any) -> None:
-        with stream, torch.no_grad():
-            target.copy_(source, non_blocking=(target if target.is_cpu else source).is_pinned())
-        self._events[stream] = stream.record_event()
+        host, device = (target, source.device) if target.is_cpu else (source, target.device)
+        with _selected(device):
+            with stream, torch.no_grad():
+                target.copy_(source, non_blocking=host.is_pinned())
+            self._events[device, stream] = stream.record_event()
 
     def wait(self) -> None:
-        for event in self._events.values():
-            event.synchronize()
-        self._events = {}
+        for device, stream in list(self._events):
+            with _selected(device):
+                self._events.pop((device, stream)).synchronize()
 
 
 def start_download(tensor: Any, stream: Any) -> Callable[[], Any]:
@@ -59,22 +91,44 @@ def start_download(tensor: Any, stream: Any) -> Callable[[], Any]:
     return finish
 
 
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
 class Slab:
     """Pinned memory, of which tensors take parts until it is cleared."""
 
-    def __init__(self) -> None:
-        self.copies, self._used = Copies(), 0
+    def __init__(self, size: int | None = None) -> None:
+        self.copies, self._used, self._size = Copies(), 0, size or HOST_COPIES
         self._memory: Any = None
 
     def part_like(self, tensor: Any) -> Any:
         """None if there is no room."""
-        if (start := self._used) + tensor.nbytes > HOST_COPIES:
+        if (start := self._used) + tensor.nbytes > self._size:
             return None
         if self._memory is None:
-            self._memory = host_memory((HOST_COPIES,), torch.uint8)
-        self._used += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        return self._memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            self._memory = host_memory((self._size,), torch.uint8)
+        self._used += _aligned(tensor.nbytes)
+        with torch.inference_mode(False):
+            return self._memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
 
     def clear(self) -> None:
         self.copies.wait()
         self._used = 0
+
+
+def buffers_like(tensors: Sequence[Any]) -> list[Any]:
+    """torch rounds each pinned allocation up to a power of two, so the buffers share slabs of such sizes."""
+    buffers: list[Any] = [None] * len(tensors)
+    slabs: list[Slab] = []
+    left = sum(_aligned(tensor.nbytes) for tensor in tensors)
+    for at in sorted(range(len(tensors)), key=lambda at: -tensors[at].nbytes):
+        size = _aligned(tensors[at].nbytes)
+        parts = (slab.part_like(tensors[at]) for slab in slabs)
+        if (part := next((part for part in parts if part is not None), None)) is None:
+            fitting = 1 << max(size - 1, 1).bit_length()
+            filled = 1 << max(min(left, max(_LARGEST_SLAB, 8 * fitting)), 1).bit_length() - 1
+            slabs.append(Slab(max(fitting, filled)))
+            part = slabs[-1].part_like(tensors[at])
+        buffers[at], left = part, left - size
+    return buffers

@@ -413,11 +413,13 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Wait for the last save, free the copy of the state, and give signals back to their handlers."""
-        self._closed, self._snapshot = True, None
+        self._closed = True
         try:
             self.wait()
             self._settle()
         finally:
+            if self._snapshot:
+                self._snapshot.keep_only(())
             self._schedule.close()
             if self._process == os.getpid() and not (self._background and self._background.is_running):
                 for purpose, group in self._groups.items():

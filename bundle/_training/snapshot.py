@@ -29,6 +29,7 @@ class _Buffer(NamedTuple):
     array: Array
     copier: Adapter | None = None  # The framework that copies into it, through its own `handle` on it.
     handle: Any = None
+    is_pinned: bool = False
 
 
 class Snapshot:
@@ -36,6 +37,8 @@ class Snapshot:
 
     def __init__(self) -> None:
         self._buffers: dict[Any, _Buffer] = {}
+        self._pinner: Adapter | None = None  # The framework that has pinned some of them.
+        self._pinned_bytes = 0  # With those that were dropped, since the others keep their memory alive.
 
     def take(self, tensors: Mapping[K, Any], infos: Mapping[K, TensorInfo]) -> dict[K, Array]:
         """The result is valid until the next call. Tied tensors share one copy."""
@@ -55,12 +58,14 @@ class Snapshot:
                     buffers.pop(key, None)
                     copies[key] = tied[same]
                     continue
-                form = type(tensor), info.dtype_name, info.shape, getattr(tensor, "is_cpu", True)
+                form = _form(tensor, info)
                 if (buffer := buffers.get(key)) is None or buffer[0] != form:
                     buffer = None  # So that the old one is freed before the new is made.
                     buffers.pop(key, None)
-                    buffer = buffers[key] = _allocated(form, tensor, info)
-                _, copies[key], copier, handle = buffer
+                    if (device := device_of(tensor)) and device.pins_buffers:
+                        self._pin(device, tensors, infos)
+                    buffer = buffers[key] = buffers.get(key) or _allocated(form, tensor, info)
+                _, copies[key], copier, handle, _ = buffer
                 if same:
                     tied[same] = copies[key]
                 if copier:
@@ -85,10 +90,34 @@ class Snapshot:
         arrived = {place: finish() for place, finish in arriving.items()}
         return {key: arrived.get(id(own), own) for key, own in copies.items()} if arrived else copies
 
+    def _pin(self, device: Adapter, tensors: Mapping[K, Any], infos: Mapping[K, TensorInfo]) -> None:
+        """Gives a buffer to each tensor of the device that lacks one. They are made together."""
+        firsts: dict[Hashable, K] = {}
+        for key, tensor in tensors.items():
+            if device_of(tensor) is device:
+                same = infos[key].nbytes >= MIN_TIED_SIZE and identity(tensor, infos[key])
+                firsts.setdefault(same or (key,), key)
+        forms = {key: _form(tensors[key], infos[key]) for key in firsts.values()}
+        keys = [key for key in forms if key not in self._buffers or self._buffers[key].form != forms[key]]
+        for key, (handle, array) in zip(keys, device.pinned_buffers([tensors[k] for k in keys]), strict=True):
+            self._buffers[key] = _Buffer(forms[key], array, device, handle, True)
+            self._pinner, self._pinned_bytes = device, self._pinned_bytes + array.nbytes
+
     def keep_only(self, keys: Collection[Any]) -> None:
         gone = list(filterfalse(keys.__contains__, self._buffers))
         if sum(self._buffers.pop(key).array.nbytes for key in gone) > _WORTH_RELEASING:
             release_freed_memory()
+        if self._pinner:
+            pinned = [key for key, buffer in self._buffers.items() if buffer.is_pinned]
+            if 2 * sum(self._buffers[key].array.nbytes for key in pinned) <= self._pinned_bytes:
+                for key in pinned:
+                    del self._buffers[key]
+                self._pinner.release_pinned_memory()
+                self._pinner, self._pinned_bytes = None, 0
+
+
+def _form(tensor: Any, info: TensorInfo) -> tuple[Any, ...]:
+    return type(tensor), info.dtype_name, info.shape, getattr(tensor, "is_cpu", True)
 
 
 def _allocated(form: tuple[Any, ...], tensor: Any, info: TensorInfo) -> _Buffer:

@@ -84,7 +84,9 @@ def test_a_snapshot_is_whole_when_save_returns(torch, device, here, incremental)
         for step in range(4):
             torch.testing.assert_close(manager.restore(step).state, expected[step], atol=0, rtol=0)
     if is_overlapped(device) and not incremental:
-        assert (device.blocking_bytes, device.started_bytes, sum(device.pinned)) == (0, 4 * size, size)
+        assert (device.blocking_bytes, device.started_bytes) == (0, 4 * size)
+        locked = sum(1 << (asked - 1).bit_length() for asked in device.pinned)  # As torch rounds them.
+        assert size <= locked < 1.2 * size and device.releases == 1
 
 
 def test_a_restore_has_landed_when_it_returns(torch, device, here):
@@ -98,6 +100,47 @@ def test_a_restore_has_landed_when_it_returns(torch, device, here):
         assert (
             device.pinned == [batching.HOST_COPIES] * 2 and device.blocking_bytes == expected["large"].nbytes
         )
+
+
+def stand_in(monkeypatch, **options):
+    return need("tests.support.device").Device(monkeypatch, **options)
+
+
+@pytest.mark.parametrize("kind", ["mps", "cuda"])
+def test_pinned_memory_that_is_on_the_device_is_not_used(torch, here, monkeypatch, either_size, kind):
+    device, expected = stand_in(monkeypatch, kind=kind, pins_on_device=True), tensors(torch)
+    with bundle.CheckpointManager("run") as manager:
+        manager.save(1, {key: device.put(own) for key, own in expected.items()})
+    template = bundle.load("run", into={key: device.put(own) for key, own in tensors(torch, 1).items()})
+    for found in (bundle.load("run"), {key: device.get(own) for key, own in template.items()}):
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_on_a_mac_only_views_of_one_buffer_share_memory(torch, here, monkeypatch):
+    device = stand_in(monkeypatch, kind="mps")
+    bundle.save("m", {"a": torch.ones(2000), "b": torch.zeros(2000)})
+    whole = device.put(torch.zeros(4000))
+    bundle.load("m", into={"a": whole[:2000], "b": whole[2000:]})
+    assert device.get(whole).sum() == 2000
+    with pytest.raises(bundle.MismatchError, match="share memory"):
+        bundle.load("m", into={"a": whole[:2000], "b": whole[1000:3000]})
+
+
+def test_a_copy_that_stays_on_the_device_is_refused(torch, here, monkeypatch):
+    tensor = stand_in(monkeypatch, kind="mps").put(torch.ones(3))
+    monkeypatch.setattr(type(tensor), "to", lambda self, *_, **__: self, raising=False)
+    with pytest.raises(bundle.UnsupportedError, match="gave memory on mps"):
+        bundle.save("m", {"w": tensor})
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_no_thread_makes_a_context_on_another_device(torch, here, monkeypatch, incremental):
+    device = stand_in(monkeypatch, index=3)
+    state = {key: device.put(own) for key, own in tensors(torch).items()}
+    bundle.save("m", state)
+    with bundle.CheckpointManager("run", blocking=True, incremental=incremental) as manager:
+        manager.save(1, state), manager.save(2, state), manager.restore(into=state)
+    assert device.contexts == {3}
 
 
 def test_jax_starts_all_its_copies_before_it_waits(jax, here, monkeypatch):

@@ -1,5 +1,6 @@
 """A stand-in for an accelerator of torch's. A copy that does not block lands only when it is waited for."""
 
+import contextlib
 import threading
 
 import torch
@@ -18,6 +19,7 @@ class Stream:
         self._device.entered.stream = None
 
     def record_event(self):
+        self._device.contexts.add(getattr(self._device.entered, "index", 0))  # torch switches back to it.
         return Event(list(self.pending))
 
 
@@ -32,13 +34,20 @@ class Event:
 
 
 class Device:
-    def __init__(self, monkeypatch, can_pin=True):
+    def __init__(self, monkeypatch, can_pin=True, kind="cuda", index=0, pins_on_device=False):
         self.entered, self.stream, self.pinned = threading.local(), Stream(self), []
-        self.blocking_bytes = self.started_bytes = 0
+        self.blocking_bytes = self.started_bytes = self.releases = 0
+        self.contexts, handles = set(), {}
         device, caller, empty = self, threading.get_ident(), torch.empty
 
         class OnDevice(torch.Tensor):
-            is_cpu, device = False, torch.device("cuda", 0)
+            is_cpu, device = False, torch.device(kind, index)
+
+            def data_ptr(self):
+                if kind != "mps":
+                    return super().data_ptr()
+                handle = handles.setdefault(self.untyped_storage()._cdata, 1024 * (1 + len(handles)))
+                return handle + self.storage_offset() * self.element_size()
 
             @classmethod
             def __torch_function__(cls, function, types, arguments=(), options=None):
@@ -51,7 +60,8 @@ class Device:
                 if function in (torch.Tensor.copy_, torch.Tensor.to):
                     device.blocking_bytes += arguments[0].nbytes
                     with torch._C.DisableTorchFunctionSubclass():
-                        return function(*arguments, **options)
+                        result = function(*arguments, **options)
+                    return result.as_subclass(torch.Tensor) if function is torch.Tensor.to else result
                 return super().__torch_function__(function, types, arguments, options)
 
         def empty_here(*arguments, pin_memory=False, **options):
@@ -61,7 +71,16 @@ class Device:
             if pin_memory:
                 self.pinned.append(made.nbytes)
                 made.reshape(-1).view(torch.uint8).fill_(0x55)
-            return made
+            return made.as_subclass(OnDevice) if pin_memory and pins_on_device else made
+
+        @contextlib.contextmanager
+        def selected(chosen):
+            before, self.entered.index = getattr(self.entered, "index", 0), chosen
+            yield
+            self.entered.index = before
+
+        def release():
+            self.releases += 1
 
         def current_stream(_):
             return self.stream if threading.get_ident() == caller else Stream(self)
@@ -69,7 +88,9 @@ class Device:
         self._class = OnDevice
         monkeypatch.setattr(torch, "empty", empty_here)
         monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: can_pin)
-        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(kind))
+        monkeypatch.setattr(torch.accelerator, "empty_host_cache", release)
+        monkeypatch.setattr(torch.cuda, "device", selected)
         monkeypatch.setattr(torch.accelerator, "current_stream", current_stream)
 
     def put(self, tensor):
