@@ -13,12 +13,16 @@ from typing import Any
 import torch
 
 from bundle._checkpoint import checksums
+from bundle._checkpoint.run.names import TRAINER_STATE
 from bundle._core.errors import UnsupportedError
 from bundle._frameworks.torch_saving import Unwritten, withheld
 from bundle._state.memory import describe
+from bundle._storage import resolve
 from bundle._training import ranks, trainer_steps
 from bundle._training.background import Background
 from bundle._training.commits import Commit
+from bundle._training.foreign_steps import hidden
+from bundle._training.place import Place
 from bundle._training.snapshot import Snapshot
 from bundle.ops._warm.start import warm_start
 
@@ -129,11 +133,8 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         try:
             self._on_first_rank(partial(trainer_steps.tidy, run))
             if resume is True:  # With no step at all, the Trainer has its own error.
-                resume = (
-                    self._on_first_rank(lambda: (step := trainer_steps.newest_intact(run)) and str(step))
-                    or True
-                )
-            elif resume and Path(resume, trainer_steps.STATE).exists():
+                resume = self._on_first_rank(partial(trainer_steps.newest_intact, run)) or True
+            elif resume and Path(resume, TRAINER_STATE).exists():
                 self.expect_intact(Path(resume))
             self._is_training, self.loading = True, Path(resume) if resume and resume is not True else None
             yield resume
@@ -160,7 +161,7 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         trainer, start = self._trainer, time.perf_counter()
         state, run = trainer.state, Path(trainer._get_output_dir(trial))
         step = run / f"checkpoint-{state.global_step}"
-        scratch = trainer_steps.hidden(step, "unfinished")
+        scratch = hidden(step, "unfinished")
         is_custom = not all(_is_trusted(c) for c in type(trainer).__mro__ if "_save_checkpoint" in vars(c))
         self._on_first_rank(partial(shutil.rmtree, scratch, ignore_errors=True))
         withholding: Any = nullcontext({}) if is_custom else withheld(str(scratch), ("optimizer.pt",))
@@ -173,11 +174,11 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         # Also the sign that every rank has written its own files.
         is_blocking = self._ranks.highest(int(is_custom or self._is_watched(best == step)))
         if trainer.args.should_save:
-            state.save_to_json(staged / trainer_steps.STATE)
+            state.save_to_json(staged / TRAINER_STATE)
             if (staged / "training_args.bin").exists():
                 torch.save(trainer.args, staged / "training_args.bin")
             files = files if is_blocking else self._copied(files)
-            kept = {step, Path(state.best_model_checkpoint or step)}
+            kept = Path(state.best_model_checkpoint or step).name
             commit = Commit(state.global_step, str(step), 0, time.perf_counter() - start, 0)
             self._background = Background(partial(self._finish, files, staged, scratch, kept, commit))
             self._background.start()
@@ -210,7 +211,7 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         }
 
     def _finish(
-        self, files: dict[str, Unwritten], staged: Path, scratch: Path, kept: set[Path], commit: Commit
+        self, files: dict[str, Unwritten], staged: Path, scratch: Path, best: str, commit: Commit
     ) -> None:
         args, step, start = self._trainer.args, Path(commit.path), time.perf_counter()
         try:
@@ -223,10 +224,8 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
                     shutil.move(file_in.path, Path(args.output_dir, path))
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        steps = list(map(Path, _library.trainer_utils.sort_checkpoints(str(step.parent), use_mtime=True)))
-        surplus = len(steps) - args.save_total_limit if (args.save_total_limit or 0) > 0 else 0
-        for old in [own for own in steps if own.name not in {path.name for path in kept}][: max(surplus, 0)]:
-            trainer_steps.delete(old)
+        if (args.save_total_limit or 0) > 0:
+            trainer_steps.rotate(Place(resolve(step.parent)), args.save_total_limit, step.name, best)
         nbytes = sum(version[0] for version in _versions(step).values())
         replace(commit, nbytes=nbytes, write_seconds=time.perf_counter() - start).log()
 

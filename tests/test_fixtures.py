@@ -12,9 +12,11 @@ from tests.support.samples import DATA, assert_same, flip
 from tests.support.stored_state import METRICS, TENSORS_ONLY, every_node, nodes_of_version_2
 
 FIXTURES = Path(__file__).with_name("fixtures")
+RELEASES = ["0.2.0", "0.3.0"]
+every_release = pytest.mark.parametrize("version", RELEASES)
 
 
-@pytest.mark.parametrize("version", [*(f"v{n + 1}" for n in range(LATEST_VERSION)), "0.2.0"])
+@pytest.mark.parametrize("version", [*(f"v{n + 1}" for n in range(LATEST_VERSION)), *RELEASES])
 def test_a_stored_version_opens(version, tmp_path):
     folder = FIXTURES / version
     for name in ("nested", "nested.pt"):
@@ -32,7 +34,7 @@ def test_a_stored_version_opens(version, tmp_path):
         assert manager.steps() == [8]
 
 
-@pytest.mark.parametrize("version", ["v2", "0.2.0"])
+@pytest.mark.parametrize("version", ["v2", *RELEASES])
 def test_what_version_2_added_opens(version, tmp_path):
     folder = FIXTURES / version
     assert_same(bundle.load(folder / "later"), nodes_of_version_2())
@@ -49,8 +51,9 @@ def test_what_version_2_added_opens(version, tmp_path):
     assert bundle.open(tmp_path / "later").lookup_slice("tied/1", np.s_[:2]).tolist() == [0, 1]
 
 
-def test_step_notes_the_ranks_entry_and_the_mark_of_a_fold_open(tmp_path):
-    folder = shutil.copytree(FIXTURES / "0.2.0", tmp_path / "copy")
+@every_release
+def test_step_notes_the_ranks_entry_and_the_mark_of_a_fold_open(version, tmp_path):
+    folder = shutil.copytree(FIXTURES / version, tmp_path / "copy")
     (folder / "rolled-back/checkpoint").unlink()
     assert bundle.CheckpointManager(folder / "rolled-back").restore().step == 4
     with bundle.CheckpointManager(folder / "milestones", max_to_keep=1) as manager:
@@ -67,9 +70,21 @@ def test_step_notes_the_ranks_entry_and_the_mark_of_a_fold_open(tmp_path):
             bundle.save(tmp_path / "twice", bundle.ops.fold_lora(folder / name, folder / "adapter"))
 
 
-def test_scores_and_a_trainers_checksums(tmp_path):
-    assert bundle.CheckpointManager(FIXTURES / "0.2.0" / "scored").metrics() == {1: {"score": 0.5}}
-    step = shutil.copytree(FIXTURES / "0.2.0" / "checkpoint-1", tmp_path / "step")
+@every_release
+def test_scores_and_a_trainers_checksums(version, tmp_path):
+    assert bundle.CheckpointManager(FIXTURES / version / "scored").metrics() == {1: {"score": 0.5}}
+    step = shutil.copytree(FIXTURES / version / "checkpoint-1", tmp_path / "step")
     assert bundle.ops.verify(step).ok
     flip(step / "model.safetensors", -1)
     assert not bundle.ops.verify(step).ok
+
+
+def test_a_summary_tells_of_a_step_that_is_lost_and_a_followers_file_holds_steps(tmp_path, monkeypatch):
+    folder = shutil.copytree(FIXTURES / "0.3.0" / "scored", tmp_path / "run")
+    monkeypatch.setattr("time.time", lambda: 0)  # The follower's file has not expired then.
+    with bundle.CheckpointManager(folder, max_to_keep=1) as manager:
+        manager.save(2, {})
+        assert manager.steps() == [1, 2]
+    folder = shutil.copytree(FIXTURES / "0.3.0" / "steps", tmp_path / "steps")
+    (folder / "ckpt-7.index").unlink()
+    assert bundle.CheckpointManager(folder).metrics() == {7: METRICS}

@@ -95,16 +95,63 @@ def test_what_it_stores_opens_and_is_what_todays_code_writes(release, here):
     run_in(ROOT, here / "new", STORE)
     old, new = files("old"), files("new")
     assert old.keys() == new.keys()
-    # A step's index has gained its note, and in a torch file a NumPy scalar is now a number.
-    changed = [Path(name).name for name in old if old[name] != new[name]]
-    assert changed == ["nested.pt", "ckpt-1.index", "ckpt-2.index"]
+    # A run records its history, and since 805280f a NumPy scalar in a torch file is a number.
+    changed = {Path(name).name for name in old if old[name] != new[name]}
+    assert changed - {"nested.pt"} == {"checkpoint", "ckpt-1.index", "ckpt-2.index"}
     assert_same(bundle.load("old/nested.pt"), bundle.load("new/nested.pt"))
     assert bundle.ops.diff("old/run", "new/run").equal
     assert all(bundle.ops.verify(folder).ok for folder in ("old", "old/run"))
     with bundle.CheckpointManager("old/run", max_to_keep=1) as manager:
         assert manager.restore().step == 2
         manager.save(3, {})
-        assert manager.steps() == [1, 3]  # Nothing says why step 1 was kept, so it stays.
+        # The first two releases did not record why step 1 was kept, so it stays.
+        assert manager.steps() == ([3] if (release / "bundle/_training/mirror.py").exists() else [1, 3])
+
+
+OLD_RUN = """
+import shutil, numpy as np, bundle
+options = {"max_to_keep": 2, "keep_every": 4, "keep_best": 1, "best_metric": "loss"}
+with bundle.CheckpointManager("disk", mirror="far", **options) as manager:
+    for step in range(1, 12):
+        manager.save(step, {"w": np.full(2, step)})
+        manager.wait()
+        if step == 2:
+            manager.set_metrics(2, {"loss": 0.5})
+        if step == 5:
+            manager._mirror.join()
+            shutil.copytree("disk", "older")
+    manager.save(9, manager.restore(8).state | {"w": np.full(2, 9)})
+"""
+
+
+@pytest.mark.parametrize("disk", ["disk", "older", "empty"])
+@pytest.mark.parametrize("release", ["805280f"], indirect=True)
+def test_its_run_and_mirror_go_on(release, here, disk):
+    run_in(release, Path(), OLD_RUN)
+    for last in (9, 13):
+        with bundle.CheckpointManager(disk, mirror="far", max_to_keep=2) as manager:
+            assert manager.restore().state["w"][0] == last
+            for step in (last + 3, last + 4):
+                manager.save(step, {"w": np.full(2, step)})
+    far = bundle.CheckpointManager("far")
+    assert set(far.steps()) - {10, 11} == {2, 4, 8, 12, 16, 17} and far.restore("best").step == 2
+    assert bundle.ops.verify(".", recursive=True).ok
+
+
+@every_release
+def test_a_run_passes_to_it_and_back(release, here):
+    script = """
+import numpy as np, bundle
+with bundle.CheckpointManager("run", max_to_keep=None) as manager:
+    found = manager.restore()
+    step = found.step + 1 if found else 1
+    manager.save(step, {"w": np.full(2, step)})
+"""
+    for step in (2, 4):
+        run_in(release, Path(), script)
+        with bundle.CheckpointManager("run", max_to_keep=None) as manager:
+            assert manager.restore().step == step - 1 == bundle.load("run")["w"][0]
+            manager.save(step, {"w": np.full(2, step)})
 
 
 @every_release

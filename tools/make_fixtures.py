@@ -15,6 +15,8 @@ import torch
 
 import bundle
 from bundle._checkpoint import checksums
+from bundle._checkpoint.run import side_files
+from bundle._storage import resolve
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
@@ -48,6 +50,8 @@ def write_side_files(folder: Path) -> None:
     with bundle.CheckpointManager(folder / "scored") as manager:
         manager.save(1, TENSORS_ONLY)
         manager.set_metrics(1, {"score": 0.5})
+    # As a follower leaves its file when it is killed.
+    side_files.write_hold(resolve(folder / "scored/follower-0123456789abcdef.json"), side_files.EVERY_STEP)
     bundle.save(folder / "checkpoint-1/model.safetensors", TENSORS_ONLY)
     checksums.record(folder / "checkpoint-1")
 

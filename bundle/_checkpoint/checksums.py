@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
+from bundle._checkpoint.folders import SIDE_FILE
 from bundle._core.checksum import crc32c
 from bundle._core.errors import CorruptError, UnsupportedError
 from bundle._core.parallel import stop_if_cancelled
@@ -15,7 +16,7 @@ NAME = "tensorbundle.checksums.json"
 _VERSION = 1
 
 
-def _measured(location: Location) -> list[int]:
+def measured(location: Location) -> list[int]:
     file, buffer, crc = location.open(), memoryview(bytearray(location.storage.read_size)), 0
     for at in range(0, file.size, len(buffer)):
         stop_if_cancelled()
@@ -33,7 +34,7 @@ def record(folder: Path, unchanged: Collection[str] = ()) -> None:
     """The files that are `unchanged` keep the checksums that they have."""
     old = read(resolve(folder)) if unchanged else {}
     files = {
-        name: old[name] if name in unchanged else _measured(file) for name, file in files_in(folder).items()
+        name: old[name] if name in unchanged else measured(file) for name, file in files_in(folder).items()
     }
     with replacing(resolve(folder / NAME), durable=True) as file:
         file.write_at(0, memoryview(json.dumps({"version": _VERSION, "files": files}).encode()))
@@ -48,7 +49,14 @@ def read(folder: Location) -> dict[str, list[int]]:
     raise file.damaged("it is malformed")
 
 
-def problems_in(folder: Location) -> list[str]:
+def expect_sound_weights(step: Location) -> None:
+    """A safetensors file has no checksums of its own, so those of a Trainer's step stand in for them."""
+    is_recorded = step.name.startswith("checkpoint-") and (step / NAME).exists()
+    if is_recorded and (problems := problems_in(step, with_side_files=False)):
+        raise CorruptError("; ".join(problems))
+
+
+def problems_in(folder: Location, with_side_files: bool = True) -> list[str]:
     try:
         recorded = read(folder)
     except CorruptError as error:
@@ -56,5 +64,6 @@ def problems_in(folder: Location) -> list[str]:
     return [
         f"{folder / name} {'fails its checksum' if exists else 'is missing'}"
         for name, expected in recorded.items()
-        if not (exists := (folder / name).exists()) or _measured(folder / name) != expected
+        if with_side_files or not SIDE_FILE.fullmatch(name)
+        if not (exists := (folder / name).exists()) or measured(folder / name) != expected
     ]

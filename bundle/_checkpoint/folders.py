@@ -28,7 +28,7 @@ SIDE_FILE = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|sampler)(_\d+)?\.\w+|(optim|extra_state)_world_size_.*"
 )
 # What an evaluator keeps in a manager's folder: scores for a step, and its place in the run.
-RUN_FILE = re.compile(r"(ckpt-(?P<step>\d+)\.scores-(?P<serial>\d+)|follower)-[0-9a-f]+\.json")
+RUN_FILE = re.compile(r"(ckpt-(?P<step>\d+)\.scores-(?P<owner>[0-9A-Za-z]+)|follower)-[0-9a-f]+\.json")
 
 
 class Entry(NamedTuple):

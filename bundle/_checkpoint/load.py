@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
-from bundle._checkpoint import state_file
+from bundle._checkpoint import checksums, state_file
+from bundle._checkpoint.damage import DAMAGE, as_damage, first_intact
 from bundle._checkpoint.identify import Found, identify
-from bundle._core.errors import BundleError, CorruptError, OverwrittenError, SliceError, UnsupportedError
+from bundle._core.errors import BundleError, OverwrittenError, UnsupportedError
 from bundle._core.reporting import notify
 from bundle._core.source import Source, inside
 from bundle._core.tensors import Tensors
@@ -21,8 +23,6 @@ T = TypeVar("T")
 Input = str | os.PathLike[str] | Mapping[Any, Any]
 
 _ATTEMPTS = 50
-# Any other failure, such as a denied permission, says nothing against a step, so it is raised.
-DAMAGE = (CorruptError, SliceError, FileNotFoundError)
 
 
 def open(path: PathLike, *, storage_options: Options = None) -> Source:
@@ -82,19 +82,24 @@ def open_with_retry(path: Location, use: Callable[[Tensors], T], falls_back: boo
         return use(found.open())
     from bundle._checkpoint.run_or_model import checkpoints_of
 
-    folder, skipped = found.location, list[Exception]()
+    folder = found.location
     listing = state_file.listing_of(folder)
+
+    def attempt(choice: Location) -> T | Exception:
+        try:
+            checksums.expect_sound_weights(choice)
+            return open_with_retry(choice, use)
+        except DAMAGE as error:
+            if _has_changed(folder, listing):
+                raise
+            return as_damage(error, partial(as_tensors, choice), choice)
+
     for _ in range(_ATTEMPTS):
         try:
-            for choice in (choices := checkpoints_of(folder, listing)):
-                try:
-                    return open_with_retry(choice, use)
-                except DAMAGE as error:
-                    if not falls_back or len(choices) == 1 or _has_changed(folder, listing):
-                        raise
-                    skipped.append(error)
-                    notify(f"skipped the damaged {choice}: {error}")
-            raise skipped[0]
+            choices = checkpoints_of(folder, listing)
+            if falls_back and (len(choices) > 1 or choices[0].name.startswith("checkpoint-")):
+                return first_intact(choices, attempt, folder)
+            return open_with_retry(choices[0], use)
         except (BundleError, FileNotFoundError):
             if not _has_changed(folder, listing):
                 raise

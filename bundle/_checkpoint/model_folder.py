@@ -11,7 +11,7 @@ from bundle._checkpoint.companions import FINGERPRINT
 from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES, WEIGHT_STEMS, stem_of
 from bundle._checkpoint.load import as_tensors
 from bundle._checkpoint.model_config import edited_config, is_dtype_only
-from bundle._checkpoint.run import OWN_SERIES, series_and_step
+from bundle._checkpoint.run.names import OWN_SERIES, series_and_step
 from bundle._core.derived import Derived, stored_key
 from bundle._core.errors import BundleError, OverwrittenError, UnsupportedError
 from bundle._core.reporting import listed, notify, risk

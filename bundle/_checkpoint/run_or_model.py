@@ -8,7 +8,8 @@ from bundle._checkpoint import folders, state_file
 from bundle._checkpoint.companions import text_of
 from bundle._checkpoint.folders import GRAPH, VARIABLES
 from bundle._checkpoint.identify import not_found
-from bundle._checkpoint.run import OWN_SERIES, Run, series_and_step
+from bundle._checkpoint.run.names import LIGHTNINGS_LAST, OWN_SERIES, lightnings_last, series_and_step
+from bundle._checkpoint.run.scan import ledger_at
 from bundle._core.errors import BundleError, CorruptError
 from bundle._core.reporting import listed
 from bundle._formats.dcp import METADATA
@@ -25,7 +26,7 @@ def holds_any(folder: Location) -> bool:
     if GRAPH in listing.names or folders.checkpoints_in(folder, listing.names):
         return True
     with suppress(BundleError):
-        return bool(Run.at(folder, listing).steps) or _has_variables(folder, listing)
+        return bool(ledger_at(folder, listing).places[0].present) or _has_variables(folder, listing)
     return True
 
 
@@ -41,44 +42,47 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
         return [folder / VARIABLES]
     found = folders.checkpoints_in(folder, names)
     if weights := folders.model_weights(folder, names, found):
-        steps = [name for name in found if series_and_step(name)[0] == OWN_SERIES]
-        return [_only(folder, weights + steps)]
+        ours = [name for name in found if series_and_step(name)[0] == OWN_SERIES]
+        return [_only(folder, weights + ours)]
     if tagged := tagged_step(folder, names):
         return [tagged]
     roles = [name for name in folders.ROLES if name in names and folders.holds_checkpoint(folder / name)]
     if roles and found.keys() <= {"data.pt"}:
         return [_only(folder, roles)]
-    run = Run.at(folder, listing)
-    others = [
-        name for name in found if name not in run.steps.values() and not folders.SIDE_FILE.fullmatch(name)
-    ]
+    ledger = ledger_at(folder, listing)
+    (run,), steps = ledger.places, {step.number: step.name for step in ledger.places[0].steps}
+    step_names = set(steps.values())
+    others = [name for name in found if name not in step_names and not folders.SIDE_FILE.fullmatch(name)]
     bundles = [name for name in others if found[name].format.name == "bundle"]
     latest = next(iter(run.state.names), None)
     if (
         latest
-        and latest not in run.steps.values()
+        and latest not in step_names
         and series_and_step(latest)[1] is None
         and (latest in found or latest in names)
     ):
         return [folder / latest]
     readable = [name for name in others if found[name].format.name not in ("foreign", *_EXPORTS)]
-    if run.is_foreign and readable == ["last.ckpt"]:  # Lightning's copy of its newest step.
-        return [folder / readable[0], *map(run.path, run.resumable())]
+    in_order = list(map(run.path, ledger.resume_order()))
+    if run.is_foreign and readable == [LIGHTNINGS_LAST]:
+        # It is Lightning's copy of its newest step, unless it says otherwise.
+        is_placed = lightnings_last(folder, names, steps) is not None
+        return in_order if is_placed else [folder / LIGHTNINGS_LAST, *in_order]
     is_named = not run.is_foreign and (bool(run.state.names) or not bundles)
-    if run.steps and (is_named or not readable):
-        return [*run.lost_latest(), *map(run.path, run.resumable())]
+    if run.present and (is_named or not readable):
+        return in_order
     if problems := folders.gaps(folder, names, found):
         raise CorruptError(problems[0])
     # Beside weights that can only be a model's, a trainer keeps its own state in torch's files.
     models = [name for name in readable if found[name].format.name != "torch" or INDEX.fullmatch(name)]
     exports = [name for name in others if found[name].format.name in _EXPORTS]
     if choices := [
-        *run.steps.values(),
+        *(step.name for step in run.present),
         *([METADATA] if METADATA in found else models or readable or exports or others or found),
     ]:
         if len(bundles) > 1 and state_file.NAME in names and not state_file.is_foreign(folder):
             state_file.read(folder)  # If it is unreadable, that is the cause.
-        return [_only(folder, choices if readable or exports or run.steps else choices[:1])]
+        return [_only(folder, choices if readable or exports or run.present else choices[:1])]
     if _has_variables(folder, listing):
         return [folder / VARIABLES]
     if inner := folders.folders_of_checkpoints(folder, names):

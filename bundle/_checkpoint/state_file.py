@@ -1,14 +1,15 @@
 """The `checkpoint` file, in which TensorFlow looks for a folder's latest checkpoint.
 
-The manager keeps a note of its own in a comment, which TensorFlow passes over:
+The manager keeps two comments there, which TensorFlow passes over:
 
     # tensorbundle: {"version": 1, "abandoned": [STEP...], "deleting": [STEP...]}
+    # tensorbundle run: SUMMARY
 """
 
 import codecs
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -21,16 +22,22 @@ from bundle._storage.commit import replacing
 NAME = "checkpoint"
 _MAX_SIZE = 64 << 20
 _ATTEMPTS = 20
+_END_OF_TIME = 1e11
 # Any backslash but an escaped quote or an octal byte separates Windows folders, doubled or not.
 _BACKSLASH = re.compile(r"""(\\["']|\\[0-3][0-7]{2})|\\\\?""")
 _PLAIN = re.compile(r"[A-Za-z0-9._-]*")
 _NOTE, _NOTE_VERSION = "# tensorbundle: ", 1
+_SUMMARY = "# tensorbundle run: "
 
 
 class State(NamedTuple):
     names: list[str]  # The latest first.
     abandoned: Collection[int] = ()  # Steps of a run that was rolled back.
     deleting: Collection[int] = ()  # Steps whose deletion may have been interrupted.
+    # TensorFlow's manager deletes only the checkpoints whose time, in seconds, is after `preserved`.
+    times: Mapping[str, float] = {}
+    preserved: float = 0
+    summary: str = ""
 
 
 def is_foreign(folder: Location) -> bool:
@@ -77,14 +84,22 @@ def _read(location: Location) -> State:
         raise CorruptError(f"{location}: a state file of {file.size} bytes is past the limit of {_MAX_SIZE}")
     data = file.read(0, file.size)
     try:
-        text = _BACKSLASH.sub(lambda match: match[1] or "/", data.decode(json.detect_encoding(data)))
+        before, _, after = data.decode(json.detect_encoding(data)).partition(_SUMMARY)
+        summary, _, after = after.partition("\n")
+        text = _BACKSLASH.sub(lambda match: match[1] or "/", before + after)
         note = _note(text, location)
         state = text_format.Parse(text, pb.CheckpointState(), allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:
         raise file.damaged(f"not a checkpoint state file: {error}") from None
-    paths = [state.model_checkpoint_path, *reversed(state.all_model_checkpoint_paths)]
-    names = list(dict.fromkeys(filter(None, (path.rpartition("/")[2] for path in paths))))
-    return State(names, *note)
+    latest, *every = (
+        p.rpartition("/")[2] for p in (state.model_checkpoint_path, *state.all_model_checkpoint_paths)
+    )
+    names = list(dict.fromkeys(filter(None, (latest, *reversed(every)))))
+    stamps = state.all_model_checkpoint_timestamps
+    times = dict(zip(every, stamps, strict=True)) if len(every) == len(stamps) else {}
+    times = {name: seconds for name, seconds in times.items() if 0 < seconds < _END_OF_TIME}
+    preserved = state.last_preserved_timestamp if 0 < state.last_preserved_timestamp < _END_OF_TIME else 0
+    return State(names, *note, times, preserved, summary.strip())
 
 
 def _note(text: str, location: Location) -> tuple[set[int], set[int]]:
@@ -109,6 +124,10 @@ def write(folder: Location, state: State, listing: Listing) -> Version | None:
             '"\nall_model_checkpoint_paths: "'.join(reversed(names)),
             '"\n',
         ]
+        lines += [
+            f"all_model_checkpoint_timestamps: {state.times[name]!r}\n" for name in reversed(state.names)
+        ]
+        lines.append(f"last_preserved_timestamp: {state.preserved!r}\n")
     if state.abandoned or state.deleting:
         note = {
             "version": _NOTE_VERSION,
@@ -116,6 +135,7 @@ def write(folder: Location, state: State, listing: Listing) -> Version | None:
             "deleting": sorted(state.deleting),
         }
         lines.append(f"{_NOTE}{json.dumps(note)}\n")
+    lines.append(f"{_SUMMARY}{state.summary}\n")
     with replacing(folder / NAME, True, listing) as file:
         file.write_at(0, memoryview("".join(lines).encode()))
     return file.version or (folder / NAME).version()

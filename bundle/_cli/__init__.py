@@ -23,6 +23,9 @@ _VERBS = (
     "convert",
     "extract",
     "steps",
+    "cp",
+    "rm",
+    "prune",
     "code",
 )
 

@@ -3,7 +3,8 @@ from typing import Any
 import click
 
 from bundle._checkpoint import load as opening
-from bundle._checkpoint.run import Run
+from bundle._checkpoint.run.names import Naming
+from bundle._checkpoint.run.scan import ledger_at
 from bundle._cli import editing, options, output
 from bundle._cli.writing import write
 from bundle._core.errors import BundleError
@@ -53,11 +54,14 @@ def average(
 
 
 def _newest(folder: Location, count: int) -> list[Location]:
-    run = Run.at(folder, is_declared=True)
-    if lost := run.lost_latest():
-        raise BundleError(f"{lost[0]} is listed as the latest step but is gone; name the steps to average")
-    if len(steps := run.resumable()) < count:
+    ledger = ledger_at(folder, naming=Naming.ANY)
+    if ledger.head and ledger.is_lost(ledger.head):
+        raise BundleError(
+            f"{folder / ledger.head.name} is listed as the latest step but is gone; name the steps to average"
+        )
+    steps = [step for step in ledger.in_order() or ledger.abandoned if not ledger.is_lost(step)]
+    if len(steps) < count:
         raise BundleError(f"{folder} has {len(steps)} steps, which is fewer than {count}")
-    chosen = steps[:count][::-1]
-    output.say(f"averaging {listed([run.steps[step] for step in chosen], 20)}")
-    return list(map(run.path, chosen))
+    chosen = [step.name for step in reversed(steps[:count])]
+    output.say(f"averaging {listed(chosen, 20)}")
+    return [folder / name for name in chosen]

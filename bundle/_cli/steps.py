@@ -6,55 +6,56 @@ from typing import Any
 import click
 
 from bundle._checkpoint.load import as_tensors
-from bundle._checkpoint.run import Run
+from bundle._checkpoint.run.ledger import Ledger
+from bundle._checkpoint.run.plan import Reason
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
-from bundle._core.finite import NAN
+from bundle._core.finite import INFINITE, NAN
 from bundle._core.reporting import listed
 from bundle._formats.bundle.index import data_files_among
 from bundle._storage import Location, Options, resolve
-from bundle._training.divergence import levels_in
-from bundle._training.evaluators import score_files
-from bundle._training.folder import StepFolder
+from bundle._training import foreign_steps
+from bundle._training.place import Place
+from bundle._training.pruning import reasons_in
+from bundle._transfer.divergence import levels_in
 
 _BAR_WIDTH = 8
 
 
 @click.command()
 @click.argument("run")
-@click.option("--nan", "finds_nan", is_flag=True, help="Read each step, and name the tensors that hold NaN.")
+@click.option(
+    "--nan", "finds_nan", is_flag=True, help="Read each step, and name the tensors that are not finite."
+)
 @options.as_json
 @options.storage_options
 def steps(run: str, finds_nan: bool, as_json: bool, storage_options: Options) -> None:
-    """List a run's steps, with their times, sizes and metrics."""
-    found = Run.at(resolve(run, storage_options), is_declared=True)
-    if not found.steps:
-        raise BundleError(f"there are no steps in {found.location}")
-    data, seen = data_files_among(found.listing.names), set[Hashable]()
+    """List a run's steps, and why each is kept."""
+    holding = Place(resolve(run, storage_options)).with_steps()
+    ledger, reasons = Ledger.of(holding), reasons_in(holding)
+    data, seen = data_files_among(holding.listing.names), set[Hashable]()
+    is_managed, rows = any(step.is_ours for step in holding.steps), list[dict[str, Any]]()
     with output.progress("reading", None):
-        rows: list[dict[str, Any]] = [
-            {
-                "step": step,
-                "abandoned": step in found.abandoned,
-                **_described(found.path(step), data[name], finds_nan, seen),
-            }
-            for step, name in found.steps.items()
-        ]
-    if score_files(found.listing.names):
-        (folder := StepFolder(found.location)).survey(found.listing)
-        for row in rows:
-            row["metrics"] |= folder.scores(row["step"])
+        for step in holding.steps:
+            row = _described(holding.path(step), data[step.name], finds_nan, seen)
+            row["metrics"] |= ledger.metrics(step)
+            row["problem"] = holding.damage.get(step.id) or row["problem"]
+            kept = [why for why in reasons.get(step.id, ()) if is_managed or why != Reason.FOREIGN]
+            rows.append({"step": step.number, "abandoned": not ledger.is_alive(step), **row, "kept": kept})
+    total = sum(row["added"] for row in rows)
     if as_json:
-        output.say_json({"steps": rows})
+        output.say_json({"steps": rows, "nbytes": total})
     else:
-        _print(rows)
+        _print(rows, "expired" * is_managed)
+        output.say(f"{output.counted(len(rows), 'step')}, {output.size(total)} in all")
     if any(row["problem"] for row in rows):
         raise SystemExit(1)
 
 
 def _described(path: Location, data: set[str], finds_nan: bool, seen: set[Hashable]) -> dict[str, Any]:
     """`seen` gathers the files of earlier steps, which this one may share."""
-    files = [path + ".index", *(path.folder / name for name in data)] if data else _files_at(path)
+    files = [path + ".index", *(path.folder / name for name in data)] if data else []
+    files = files or list(foreign_steps.files_of(path).values()) or [path]
     seconds = path.storage.modified(files[0].path) or path.storage.modified(files[-1].path)
     versions = [file.version() or (0,) for file in files]
     added = [own for own in versions if own not in seen or not path.storage.has_links]
@@ -72,22 +73,18 @@ def _described(path: Location, data: set[str], finds_nan: bool, seen: set[Hashab
         with as_tensors(path) as tensors:
             row["metrics"] = dict(tensors.context.metrics)
             if finds_nan:
-                row["nan"] = [key for key, level in levels_in(tensors).items() if level == NAN]
+                levels = levels_in(tensors)
+                row["nan"] = [key for key, level in levels.items() if level == NAN]
+                row["infinite"] = [key for key, level in levels.items() if level == INFINITE]
     except (BundleError, FileNotFoundError) as error:
         row["problem"] = output.describe(error)
     return row
 
 
-def _files_at(path: Location, depth: int = 0) -> list[Location]:
-    if path.exists() or depth > 4:
-        return [path]
-    return [file for name in path.names() for file in _files_at(path / name, depth + 1)] or [path]
-
-
-def _print(rows: list[dict[str, Any]]) -> None:
+def _print(rows: list[dict[str, Any]], unkept: str) -> None:
     names = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
     charts = {name: _chart([row["metrics"].get(name) for row in rows]) for name in names}
-    lines = [("STEP", "TIME", "SIZE", "ADDED", *(cell for name in names for cell in (name, "")), "")]
+    lines = [("STEP", "TIME", "SIZE", "ADDED", *(cell for name in names for cell in (name, "")), "KEPT AS")]
     for at, row in enumerate(rows):
         time, scores = (row["time"] or "")[:19].replace("T", " "), row["metrics"]
         cells = (
@@ -95,23 +92,14 @@ def _print(rows: list[dict[str, Any]]) -> None:
             for name in names
             for cell in (f"{scores[name]:.6g}" if name in scores else "", charts[name][at])
         )
-        lines.append(
-            (
-                str(row["step"]),
-                time,
-                *map(output.size, (row["nbytes"], row["added"])),
-                *cells,
-                "abandoned" * row["abandoned"],
-            )
-        )
+        sizes = map(output.size, (row["nbytes"], row["added"]))
+        lines.append((str(row["step"]), time, *sizes, *cells, ", ".join(row["kept"]) or unkept))
     output.table(lines, right=(0, 2, 3, *range(4, 4 + 2 * len(names), 2)))
     output.say(*(f"step {row['step']}: {row['problem']}" for row in rows if row["problem"]))
-    for row in rows:
-        if "nan" in row:
-            output.say(
-                f"step {row['step']}: "
-                + (f"NaN in {listed(row['nan'], 20, str)}" if row["nan"] else "no NaN")
-            )
+    for row in (row for row in rows if "nan" in row):
+        kinds = {"NaN": row["nan"], "infinities": row["infinite"]}
+        found = "; ".join(f"{kind} in {listed(keys, 20, str)}" for kind, keys in kinds.items() if keys)
+        output.say(f"step {row['step']}: {found or 'no NaN, and no infinity'}")
 
 
 def _chart(values: list[float | None]) -> list[str]:

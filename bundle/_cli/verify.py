@@ -1,5 +1,6 @@
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from functools import partial
 
 import click
 
@@ -8,23 +9,37 @@ from bundle._core.errors import BundleError
 from bundle._core.reporting import without_secrets
 from bundle._storage import Options
 from bundle.ops import _verify
-
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
+from bundle.ops._verify_tensors import Verification
 
 
 @click.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("-r", "--recursive", is_flag=True, help="Check the checkpoints in every folder below PATH too.")
+@click.option("--finite", is_flag=True, help="Fail for a tensor that holds a NaN or an infinity.")
 @options.as_json
 @options.scheduler
 @options.storage_options
-def verify(paths: tuple[str, ...], as_json: bool, scheduler: str | None, storage_options: Options) -> None:
+def verify(
+    paths: tuple[str, ...],
+    recursive: bool,
+    finite: bool,
+    as_json: bool,
+    scheduler: str | None,
+    storage_options: Options,
+) -> None:
     """Check every checksum and every tensor's coverage; in a folder, of every checkpoint."""
     reports = {}
     with options.executor_at(scheduler) as executor:
+        check = partial(
+            _verify.verify,
+            recursive=recursive,
+            finite=finite,
+            executor=executor,
+            storage_options=storage_options,
+        )
         for given in paths:
             path = without_secrets(given) if given.startswith("http") or "@" in given else given
-            reports[path] = _check(given, executor, storage_options)
+            reports[path] = _check(partial(check, given))
             if not as_json:
                 _print(path, reports[path])
     if as_json:
@@ -33,15 +48,15 @@ def verify(paths: tuple[str, ...], as_json: bool, scheduler: str | None, storage
         raise SystemExit(1)
 
 
-def _check(path: str, executor: "Executor | None", storage_options: Options) -> _verify.Verification:
+def _check(check: Callable[[], Verification]) -> Verification:
     try:
         with output.progress("verifying", None):
-            return _verify.verify(path, executor=executor, storage_options=storage_options)
+            return check()
     except (BundleError, OSError) as error:
-        return _verify.Verification(problems=[output.describe(error)])
+        return Verification(problems=[output.describe(error)])
 
 
-def _print(path: str, report: _verify.Verification) -> None:
+def _print(path: str, report: Verification) -> None:
     tensors = output.counted(report.tensors, "tensor")
     if report.ok:
         output.say(f"{path}: OK, {tensors}, {output.size(report.nbytes)}")

@@ -7,10 +7,11 @@ kept, so one damaged file cannot cost every kept step.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from bundle._checkpoint.run import OWN_SERIES, Run
+from bundle._checkpoint.run.names import OWN_SERIES
+from bundle._checkpoint.run.scan import ledger_at
 from bundle._core import region
 from bundle._core.batching import is_streamed
 from bundle._core.dtypes import Array
@@ -113,17 +114,15 @@ class Families:
         infos: Mapping[PieceId, TensorInfo],
     ) -> None:
         """After a restart, reads the last step of each family, and notes the pieces that have not changed."""
-        run, taken = Run.at(folder, with_foreign=False), set[Version]()
-        for step in islice(
-            (step for step in reversed(run.steps) if step not in run.abandoned), _MAX_SEARCHED
-        ):
-            files = versions_of(run.path(step))
+        taken = set[Version]()
+        for step in ledger_at(folder, naming=None).alive[:_MAX_SEARCHED]:
+            files = versions_of(prefix := folder / step.name)
             if len(self._family_of) < len(self.last) and not (files & taken and folder.storage.has_links):
                 taken |= files
-                with suppress(BundleError, OSError), BundleTensors(run.path(step)) as tensors:
+                with suppress(BundleError, OSError), BundleTensors(prefix) as tensors:
                     family = len(self._family_of)
-                    self.last[family] = _equal_pieces(run.path(step), tensors, fingerprints, infos)
-                    self._family_of[step] = family
+                    self.last[family] = _equal_pieces(prefix, tensors, fingerprints, infos)
+                    self._family_of[step.number] = family
 
     def unchanged(
         self, pieces: Mapping[PieceId, Any], infos: Mapping[PieceId, TensorInfo]
@@ -157,7 +156,7 @@ def versions_of(prefix: Location) -> set[Version]:
     return set()
 
 
-def _boxes(piece: PieceId, info: TensorInfo) -> Iterator[Box]:
+def boxes_of(piece: PieceId, info: TensorInfo) -> Iterator[Box]:
     return region.chunks(piece[2], run_length(info)) if is_streamed(info) else iter([piece[2]])
 
 
@@ -170,7 +169,7 @@ def _runs_again(
     hashed: bytes,
 ) -> Iterator[Array]:
     """From the last step; or, if that is damaged, from the caller's tensor, which seldom changes."""
-    for at, box in enumerate(_boxes(piece, info)):
+    for at, box in enumerate(boxes_of(piece, info)):
         run = None
         with suppress(BundleError, OSError):
             (run,) = opened().read([(piece[0], box, None)])
@@ -204,7 +203,7 @@ def _equal_pieces(
         ):
             continue
         own, message = fingerprints(piece), pb.Entry.FromString(entry)
-        runs = (tensors.read([(piece[0], box, None)]) for box in _boxes(piece, info))
+        runs = (tensors.read([(piece[0], box, None)]) for box in boxes_of(piece, info))
         if not message.slices and all(
             own.digest.startswith(digest(run), 16 * at) for at, run in enumerate(runs)
         ):

@@ -1,67 +1,79 @@
-"""Tells which step a state has come from, so that a look at an old step is not taken for a rollback."""
+"""Tells from a manager's own calls which step a new one continues, and whether it gives up any."""
 
-import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
-
-from bundle._frameworks import adapter_for
-
-_SAMPLED = 64
-
-
-class Origin(NamedTuple):
-    """The step that a state continues."""
-
-    step: int | None = None  # None for a run that has neither restored nor saved.
-    is_rollback: bool = False  # Whether the steps after it are given up, whatever the new step's number.
-    is_fallback: bool = False  # Whether the steps after it were found damaged.
-
-
-class _Restore(NamedTuple):
-    origin: Origin
-    is_in: Callable[[set[Hashable]], bool]  # Whether any of its tensors lie at these places.
-    is_traceable: bool  # Whether a state that came from it would still hold them.
+from bundle._checkpoint.run.ancestry import Origin
+from bundle._checkpoint.run.ledger import Ledger
+from bundle._checkpoint.run.note import Note
+from bundle._checkpoint.run.step import Step
+from bundle._core.errors import BundleError
+from bundle._core.reporting import listed
 
 
 class Lineage:
     def __init__(self) -> None:
-        self.origin = Origin()
-        self._restores: list[_Restore] = []  # Since the last save.
+        self.saved: Step | None = None  # The last step that this manager wrote.
+        self.begun: int | None = None  # Its number, set before the commit, for a save by a signal's handler.
+        self._restored: dict[str, tuple[Step, Note | None]] = {}  # Since that save, by id.
 
-    def restored(self, origin: Origin, tensors: Sequence[Any], is_template: bool) -> None:
-        """`tensors` are those that the restore filled or made."""
-        sample = tensors[:: len(tensors) // _SAMPLED + 1]
-        filled = (t for t in sample if is_template and (own := adapter_for(t)) and own.changes_in_place(t))
-        if places := set(map(_place, filled)) - {None}:
-            found = _Restore(origin, lambda saved: not places.isdisjoint(saved), True)
+    def note_restore(self, step: Step, note: Note | None) -> None:
+        self._restored[step.id] = step, note
+
+    def note_rollback(self, step: Step, note: Note | None) -> None:
+        self._restored = {step.id: (step, note)}
+
+    def note_save(self, step: Step) -> None:
+        self.saved, self._restored = step, {}
+
+    def saved_again(self, number: int, ledger: Ledger) -> Step | None:
+        """The step that has this number, if this manager has just restored or saved it."""
+        step = ledger.places[0].by_number.get(number)
+        is_known = step and (step.id in self._restored or (self.saved and step.id == self.saved.id))
+        return step if is_known else None
+
+    def origin(self, number: int, ledger: Ledger) -> Origin:
+        """Raises if the new step would replace or hide behind steps that this manager knows nothing of."""
+        present = (
+            [step for step in ledger.alive if not ledger.is_lost(step)] if ledger.damaged else ledger.alive
+        )
+        head = present[0] if present else None
+        # A step that records no time may have been dated anew since it was restored.
+        current = {step.id: step for step in ledger.steps} if self._restored else {}
+        restored = [current.get(key, step) for key, (step, _) in self._restored.items()]
+        earlier = [step for step in restored if step.number < number]
+        if self.saved is None and len(restored) == 1 and restored[0].number <= number:
+            parent: Step | None = restored[0]
+        elif head and number <= head.number and earlier:
+            parent = max(earlier, key=lambda step: step.number)
+        elif head and number <= head.number:
+            parent = next((step for step in restored if step.number == number), None)
+            parent = parent or (head if number == head.number == self.begun else None)
+            if parent is None:
+                raise self._refusal(number, ledger, head)
+        elif not (restored or self.saved or self.begun is not None) and _is_taken(number, ledger):
+            raise self._refusal(number, ledger, head)
         else:
-            # Weakly, since another tensor may come to lie where a freed one did.
-            alive = []
-            for tensor in sample:
-                with suppress(TypeError):
-                    alive.append(weakref.ref(tensor))
-            found = _Restore(origin, lambda saved: any(_place(own()) in saved for own in alive), False)
-        self._restores = [*self._restores[-_SAMPLED:], found]
+            parent = head
+        if parent is None:
+            return Origin()
+        is_own = self.saved is not None and parent.id == self.saved.id
+        is_rollback = ledger.head is None or parent.id != ledger.head.id
+        note = self._restored[parent.id][1] if parent.id in self._restored else None
+        return Origin(parent, note, is_rollback, parent.branch if is_own and not is_rollback else "")
 
-    def settle(self, step: int, tensors: Collection[Any]) -> Origin:
-        """The origin of a state that holds these tensors, and is about to be saved as that step."""
-        restores, self._restores = self._restores[::-1], []
-        resumed = [own.origin for own in restores if not own.origin.is_rollback]  # By `restore()` alone.
-        saved = set(map(_place, tensors)) - {None} if len(resumed) < len(restores) else set()
-        followed = [own.origin for own in restores if saved and own.is_in(saved)]
-        # With no trace of any restore in the state, it goes on as before, if the step's number allows that.
-        before = [own for own in (*resumed, self.origin) if own.step is not None and own.step <= step]
-        # A rollback that leaves no trace must move on: any state at all could be saved under the same number.
-        untraced = [
-            own.origin
-            for own in restores
-            if (own.origin.step or 0) < step and not (own.is_traceable and self.origin.step is None)
-        ]
-        self.origin = next(iter([*followed, *before, *untraced, *resumed]), self.origin)
-        return self.origin
+    def _refusal(self, number: int, ledger: Ledger, head: Step | None) -> BundleError:
+        is_fresh = not (self._restored or self.saved)
+        cause = (
+            "this run has restored none of them"
+            if is_fresh or not head
+            else f"this run is at step {head.number}"
+        )
+        return BundleError(
+            f"cannot save step {number}: {ledger.places[0].location} holds the steps "
+            f"{listed([*ledger.by_number][-8:])}, and {cause}. To go on from one, call restore() or "
+            "restore(step) first; to start afresh, use another folder"
+        )
 
 
-def _place(tensor: Any) -> Hashable:
-    adapter = adapter_for(tensor)
-    return adapter.place(tensor) if adapter else None
+def _is_taken(number: int, ledger: Ledger) -> bool:
+    """Whether a step has that number, or one that is alive has a higher one."""
+    steps = [step for step in ledger.steps if step.number >= number and not ledger.is_lost(step)]
+    return any(step.number == number or ledger.is_alive(step) for step in steps)

@@ -1,22 +1,20 @@
 """Saves a training loop's state in the background, and resumes from the newest intact step."""
 
-import errno
 import logging
 import math
 import operator
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self, SupportsFloat, SupportsIndex, TypeVar
+from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from bundle._checkpoint.load import DAMAGE, as_tensors
-from bundle._checkpoint.run import Run
-from bundle._core.errors import BundleError, CorruptError, OverwrittenError
-from bundle._core.reporting import bullets, listening, notify
-from bundle._formats.bundle.reader import BundleTensors
+from bundle._checkpoint.run.names import OWN_SERIES
+from bundle._checkpoint.run.policy import Policy, checked_options
+from bundle._core.errors import BundleError
+from bundle._core.reporting import listening, notify
 from bundle._frameworks import adapter_for
 from bundle._state import ranked
 from bundle._state.live import watch
@@ -25,26 +23,22 @@ from bundle._storage import Options, PathLike, resolve
 from bundle._training import ranks
 from bundle._training.background import Background
 from bundle._training.commits import LOG, Commit
-from bundle._training.evaluators import Follower, write_scores
 from bundle._training.families import Families
-from bundle._training.folder import StepFolder
-from bundle._training.history import (
-    NewStep,
-    abandoned_by,
-    best_step,
-    expect_no_other_run,
-    other_trainers,
-    prune,
-)
-from bundle._training.lineage import Lineage, Origin
-from bundle._training.mirror import Mirror, transfer_scores
-from bundle._training.retention import Retention
+from bundle._training.mirror import Mirror, Request
+from bundle._training.new_step import Keeper
+from bundle._training.places import Places
+from bundle._training.reading import Reading
 from bundle._training.schedule import SaveTrigger, Schedule
 from bundle._training.snapshot import Snapshot
-from bundle._training.step_writer import JointWrite, SaveJob, is_stored, write_alone
+from bundle._training.step_writer import SaveJob, StepWrite, is_stored, mean_metrics
 
-T = TypeVar("T")
-_MAX_SURVEYS = 100
+
+class _Recorded:
+    def __repr__(self) -> str:
+        return "<as the run recorded>"
+
+
+_RECORDED: Any = _Recorded()
 
 
 @dataclass(frozen=True)
@@ -58,22 +52,23 @@ class CheckpointManager:
     """Keeps steps as the bundles `directory/ckpt-STEP`. Use it from one thread.
 
     In a torch or JAX job of several processes, every rank makes the same calls, unless
-    `distributed` is false.
+    `distributed` is false. A retention option that is left out is as the run recorded it. A new run
+    keeps its 3 latest steps and its last finite one.
     """
 
     def __init__(
         self,
         directory: PathLike,
         *,
-        max_to_keep: int | None = 3,
+        max_to_keep: int | None = _RECORDED,
         save_interval: int | None = None,
         save_seconds: float | None = None,
         save_on: Iterable[int] = (),
-        keep_every: int | None = None,
-        keep_best: int = 0,
+        keep_every: int | None = _RECORDED,
+        keep_best: int = _RECORDED,
         best_metric: str | None = None,
         best_mode: Literal["min", "max"] | None = None,
-        keep_finite: bool = True,
+        keep_finite: bool = _RECORDED,
         incremental: bool = False,
         blocking: bool = False,
         object_graph: bool = False,
@@ -82,21 +77,25 @@ class CheckpointManager:
         on_commit: Callable[[Commit], object] | None = None,
         storage_options: Options = None,
     ) -> None:
-        self._folder = StepFolder(resolve(directory, storage_options))
-        self._best_mode, mode = best_mode, "min" if best_mode is None else best_mode
-        self._retention = Retention(max_to_keep, keep_every, keep_best, best_metric, mode, keep_finite)
+        given = {"max_to_keep": max_to_keep, "keep_every": keep_every, "keep_best": keep_best}
+        options: dict[str, Any] = {**given, "keep_finite": keep_finite}
+        options |= {"best_metric": best_metric or _RECORDED, "best_mode": best_mode or _RECORDED}
+        options = checked_options({name: value for name, value in options.items() if value is not _RECORDED})
+        far = None if mirror is None else resolve(mirror, storage_options)
+        places = self._places = Places(resolve(directory, storage_options), far)
+        worker = self._mirror = Mirror(places.local, places.far) if places.far else None
+        self._keeper = Keeper(places, options, lambda: worker.copying if worker else ())
+        self._reading = Reading(self._keeper, worker)
         self._object_graph, self._distributed, self._on_commit = object_graph, distributed, on_commit
-        self._mirror = (
-            None
-            if mirror is None
-            else Mirror(self._folder, resolve(mirror, storage_options), self._retention)
-        )
+        self._policy: Policy | None = None  # Alike on all ranks, once the run's record has been read.
+        self._was_unscored = False  # Whether the last call of `save` came without the best metric.
+        self._has_saved = False
         self._mirror_failure: Exception | None = None
-        self._followed = 0  # The serial of the last step that `follow` gave.
         self._snapshot = None if blocking else Snapshot()
-        self._families, self._lineage = Families() if incremental else None, Lineage()
+        self._families = Families() if incremental else None
         self._background: Background | None = None
         self._groups: dict[str, ranks.Ranks] = {}
+        self._rank = ranked.place_in_job().rank if distributed else 0
         self._closed = self._is_saving = False
         self._process = os.getpid()
         self._schedule = Schedule(save_interval, save_seconds, save_on)  # Last, as it installs handlers.
@@ -105,15 +104,12 @@ class CheckpointManager:
         """Polling has its own, since a background save may be using the other at the time."""
         if purpose not in self._groups:
             self._groups[purpose] = ranks.of_this_job() if self._distributed else ranks.Ranks()
+            self._rank = self._groups[purpose].rank
         return self._groups[purpose]
 
     @property
     def _ranks(self) -> ranks.Ranks:
         return self._group("saving")
-
-    def _on_first_rank(self, job: Callable[[], T]) -> T:
-        """Every rank gets its result, or its error."""
-        return self._ranks.gather_and_broadcast(lambda: None, lambda _: job())
 
     def save(
         self,
@@ -123,7 +119,7 @@ class CheckpointManager:
         *,
         force: bool = False,
     ) -> bool:
-        """Save if the interval, the clock, a signal or `force` calls for it; return whether it was.
+        """Save if the interval, the clock, a signal, a rare best score or `force` says to; say if it did.
 
         It returns once the state is copied, after waiting for the save before. A failure of that
         earlier save is raised here, and this one is then not made.
@@ -136,7 +132,8 @@ class CheckpointManager:
         was_saving, self._is_saving, trigger = self._is_saving, True, SaveTrigger()
         try:
             start, trigger = time.perf_counter(), self._trigger()
-            is_due = force or self._is_due(number, trigger)
+            is_due = self._is_due(number, trigger) or force
+            is_due = self._is_rare_best(metrics or {}, is_due) or is_due
             if is_due or (self._background and not self._background.is_running and self._ranks.size == 1):
                 self.wait()
             if is_due:
@@ -145,7 +142,9 @@ class CheckpointManager:
                 self._save(number, state, metrics, start, is_blocking=was_saving or bool(trigger.signal))
                 schedule.restart_clock()
                 if trigger.signal and (mirror := self._mirror):
-                    self._on_first_rank(lambda: mirror.catch_up())
+                    self._ranks.on_first(
+                        lambda: mirror.catch_up(Request(self._keeper.lineage.saved, is_urgent=True))
+                    )
                 elif failure:  # Only now, so that it costs no local step.
                     raise failure
             return bool(is_due)
@@ -170,69 +169,82 @@ class CheckpointManager:
         )
 
     def _is_due(self, number: int, trigger: SaveTrigger) -> bool:
-        is_milestone = (every := self._retention.keep_every) and number % every == 0
+        is_milestone = self._current_policy().is_milestone(number)
         return bool(any(trigger) or is_milestone or self._schedule.is_on_interval(number))
+
+    def _current_policy(self) -> Policy:
+        def read() -> tuple[Policy, bool]:
+            policy, steps = self._keeper.policy(), self._keeper.ledger.alive
+            return policy, any(s.is_ours and policy.best_metric not in (s.metrics or ()) for s in steps)
+
+        if self._policy is None:
+            self._policy, self._was_unscored = self._ranks.on_first(read)
+        return self._policy
+
+    def _is_rare_best(self, metrics: Mapping[str, Any], is_due: bool) -> bool:
+        """A score that comes at every call would make a save of nearly every step of a run that improves."""
+        policy = self._current_policy()
+        if not (policy.keep_best and (name := policy.best_metric)):
+            return False
+        is_rare, self._was_unscored = self._was_unscored and name in metrics, name not in metrics
+        if is_due or not self._group("polling").highest(int(is_rare)):
+            return False
+        self.wait()
+        return self._ranks.gather_and_broadcast(
+            lambda: _scores({name: metrics[name]} if name in metrics else {}),
+            lambda scores: self._keeper.ledger.would_be_best(mean_metrics(scores)[name], policy),
+        )
 
     def _save(
         self, number: int, state: Any, metrics: Mapping[str, Any] | None, start: float, is_blocking: bool
     ) -> None:
-        folder, alone = self._folder, self._ranks.size == 1
-        snapshot = None if is_blocking or (alone and is_stored(state)) else self._snapshot
-        job = SaveJob(
-            number,
-            folder.prefix(number),
-            _scores(metrics or {}),
-            snapshot,
-            self._families,
-            self._retention.keep_finite and self._retention.max_to_keep is not None,
-            partial(self._admit, number),
-            partial(NewStep, folder, self._retention, number),
-        )
+        folder, policy, alone = self._places.local.location, self._current_policy(), self._ranks.size == 1
         if self._object_graph and not alone:
             raise ValueError("an object graph cannot be written by several ranks")
+        if not (alone or self._has_saved):
+            ranks.expect_shared(self._ranks, folder)
+        self._has_saved = True
+        job = SaveJob(
+            number,
+            folder / f"{OWN_SERIES}{number}",
+            _scores(metrics or {}),
+            None if is_blocking or (alone and is_stored(state)) else self._snapshot,
+            self._families,
+            policy.keep_finite and policy.max_to_keep is not None,
+            self._object_graph,
+        )
         with listening(ranked.place, self._ranks.place):
-            write = (
-                write_alone(job, state, self._object_graph)
-                if alone
-                else JointWrite(job, self._ranks).begin(state)
-            )
-        if snapshot:
-            self._background = Background(partial(self._finish, number, write, start, time.perf_counter()))
+            write = StepWrite(job, self._ranks, self._keeper, state)
+        if job.snapshot:
+            self._background = Background(partial(self._finish, job, write, start, time.perf_counter()))
             self._background.start()
         else:
-            self._finish(number, write, start, None)
+            self._finish(job, write, start, None)
 
-    def _admit(self, number: int, tensors: Collection[Any]) -> Origin:
-        """A step that follows on from its origin can hardly be refused, so it waits for no listing."""
-        origin = self._lineage.settle(number, tensors)
-        if self._ranks.rank == 0 and (origin.step is None or number < origin.step):
-            abandoned_by(number, origin, self._folder.survey(), self._folder)
-        return origin
-
-    def _finish(self, number: int, write: Callable[[], None], called: float, returned: float | None) -> None:
+    def _finish(self, job: SaveJob, write: StepWrite, called: float, returned: float | None) -> None:
         """The times are those of `save`, which has not returned if it blocks."""
         start = time.perf_counter()
         try:
-            write()
+            write.finish()
         except BaseException:
             self._families = self._families and Families()
+            self._keeper.forget()
             raise
-        self._lineage.origin, end = Origin(number), time.perf_counter()
+        finally:
+            self._reading.note_save(job.step)
+        end = time.perf_counter()
 
         def announce() -> Exception | None:
-            failure = self._mirror.notice_commit() if self._mirror else None
+            failure = self._mirror.notice_commit(self._keeper.lineage.saved) if self._mirror else None
             if self._on_commit or LOG.isEnabledFor(logging.INFO):
-                prefix, blocked = self._folder.prefix(number), (returned or end) - called
-                (
-                    commit := Commit(number, str(prefix), self._folder.size_of(number), blocked, end - start)
-                ).log()
+                size, blocked = self._places.local.size_of(job.prefix.name), (returned or end) - called
+                commit = Commit(job.step, str(job.prefix), size, blocked, end - start)
+                commit.log()
                 if self._on_commit:
                     self._on_commit(commit)
-            return failure and OSError(
-                f"the mirror keeps failing, though the local steps are intact: {failure}"
-            )
+            return failure
 
-        self._mirror_failure = self._on_first_rank(announce)
+        self._mirror_failure = self._ranks.on_first(announce)
 
     def wait(self) -> None:
         """Block until the last save is durable, and raise its failure if it had one."""
@@ -241,48 +253,35 @@ class CheckpointManager:
 
     def steps(self) -> list[int]:
         """The steps in the folder, or else in the mirror, in rising order, unverified."""
-        return list(self._listing()[1].steps)
-
-    def _listing(self) -> tuple[StepFolder, Run]:
-        self.wait()
-        run = self._folder.survey()
-        folder = self._folder if run.steps else self._places()[-1]
-        return folder, run if folder is self._folder else folder.survey()
+        return list(self.metrics())
 
     def metrics(self) -> dict[int, dict[str, float]]:
         """Each step's metrics, in rising order of step."""
-        folder, run = self._listing()
-        return folder.current_metrics(list(run.steps))
+        self.wait()
+        return self._reading.metrics()
 
     def set_metrics(self, step: SupportsIndex, metrics: Mapping[str, SupportsFloat]) -> None:
-        """Add metrics to a saved step, from any process. They count for `keep_best`."""
+        """Add metrics to a saved step, from any process. They count for `keep_best`.
+
+        They go to the weights that this manager last restored or followed under that number.
+        """
         number, scores = _step_number(step), _scores(metrics)
         self.wait()
-        self._expect(number, self._folder.survey())
-        self._folder.refresh(number)
-        write_scores(self._folder.prefix(number), self._folder.serial(number), scores)
-        if self._mirror:
-            transfer_scores(self._folder.survey(), StepFolder(self._mirror.folder.location).survey())
+        self._reading.score(number, scores)
 
-    def follow(self, timeout: float | None = None) -> Iterator[int]:
+    def follow(self, timeout: float | None = None, *, latest: bool = False) -> Iterator[int]:
         """Each step that this manager has not yet given, in order, until none comes for `timeout` seconds.
 
-        Meanwhile no manager deletes a step before the loop has finished with it.
+        Meanwhile no manager deletes a step before the loop has finished with it. With `latest`, it gives
+        only the newest step each time, and holds only that one.
         """
         self.wait()
-        follower = Follower(self._folder.location, self._followed)
-        with follower.registered() if self._ranks.rank == 0 else nullcontext():
-            wait_for_one = partial(self._folder.next_after, timeout=timeout)
-            given: set[int] = set()
-            while True:
-                found = self._on_first_rank(lambda: wait_for_one(self._followed, given))
-                if found is None:
-                    return
-                step, self._followed = found
-                given.add(step)
-                yield step
-                if self._ranks.rank == 0:
-                    follower.advance(self._followed)
+        reading, is_first = self._reading, self._ranks.rank == 0
+        with reading.following() if is_first else nullcontext():
+            while (number := self._ranks.on_first(partial(reading.next_step, timeout, latest))) is not None:
+                yield number
+                if is_first:
+                    reading.finish_step()
 
     def delete(self, step: SupportsIndex) -> None:
         """Delete a step, whoever wrote it."""
@@ -290,24 +289,12 @@ class CheckpointManager:
         self.wait()
 
         def delete() -> None:
-            runs = {folder: folder.survey() for folder in self._places()}
-            self._expect(number, max(runs.values(), key=lambda run: number in run.steps))
-            for folder, run in runs.items():
-                if number in run.steps:
-                    folder.remove(run, [number], only_ours=False)
+            if self._mirror:
+                self._mirror.join()
+            self._places.delete([number])
+            self._keeper.forget()
 
-        self._on_first_rank(delete)
-
-    def _places(self) -> list[StepFolder]:
-        if not self._mirror:
-            return [self._folder]
-        self._mirror.join()
-        return [self._folder, self._mirror.folder]
-
-    def _expect(self, step: int, survey: Run) -> str:
-        if step not in survey.steps:
-            raise FileNotFoundError(errno.ENOENT, f"No step {step} in", str(self._folder.location))
-        return survey.steps[step]
+        self._ranks.on_first(delete)
 
     def restore(
         self,
@@ -317,108 +304,37 @@ class CheckpointManager:
         into: Any = None,
         strict: bool = True,
         verify_first: bool = True,
+        rollback: bool = False,
     ) -> Checkpoint | None:
-        """The given step, the "best" one, or else the newest intact one. None if there is none at all."""
+        """The given step, the "best" one, or else the newest intact one. None if there is none at all.
+
+        With `rollback`, the steps after it are abandoned at once.
+        """
+        if isinstance(step, str) and step != "best":
+            raise ValueError(f'a step is a number or "best", not {step!r}')
+        wanted = step if step is None or isinstance(step, str) else _step_number(step)
         self.wait()
         watch(into)
-        options = {"framework": framework, "into": into, "strict": strict, "verify_first": verify_first}
-        number: int | None
-        if isinstance(word := step, str):
-            number = self._on_first_rank(
-                lambda: best_step(word, self._places(), self._retention.best_metric, self._best_mode)
-            )
-        else:
-            number = None if word is None else _step_number(word)
-        if mirror := self._mirror:
-            self._on_first_rank(lambda: mirror.bring_back(number))
-        survey = self._survey()
-        load: Callable[[Origin, str], Checkpoint] = partial(
-            self._load, is_foreign=survey.is_foreign, **options
-        )
-        if number is not None:
-            return load(Origin(number, is_rollback=True), self._expect(number, survey))
-        for lost in survey.lost_latest():
-            notify(f"skipped {lost}, which is listed as the latest step but is gone")
-        for _ in range(_MAX_SURVEYS):
-            newest, survey = self._newest(survey, load)
-            if not isinstance(newest, str):
-                return newest
-        raise OverwrittenError(
-            f"the steps in {self._folder.location} are deleted faster than they can be read"
-        )
-
-    def _survey(self) -> Run:
-        def survey() -> Run:
-            run = self._folder.survey()
-            return run if run.steps else other_trainers(run)
-
-        return self._on_first_rank(survey)
-
-    def _newest(
-        self, survey: Run, load: Callable[[Origin, str], Checkpoint]
-    ) -> tuple[Checkpoint | Literal["changed"] | None, Run]:
-        """A run that is live may delete a step while it is read. That is no damage: there is a later one."""
-        skipped: list[str] = []
-        for number in survey.resumable():
-            try:
-                found = load(Origin(number, number in survey.abandoned, bool(skipped)), survey.steps[number])
-            except OverwrittenError:
-                return "changed", self._survey()
-            except DAMAGE as error:
-                if (now := self._survey()).steps != survey.steps:
-                    return "changed", now
-                self._folder.damaged.add(number)
-                skipped.append(f"step {number}: {error}")
-                notify(f"skipped the damaged {skipped[-1]}")
-            else:
-                if number in survey.abandoned:
-                    notify(
-                        f"restoring step {number}, which a rollback abandoned, "
-                        f"since {survey.location} has no other"
-                    )
-                return found, survey
-        if skipped:
-            raise CorruptError(bullets(f"no checkpoint in {self._folder.location} is intact:", skipped))
-        if survey.state.names and (now := self._survey()).steps:
-            return "changed", now
-        expect_no_other_run(survey)
-        return None, survey
-
-    def _load(self, origin: Origin, name: str, is_foreign: bool, **options: Any) -> Checkpoint:
-        step, loaded, touched = origin.step or 0, [], list[Any]()
-
-        def read() -> Exception | None:
-            """Damage is returned, so that any other failure on another rank comes first for all."""
-            try:
-                with (
-                    (as_tensors if is_foreign else BundleTensors)(self._folder.location / name) as tensors,
-                    listening(ranked.place, self._ranks.place),
-                ):
-                    state = restore(tensors, **options, touched=touched)
-                    loaded.append(
-                        Checkpoint(
-                            step, state, {**tensors.context.metrics, **self._folder.current_scores(step)}
-                        )
-                    )
-            except DAMAGE as error:
-                return error
-            return None
-
-        if damage := self._ranks.gather_and_broadcast(read, lambda found: next(filter(None, found), None)):
-            self._families = self._families and Families()
-            raise damage
-        self._folder.damaged.discard(step)
-        self._lineage.restored(origin, touched, is_template=options["into"] is not None)
-        return loaded[0]
+        read = partial(restore, framework=framework, into=into, strict=strict, verify_first=verify_first)
+        try:
+            found = self._reading.restore(wanted, partial(read, is_resuming=True), self._ranks, rollback)
+        finally:
+            if self._reading.has_met_damage:
+                self._families = self._families and Families()
+        if not self._has_saved:
+            self._policy = None  # The mirror may have brought the run's record.
+        return found and Checkpoint(*found)
 
     def close(self) -> None:
-        """Wait for the last save, free the copy of the state, and give signals back to their handlers."""
+        """Wait for the last save and the mirror, free the copy of the state, and give signals back."""
         self._closed = True
         try:
-            self.wait()
-            self._settle()
+            try:
+                self.wait()
+            finally:  # The steps before a failed one must still reach the mirror.
+                self._settle()
         finally:
-            if self._snapshot:
+            if self._snapshot and not (self._background and self._background.is_running):
                 self._snapshot.keep_only(())
             self._schedule.close()
             if self._process == os.getpid() and not (self._background and self._background.is_running):
@@ -428,11 +344,11 @@ class CheckpointManager:
 
     def _settle(self) -> None:
         """Waits for the mirror, and deletes any step that stayed only while it was copied."""
-        if not self._mirror or self._process != os.getpid():
+        if not self._mirror or self._process != os.getpid() or self._rank != 0:
             return
-        self._mirror.catch_up()
-        if self._folder.spared and (note := self._folder.look_into(self._folder.last_saved or 0).note):
-            prune(self._folder, self._folder.survey(), self._retention, note.kept)
+        self._mirror.catch_up(Request(self._keeper.lineage.saved))
+        if self._keeper.lineage.saved:
+            self._keeper.prune()
 
     def __enter__(self) -> Self:
         return self

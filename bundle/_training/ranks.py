@@ -3,19 +3,23 @@
 import itertools
 import pickle
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from bundle._core.errors import BundleError
 from bundle._state.ranked import RankInJob, job, place_in_job
+from bundle._storage import Location
+from bundle._storage.commit import stage
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _TIMEOUT_MS = 30 * 60 * 1000  # torch's default.
+_SHARING_SECONDS = 5  # For a network mount to show a new file.
 
 
 class _Outcome(NamedTuple):
@@ -36,6 +40,10 @@ class Ranks:
     def gather_and_broadcast(self, report: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
         """Every rank reports, rank 0 decides, and all get the decision. Any failure raises everywhere."""
         return decide([report()])
+
+    def on_first(self, job: Callable[[], T]) -> T:
+        """The first rank does the job. Every rank gets its result, or its error."""
+        return self.gather_and_broadcast(lambda: None, lambda _: job())
 
     def highest(self, number: int) -> int:
         """Of every rank's number. It is cheap enough for every step of a loop."""
@@ -156,6 +164,34 @@ class _Jax(_Several):
         for rank in range(1, self.size):
             self._client.key_value_set_bytes(f"{stem}/{rank}", message)
         return message
+
+
+def expect_shared(ranks: Ranks, folder: Location) -> None:
+    """Raises on every rank unless each finds, in the folder that it names, a file that the first makes."""
+
+    def make() -> str:
+        staging = cleanup.enter_context(stage(folder / "ranks", durable=False))
+        (mark := staging.share().fresh_name()).write(b"?", durable=False)
+        return mark.name
+
+    def find() -> tuple[str, bool]:
+        deadline = time.monotonic() + _SHARING_SECONDS
+        while not (is_seen := (folder / name).exists()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+            folder.names()  # A listing refreshes what a network mount has cached.
+        return str(folder), is_seen
+
+    def judge(reports: list[tuple[str, bool]]) -> None:
+        for rank, (path, is_seen) in enumerate(reports):
+            if not is_seen:
+                raise BundleError(
+                    f"the ranks do not share one folder: {path} on rank {rank} is not rank 0's {folder}. "
+                    "Name a shared folder or a store, or pass distributed=False for a run of each rank's own"
+                )
+
+    with ExitStack() as cleanup:
+        name = ranks.on_first(make)
+        ranks.gather_and_broadcast(find, judge)
 
 
 def of_this_job() -> Ranks:

@@ -1,16 +1,17 @@
-"""Writes one step. Each way returns once it has taken the state, giving the rest of the work."""
+"""Writes one step. One process is a job of one rank, which has no other to share its tensors with."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from functools import cache, partial
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bundle._checkpoint.destination import Destination
+from bundle._checkpoint.run.note import note_of
+from bundle._checkpoint.run.step import Step
 from bundle._checkpoint.save import of_state, plan_save
-from bundle._checkpoint.step_note import note_of
 from bundle._core import dtypes, region
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError
@@ -31,16 +32,17 @@ from bundle._state.hashing import digests
 from bundle._state.memory import MemoryTensors, identity, local_parts
 from bundle._state.record import RECORD_KEY, Record
 from bundle._state.ties import find_ties
+from bundle._state.tree import Path
 from bundle._storage import Location
 from bundle._storage.base import Version
 from bundle._storage.commit.staging import run_requests
-from bundle._training.divergence import levels_in
+from bundle._training.changes import Change, change_of, changed_keys
 from bundle._training.families import Families, PieceId, in_source
-from bundle._training.history import NewStep
 from bundle._training.incremental import Share
-from bundle._training.lineage import Origin
+from bundle._training.new_step import Keeper, NewStep
 from bundle._training.ranks import Ranks
 from bundle._training.snapshot import Snapshot
+from bundle._transfer.divergence import levels_in
 
 Placed = dict[str, tuple[str, Version]]
 Levels = Mapping[str, int]
@@ -53,8 +55,7 @@ class SaveJob(NamedTuple):
     snapshot: Snapshot | None  # None to write from the caller's own tensors.
     families: Families | None  # For an incremental step.
     finds_levels: bool
-    admit: Callable[[Collection[Any]], Origin]  # Takes the state's tensors, and may refuse the step.
-    new_step: Callable[[Origin, Mapping[str, float], Transaction], NewStep]  # Called on the first rank.
+    object_graph: bool
 
 
 def is_stored(state: Any) -> bool:
@@ -64,24 +65,195 @@ def is_stored(state: Any) -> bool:
     )
 
 
-def write_alone(job: SaveJob, state: Any, object_graph: bool) -> Callable[[], None]:
-    if is_stored(state):
-        job, origin, tensors = job._replace(finds_levels=False), job.admit(()), of_state(state, object_graph)
-    else:
-        captured = Captured(state, numbers_as_tensors=object_graph)
-        _check_dtypes(captured)
-        local, origin = local_parts(captured.tensors), job.admit(captured.tensors.values())
-        is_copied = job.snapshot and not job.families
-        tensors = MemoryTensors.nested(captured, _taken(job, local, captured.infos) if is_copied else local)
-        tensors = with_object_graph(tensors, captured.links) if object_graph else tensors
-    if not job.families:
-        return partial(_finish_alone, job, origin, tensors)
-    tensors, _, _, twins = plan_save(Destination(job.prefix, BUNDLE), tensors, SaveOptions())
+def mean_metrics(reports: Collection[Mapping[str, float]]) -> dict[str, float]:
+    """Each metric's mean over the ranks that give it."""
+    names = dict.fromkeys(name for report in reports for name in report)
+    given = {name: [report[name] for report in reports if name in report] for name in names}
+    return {name: each[0] if len(set(each)) == 1 else sum(each) / len(each) for name, each in given.items()}
+
+
+@dataclass
+class _Taken:
+    """A rank's share of a state. Only the first rank's has the context, the metrics and `ranked`."""
+
+    again: Step | None  # The step that is being saved again, if one is.
+    pieces: dict[PieceId, Any] = field(default_factory=dict)
+    whole: Tensors | None = None  # In place of pieces, if one process writes everything to one file.
+    context: Context = field(default_factory=Context)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    ranked: Collection[Path] = ()
+
+
+class _Report(NamedTuple):
+    step: int
+    metrics: Mapping[str, float]
+    tree: bytes
+    holding: differences.Holding
+
+
+class StepWrite:
+    """Making it takes the state, and `finish` does the rest. Only the first rank uses the keeper."""
+
+    def __init__(self, job: SaveJob, ranks: Ranks, keeper: Keeper, state: Any) -> None:
+        self._job, self._ranks, self._keeper = job, ranks, keeper
+        self._heir_of: Step | None = None
+        self._cleanup = ExitStack()
+        self._begun: tuple[Transaction, NewStep] = NotImplemented  # On the first rank, during `finish`.
+        self._taken = self._take_alone(state) if ranks.size == 1 else self._take_share(state)
+
+    def _take_alone(self, state: Any) -> _Taken:
+        job, taken = self._job, _Taken(self._keeper.admit(self._job.step))
+        if is_stored(state):
+            self._job, tensors = job._replace(finds_levels=False), of_state(state, job.object_graph)
+        else:
+            captured = Captured(state, numbers_as_tensors=job.object_graph)
+            _check_dtypes(captured)
+            local, taken.ranked = local_parts(captured.tensors), captured.ranked
+            is_copied = job.snapshot and not job.families
+            tensors = MemoryTensors.nested(
+                captured, _copied(job, local, captured.infos) if is_copied else local
+            )
+            tensors = with_object_graph(tensors, captured.links) if job.object_graph else tensors
+        taken.context, taken.metrics = tensors.context, job.metrics or tensors.context.metrics
+        if not job.families:
+            taken.whole = tensors
+            return taken
+        tensors, _, _, twins = plan_save(Destination(job.prefix, BUNDLE), tensors, SaveOptions())
+        taken.pieces, taken.context = _copied(job, *_pieces_of(tensors, twins)), tensors.context
+        return taken
+
+    def _take_share(self, state: Any) -> _Taken:
+        """Each rank writes its own shards. They share out the tensors that several of them hold whole."""
+        job, taken, shards, states = self._job, _Taken(None), dict[str, list[LocalShard]](), list[Captured]()
+
+        def report() -> _Report:
+            states.append(Captured(state))
+            holding = _holding_of(states[0], shards)
+            return _Report(job.step, job.metrics, record.encode(Record(states[0].root)), holding)
+
+        def share_out(reports: list[_Report]) -> tuple[Step | None, list[dict[str, str]]]:
+            if len(steps := sorted({report.step for report in reports})) > 1:
+                raise BundleError(f"the ranks are saving different steps: {listed(steps)}")
+            again = self._keeper.admit(job.step)
+            roots = {tree: record.decode(tree, "the state").root for tree in {r.tree for r in reports}}
+            root, tasks = differences.joined([roots[r.tree] for r in reports], [r.holding for r in reports])
+            taken.context, taken.metrics = Context(Tree(root)), mean_metrics([r.metrics for r in reports])
+            taken.ranked = {path for report in reports for path in report.holding.ranked}
+            return again, tasks
+
+        taken.again, tasks = self._ranks.gather_and_broadcast(report, share_out)
+        taken.pieces, infos = _own_pieces(states[0], shards, tasks[self._ranks.rank])
+        if job.snapshot:
+            self._ranks.gather_and_broadcast(
+                lambda: taken.pieces.update(_copied(job, taken.pieces, infos)), lambda _: None
+            )
+        return taken
+
+    def finish(self) -> None:
+        job, taken, ranks = self._job, self._taken, self._ranks
+        try:
+            if taken.again and ranks.gather_and_broadcast(self._compare, self._only_adds_metrics):
+                return
+            if taken.whole:
+                self._write_whole(taken.whole)
+            else:
+                self._write_pieces(ranks.on_first(lambda: self._begin().ticket()))
+        finally:
+            self._cleanup.close()
+            taken.pieces.clear()  # So that the copies which are not kept are freed now.
+            taken.whole = None
+        if job.families and job.snapshot:
+            job.snapshot.keep_only(job.families.moving)
+
+    def _compare(self) -> tuple[set[str], set[str]]:
+        pieces = _pieces_of(self._taken.whole, {})[0] if self._taken.whole else self._taken.pieces
+        return {key for key, _, _ in pieces}, changed_keys(self._job.prefix, pieces)
+
+    def _only_adds_metrics(self, reports: list[tuple[set[str], set[str]]]) -> bool:
+        taken, (keys, changed) = (
+            self._taken,
+            (set[str]().union(*column) for column in zip(*reports, strict=True)),
+        )
+        assert taken.again is not None
+        change = change_of(self._job.prefix, taken.context, keys, changed, taken.ranked)
+        self._heir_of, head = taken.again if change < Change.WEIGHTS else None, self._keeper.ledger.head
+        # The run goes on from its newest step, so that one must have the random states as they are now.
+        allowed = Change.NONE if head and head.id == taken.again.id else Change.INCIDENTAL
+        return change <= allowed and self._keeper.add_metrics(taken.again, taken.metrics)
+
+    def _begin(self) -> Transaction:
+        job = self._job
+        transaction = self._cleanup.enter_context(Transaction(job.prefix, durable=True, blocks=True))
+        self._begun = (
+            transaction,
+            NewStep(self._keeper, job.step, self._taken.metrics, transaction, self._heir_of),
+        )
+        return transaction
+
+    def _end(self) -> None:
+        self._cleanup.close()
+        self._begun[1].finish()
+
+    def _write_whole(self, tensors: Tensors) -> None:
+        tensors, _, _, twins = plan_save(Destination(self._job.prefix, BUNDLE), tensors, SaveOptions())
+        transaction, new = self._begin(), self._begun[1]
+        if isinstance(tensors, BundleTensors) and (note := note_of(tensors.index)):
+            new.levels = note.nonfinite
+
+        def scan() -> None:
+            new.levels = levels_in(tensors)
+
+        sharding.write(transaction, tensors, twins, meanwhile=scan if self._job.finds_levels else None)
+        self._end()
+
+    def _write_pieces(self, ticket: Ticket) -> None:
+        """Every rank writes its pieces, and the first commits them."""
+        job, pieces, shares = self._job, self._taken.pieces, list[Share]()
+
+        def note_levels(reports: list[Levels]) -> NewStep:
+            new, pairs = self._begun[1], (pair for levels in reports for pair in levels.items())
+            if job.finds_levels or job.families:
+                new.levels = dict(sorted(pairs, key=lambda pair: pair[1]))
+            return new
+
+        def compare() -> Levels:
+            shares.append(Share(pieces, job.prefix, job.families))
+            return shares[0].levels()
+
+        def write() -> tuple[list[Written], Levels]:
+            if outlook:
+                shares[0].choose_base(*outlook)
+            share, levels = shares[0] if shares else Share(pieces, job.prefix, None), dict[str, int]()
+
+            def scan() -> None:
+                if job.finds_levels or outlook:
+                    levels.update(share.levels())
+
+            return share.write(ticket, scan), levels
+
+        def commit(reports: list[tuple[list[Written], Levels]]) -> Placed:
+            transaction = self._begun[0]
+            note_levels([levels for _, levels in reports])
+            transaction.commit_parts([part for parts, _ in reports for part in parts], self._taken.context)
+            placed = _placed(transaction) if outlook else {}
+            self._end()
+            return placed
+
+        # What an incremental step may build on depends on which steps will be kept, and so on its own levels.
+        gather = self._ranks.gather_and_broadcast
+        outlook = job.families and gather(compare, lambda reports: note_levels(reports).outlook())
+        placed = gather(write, commit)
+        if outlook:
+            shares[0].remember(job.step, placed)
+
+
+def _pieces_of(
+    tensors: Tensors, twins: Mapping[str, str]
+) -> tuple[dict[PieceId, Any], dict[PieceId, TensorInfo]]:
     infos = dict(zip(keys := tensors.keys(), tensors.infos(keys), strict=True))
     values = {key: _value_of(tensors, key, info) for key, info in infos.items() if key not in twins}
     forms = {(key, info.shape, region.whole(info.shape)): info for key, info in infos.items()}
-    pieces = _taken(job, {piece: values[twins.get(piece[0], piece[0])] for piece in forms}, forms)
-    return partial(_finish_incremental, job, origin, pieces, tensors.context)
+    return {piece: values[twins.get(piece[0], piece[0])] for piece in forms}, forms
 
 
 def _value_of(tensors: Tensors, key: str, info: TensorInfo) -> Any:
@@ -92,7 +264,7 @@ def _value_of(tensors: Tensors, key: str, info: TensorInfo) -> Any:
     return tensors.tensors[key] if is_given else in_source(tensors, key, info)  # type: ignore[attr-defined]
 
 
-def _taken(job: SaveJob, tensors: dict[Any, Any], infos: Mapping[Any, TensorInfo]) -> dict[Any, Any]:
+def _copied(job: SaveJob, tensors: dict[Any, Any], infos: Mapping[Any, TensorInfo]) -> dict[Any, Any]:
     """What stands for each tensor once `save` has returned."""
     if not job.snapshot:
         return tensors
@@ -102,78 +274,10 @@ def _taken(job: SaveJob, tensors: dict[Any, Any], infos: Mapping[Any, TensorInfo
     return tensors | unchanged | job.snapshot.take(changed, infos)
 
 
-def _finish_incremental(job: SaveJob, origin: Origin, pieces: dict[PieceId, Any], context: Context) -> None:
-    with Transaction(job.prefix, durable=True, blocks=True) as transaction:
-        new = job.new_step(origin, job.metrics or context.metrics, transaction)
-        _write_shares(job, Ranks(), transaction.ticket(), pieces, lambda: (transaction, new, context))
-
-
 def _check_dtypes(state: Captured) -> None:
     for key, info in state.infos.items():
         if info.dtype_name not in entries.CODES:
             entries.code_of(key, dtypes.BY_NAME[info.dtype_name])
-
-
-def _finish_alone(job: SaveJob, origin: Origin, tensors: Tensors) -> None:
-    tensors, _, _, twins = plan_save(Destination(job.prefix, BUNDLE), tensors, SaveOptions())
-    with Transaction(job.prefix, durable=True, blocks=True) as transaction:
-        new = job.new_step(origin, job.metrics or tensors.context.metrics, transaction)
-        if isinstance(tensors, BundleTensors) and (note := note_of(tensors.index)):
-            new.levels = note.nonfinite
-
-        def scan() -> None:
-            new.levels = levels_in(tensors)
-
-        sharding.write(transaction, tensors, twins, meanwhile=scan if job.finds_levels else None)
-    new.finish()
-
-
-def _write_shares(
-    job: SaveJob,
-    ranks: Ranks,
-    ticket: Ticket,
-    pieces: dict[PieceId, Any],
-    first_ranks: Callable[[], tuple[Transaction, NewStep, Context]],
-) -> None:
-    """Every rank writes its pieces, and the first commits them."""
-    shares: list[Share] = []
-
-    def note_levels(reports: list[Levels]) -> NewStep:
-        new, pairs = first_ranks()[1], (pair for own in reports for pair in own.items())
-        new.levels = (
-            dict(sorted(pairs, key=lambda pair: pair[1])) if job.finds_levels or job.families else None
-        )
-        return new
-
-    def compare() -> Levels:
-        shares.append(Share(pieces, job.prefix, job.families))
-        return shares[0].levels()
-
-    def write() -> tuple[list[Written], Levels]:
-        if outlook:
-            shares[0].choose_base(*outlook)
-        share, levels = shares[0] if shares else Share(pieces, job.prefix, None), dict[str, int]()
-        return share.write(
-            ticket, lambda: (job.finds_levels or outlook) and levels.update(share.levels())
-        ), levels
-
-    def commit(reports: list[tuple[list[Written], Levels]]) -> Placed:
-        transaction, new, context = first_ranks()
-        with transaction:
-            note_levels([levels for _, levels in reports])
-            transaction.commit_parts([part for own, _ in reports for part in own], context)
-        placed = _placed(transaction) if outlook else {}
-        new.finish()
-        return placed
-
-    # What an incremental step may build on depends on which steps will be kept, and so on its own levels.
-    outlook = job.families and ranks.gather_and_broadcast(compare, lambda own: note_levels(own).outlook())
-    placed = ranks.gather_and_broadcast(write, commit)
-    if outlook:
-        shares[0].remember(job.step, placed)
-    if job.families and job.snapshot:
-        pieces.clear()  # So that the copies which are not kept are freed now.
-        job.snapshot.keep_only(job.families.moving)
 
 
 def _placed(transaction: Transaction) -> Placed:
@@ -186,93 +290,39 @@ def _placed(transaction: Transaction) -> Placed:
     }
 
 
-class _Report(NamedTuple):
-    step: int
-    origin: Origin
-    metrics: Mapping[str, float]
-    tree: bytes
-    holding: differences.Holding
+def _holding_of(captured: Captured, shards: dict[str, list[LocalShard]]) -> differences.Holding:
+    """What this rank holds whole. Its shards of the other tensors are added to `shards`."""
+    _check_dtypes(captured)
+    whole, infos = {}, captured.infos
+    for key, tensor in captured.tensors.items():
+        adapter = adapter_for(tensor)
+        assert adapter is not None
+        if not math.prod(infos[key].shape):  # Empty slices would store nothing.
+            whole[key] = captured.tensors[key] = np.empty(infos[key].shape, infos[key].dtype)
+        elif (local := adapter.own_shards(tensor)) is not None:
+            shards[key] = local
+        else:
+            whole[key] = tensor
+    ties = find_ties(
+        {key: infos[key] for key in whole}, lambda keys: [identity(whole[k], infos[k]) for k in keys]
+    )
+    hashes = digests({key: tensor for key, tensor in whole.items() if key not in ties}, infos)
+    contents = {key: (infos[key], hashes.get(ties.get(key, key), b"")) for key in whole}
+    return differences.Holding(contents, ties, captured.buffers(), captured.ranked)
 
 
-class JointWrite:
-    """Each rank writes its own shards. The ranks share out the tensors that several of them hold whole."""
-
-    def __init__(self, job: SaveJob, ranks: Ranks) -> None:
-        self._job, self._ranks = job, ranks
-        self._state: Captured | None = None
-        self._shards: dict[str, list[LocalShard]] = {}
-        self._cleanup = ExitStack()
-        self._planned: Callable[[], tuple[Transaction, NewStep, Context]] = NotImplemented  # On rank 0.
-
-    def begin(self, state: Any) -> Callable[[], None]:
-        with self._cleanup as cleanup:
-            ticket, tasks = self._ranks.gather_and_broadcast(partial(self._report, state), self._plan)
-            pieces, infos = self._own_pieces(tasks[self._ranks.rank])
-            if self._job.snapshot:
-                self._ranks.gather_and_broadcast(
-                    lambda: pieces.update(_taken(self._job, pieces, infos)), lambda _: None
-                )
-            self._state, self._shards, self._cleanup = None, {}, cleanup.pop_all()
-
-        def finish() -> None:
-            with self._cleanup:
-                _write_shares(self._job, self._ranks, ticket, pieces, self._planned)
-
-        return finish
-
-    def _report(self, state: Any) -> _Report:
-        captured = self._state = Captured(state)
-        _check_dtypes(captured)
-        whole, infos = {}, captured.infos
-        for key, tensor in captured.tensors.items():
-            adapter = adapter_for(tensor)
-            assert adapter is not None
-            if not math.prod(infos[key].shape):  # Empty slices would store nothing.
-                whole[key] = captured.tensors[key] = np.empty(infos[key].shape, infos[key].dtype)
-            elif (shards := adapter.own_shards(tensor)) is not None:
-                self._shards[key] = shards
-            else:
-                whole[key] = tensor
-        ties = find_ties(
-            {key: infos[key] for key in whole}, lambda keys: [identity(whole[k], infos[k]) for k in keys]
-        )
-        hashes = digests({key: tensor for key, tensor in whole.items() if key not in ties}, infos)
-        contents = {key: (infos[key], hashes.get(ties.get(key, key), b"")) for key in whole}
-        holding = differences.Holding(contents, ties, captured.buffers(), captured.ranked)
-        origin = self._job.admit(captured.tensors.values())
-        return _Report(
-            self._job.step, origin, self._job.metrics, record.encode(Record(captured.root)), holding
-        )
-
-    def _plan(self, reports: list[_Report]) -> tuple[Ticket, list[dict[str, str]]]:
-        if len(steps := sorted({report.step for report in reports})) > 1:
-            raise BundleError(f"the ranks are saving different steps: {listed(steps)}")
-        roots = {tree: record.decode(tree, "the state").root for tree in {report.tree for report in reports}}
-        root, tasks = differences.joined([roots[r.tree] for r in reports], [r.holding for r in reports])
-        names = dict.fromkeys(name for report in reports for name in report.metrics)
-        given = {name: [r.metrics[name] for r in reports if name in r.metrics] for name in names}
-        metrics = {name: own[0] if len(set(own)) == 1 else sum(own) / len(own) for name, own in given.items()}
-        transaction = self._cleanup.enter_context(Transaction(self._job.prefix, durable=True, blocks=True))
-        self._planned = cache(
-            lambda: (
-                transaction,
-                self._job.new_step(reports[0].origin, metrics, transaction),
-                Context(Tree(root)),
-            )
-        )
-        return transaction.ticket(), tasks
-
-    def _own_pieces(self, task: Mapping[str, str]) -> tuple[dict[PieceId, Any], dict[PieceId, Any]]:
-        """`task` maps each key that this rank is to write whole to the key of that tensor in its state."""
-        assert self._state is not None
-        tensors, infos = self._state.tensors, self._state.infos
-        parts = [
-            (new, key, LocalShard(region.whole(infos[key].shape), tensors[key])) for new, key in task.items()
-        ]
-        parts += [(key, key, shard) for key, own in self._shards.items() for shard in own]
-        pieces, forms = {}, {}
-        for new, key, (box, local) in parts:
-            piece = new, infos[key].shape, box
-            pieces[piece] = local
-            forms[piece] = info_of(dtypes.BY_NAME[infos[key].dtype_name], region.shape_of(box))
-        return pieces, forms
+def _own_pieces(
+    state: Captured, shards: Mapping[str, list[LocalShard]], task: Mapping[str, str]
+) -> tuple[dict[PieceId, Any], dict[PieceId, TensorInfo]]:
+    """`task` maps each key that this rank is to write whole to the key of that tensor in its state."""
+    tensors, infos = state.tensors, state.infos
+    parts = [
+        (new, key, LocalShard(region.whole(infos[key].shape), tensors[key])) for new, key in task.items()
+    ]
+    parts += [(key, key, shard) for key, local in shards.items() for shard in local]
+    pieces, forms = {}, {}
+    for new, key, (box, values) in parts:
+        piece = new, infos[key].shape, box
+        pieces[piece] = values
+        forms[piece] = info_of(dtypes.BY_NAME[infos[key].dtype_name], region.shape_of(box))
+    return pieces, forms

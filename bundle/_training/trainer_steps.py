@@ -1,6 +1,5 @@
 """The checkpoint-N folders of Hugging Face's Trainer, each of which appears and goes in one rename."""
 
-import json
 import os
 import re
 import shutil
@@ -10,25 +9,26 @@ from pathlib import Path
 from typing import Any
 
 from bundle._checkpoint import checksums
-from bundle._checkpoint.folders import checkpoints_in
-from bundle._checkpoint.load import as_tensors
+from bundle._checkpoint.damage import first_intact
+from bundle._checkpoint.folders import RUN_FILE
+from bundle._checkpoint.run.ledger import Ledger
+from bundle._checkpoint.run.names import TRAINER_STATE
+from bundle._checkpoint.run.policy import Policy
+from bundle._checkpoint.run.step import Hold, Holding, Step
 from bundle._core.errors import CorruptError
-from bundle._core.reporting import bullets, notify
 from bundle._formats import named
 from bundle._formats.base import SaveOptions
 from bundle._formats.torch.writer import write_archive
 from bundle._state.memory import MemoryTensors
 from bundle._state.remap import rekeyed
 from bundle._storage import resolve
+from bundle._storage.base import Listing
 from bundle._storage.commit import replacing
+from bundle._training.foreign_steps import damage_of, hidden
+from bundle._training.place import Place
 
-STATE = "trainer_state.json"  # The Trainer writes it last.
 _STEP = re.compile(r"checkpoint-(\d+)")
 _HIDDEN = re.compile(r"\.(checkpoint-\d+)\.(unfinished|replaced|deleted)")
-
-
-def hidden(step: Path, state: str) -> Path:
-    return step.with_name(f".{step.name}.{state}")
 
 
 def tidy(run: Path) -> None:
@@ -68,41 +68,50 @@ def commit(staged: Path, step: Path) -> None:
     shutil.rmtree(hidden(step, "replaced"), ignore_errors=True)
 
 
-def delete(step: Path) -> None:
-    shutil.rmtree(step.rename(hidden(step, "deleted")), ignore_errors=True)
-
-
 def expect_intact(step: Path) -> None:
     """One that the stock Trainer wrote has only the checksums of its torch files."""
-    if (step / checksums.NAME).exists():
-        problems = checksums.problems_in(resolve(step))
-    else:
-        problems = _problems_of_stock(step)
-    if problems:
-        raise CorruptError(bullets(f"{step} is damaged:", problems))
+    is_whole = (step / TRAINER_STATE).exists() or (step / checksums.NAME).exists()
+    if damage := damage_of(resolve(step)) if is_whole else f"{step / TRAINER_STATE} is missing":
+        raise CorruptError(f"{step} is damaged: {damage}")
 
 
-def _problems_of_stock(step: Path) -> list[str]:
-    try:
-        json.loads((step / STATE).read_bytes())
-        for name in checkpoints_in(resolve(step), os.listdir(step)):
-            with as_tensors(step / name) as tensors:
-                tensors.verify([(key, None, None) for key in tensors.keys()])
-    except (CorruptError, FileNotFoundError, ValueError) as error:
-        return [str(error)]
-    return []
+def _scan(place: Place) -> Holding:
+    """Whatever else lies in the Trainer's folder is no step of its."""
+    names = place.location.names()
+    return place.scan(Listing([n for n in names if _STEP.fullmatch(n) or RUN_FILE.fullmatch(n)]))
 
 
-def newest_intact(run: Path) -> Path | None:
+def newest_intact(run: Path) -> str | None:
     """None only if there is no step at all."""
-    matches = filter(None, map(_STEP.fullmatch, os.listdir(run) if run.is_dir() else ()))
-    steps = [run / match[0] for match in sorted(matches, key=lambda match: -int(match[1]))]
-    for step in steps:
+
+    def attempt(step: Path) -> str | Exception:
         try:
             expect_intact(step)
-            return step
         except CorruptError as error:
-            notify(f"skipped a step: {error}")
-    if steps:
-        raise CorruptError(f"no checkpoint in {run} is intact")
-    return None
+            return error
+        return str(step)
+
+    holding = _scan(Place(resolve(run)))
+    # A folder with no checkpoint in it is no step, but it shows that one was lost.
+    names = [step.name for step in Ledger.of(holding).resume_order()] or holding.listing.names
+    steps = [run / name for name in names if _STEP.fullmatch(name)]
+    return first_intact(steps, attempt, run) if steps else None
+
+
+def rotate(place: Place, limit: int, newest: str, best: str) -> None:
+    """Keeps `limit` steps, as the Trainer does: the newest, the best, and those that were written last.
+
+    A step also stays while a follower has yet to finish with it.
+    """
+    holding = _scan(place)
+
+    def written(step: Step) -> tuple[bool, int, int]:
+        return step.name == newest, int(os.stat(holding.path(step).path).st_mtime), step.number
+
+    ordered = sorted(holding.steps, key=written)
+    steps = [step._replace(serial=at, is_ours=True) for at, step in enumerate(ordered)]
+    holds = [Hold(0, step.id) for step in ordered if any(hold.covers(step) for hold in holding.holds)]
+    holding = replace(holding, steps=sorted(steps), holds=holds, named_best=frozenset([best]))
+    is_best_older = any(step.name == best for step in steps[:-limit])
+    policy = Policy(max(1, limit - is_best_older), keep_finite=False)
+    place.prune(Ledger.of(holding), policy)

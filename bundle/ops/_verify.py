@@ -1,93 +1,118 @@
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+"""Finds the checkpoints under a path, checks each, and joins the reports."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from bundle._checkpoint import checksums, folders, state_file
 from bundle._checkpoint.identify import Folder, identify
 from bundle._checkpoint.load import Input, as_tensors
-from bundle._checkpoint.run import Run
+from bundle._checkpoint.run.ledger import Ledger
+from bundle._checkpoint.run.scan import ledger_at
 from bundle._checkpoint.run_or_model import tagged_step
 from bundle._core.errors import (
     BundleError,
-    ChecksumError,
     CorruptError,
     OverwrittenError,
-    ShortFileError,
     UnsupportedError,
 )
-from bundle._core.reporting import advance, listed, listening, on_notice
-from bundle._core.tasks import run_tasks, task_size
+from bundle._core.finite import NAN
+from bundle._core.reporting import listed, listening, on_notice
 from bundle._core.tensors import Tensors
 from bundle._storage import Location, Options, resolve
+from bundle._transfer.divergence import levels_in, mask_digest
+from bundle.ops._verify_tensors import Verification, verified
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 
-@dataclass(frozen=True)
-class Verification:
-    tensors: int = 0
-    nbytes: int = 0
-    bad_tensors: dict[str, str] = field(default_factory=dict)  # Key to message.
-    problems: list[str] = field(default_factory=list)  # Damage that is not one tensor's.
-    notes: list[str] = field(default_factory=list)  # What could not be checked, and likely causes.
+class _Checks(NamedTuple):
+    executor: "Executor | None"
+    is_recursive: bool
+    is_finite: bool
+    entered: set[str]  # The folders that have been checked, since links can lead to one twice.
 
-    @property
-    def ok(self) -> bool:
-        return not (self.bad_tensors or self.problems)
+
+class _NotFinite(str):
+    """The message for a tensor that is intact. If it may be a mask, `mask` is a hash of its values."""
+
+    mask: bytes | None = None
 
 
 def verify(
-    source: Input, *, executor: "Executor | None" = None, storage_options: Options = None
+    source: Input,
+    *,
+    recursive: bool = False,
+    finite: bool = False,
+    executor: "Executor | None" = None,
+    storage_options: Options = None,
 ) -> Verification:
     """Check every checksum and every tensor's coverage. Damage is reported, not raised.
 
-    In a folder, every checkpoint is checked.
+    In a folder, every checkpoint is checked, and with `recursive` every folder below it. With `finite`, a
+    tensor that holds a NaN or an infinity is bad too.
     """
+    checks = _Checks(executor, recursive, finite, set())
     if isinstance(source, Mapping):
-        return _verified(as_tensors(source), executor)
-    return _of_path(resolve(source, storage_options), executor)
+        return _at(partial(as_tensors, source), checks, "")
+    return _of_path(resolve(source, storage_options), checks)
 
 
-def _of_path(path: Location, executor: "Executor | None") -> Verification:
+def _of_path(path: Location, checks: _Checks, may_be_empty: bool = False) -> Verification:
     try:
         found = identify(path)
     except CorruptError as error:
         return Verification(problems=[str(error)])
-    return _of_folder(found.location, executor) if isinstance(found, Folder) else _at(found.open, executor)
+    if not isinstance(found, Folder):
+        return _at(found.open, checks, f" of {path}")
+    if report := _of_folder(found.location, checks):
+        return report
+    return Verification() if may_be_empty else _at(partial(as_tensors, found.location), checks, f" of {path}")
 
 
-def _at(open_it: Callable[[], Tensors], executor: "Executor | None") -> Verification:
+def _at(open_it: Callable[[], Tensors], checks: _Checks, where: str) -> Verification:
     notes: list[str] = []
     try:
         with listening(on_notice, notes.append):
             tensors = open_it()
     except CorruptError as error:
         return Verification(problems=[str(error)])
-    with tensors:
-        return _verified(tensors, executor, notes)
+    with tensors if where else nullcontext():  # What the caller opened stays open.
+        report = verified(tensors, checks.executor, notes)
+        for key, level in levels_in(tensors).items() if checks.is_finite and report.ok else ():
+            if level != NAN and not tensors.infos([key])[0].shape:
+                report.notes.append(f"{key!r} is one infinite number, as a best score is at first")
+                continue
+            message = _NotFinite(f"tensor {key!r}{where} holds {'NaN' if level == NAN else 'an infinity'}")
+            message.mask = None if level == NAN else mask_digest(tensors, key)
+            report.bad_tensors[key] = message
+    return report
 
 
-def _of_folder(folder: Location, executor: "Executor | None") -> Verification:
+def _of_folder(folder: Location, checks: _Checks) -> Verification | None:
+    """None if it holds nothing to check."""
+    checks.entered.add(_identity(folder))
     listing = state_file.listing_of(folder)
-    names, steps, lost = listing.names, [], []
+    names, ledger, steps, problems = listing.names, None, [], []
     found = folders.checkpoints_in(folder, names)
     with suppress(BundleError):  # Several series, which are all among those found.
-        run = Run.at(folder, listing)
-        steps, lost = list(run.steps.values()), run.lost()
+        (run,) = (ledger := ledger_at(folder, listing)).places
+        steps = [step.name for step in run.present]
+        problems = [run.damage[step.id] for step in run.steps if step.id in run.lost]
     variables = [folders.VARIABLES] if folders.GRAPH in names else []
     roles = [name for name in folders.ROLES if name in names]
     try:
         steps += [tagged.name] if (tagged := tagged_step(folder, names)) else []
     except FileNotFoundError as error:
         return Verification(problems=[str(error)])
-    if not (checked := list(dict.fromkeys([*steps, *variables, *roles, *found]))):
-        return _at(partial(as_tensors, folder), executor)
-    problems, unchecked, reports = folders.gaps(folder, names, found), [], {}
-    problems += [f"{folder / name} is listed in the file {state_file.NAME!r}, but is gone" for name in lost]
+    checked = list(dict.fromkeys([*steps, *variables, *roles, *found]))
+    if not (checked or problems or checks.is_recursive):
+        return None
+    problems, unchecked, reports = [*folders.gaps(folder, names, found), *problems], [], {}
     covered: set[str] = set()
     if checksums.NAME in names:
         problems += checksums.problems_in(folder)
@@ -95,7 +120,7 @@ def _of_folder(folder: Location, executor: "Executor | None") -> Verification:
             covered = {checksums.NAME, *(name.partition("/")[0] for name in checksums.read(folder))}
     for name in checked:
         try:
-            report = _of_path(folder / name, executor)
+            report = _of_path(folder / name, checks)
             reports[name] = replace(report, notes=[]) if name in covered else report
         except (BundleError, OSError) as error:
             if isinstance(error, UnsupportedError) and len(checked) > 1 and not name.endswith(".distcp"):
@@ -104,32 +129,87 @@ def _of_folder(folder: Location, executor: "Executor | None") -> Verification:
                 isinstance(error, FileNotFoundError | OverwrittenError) and _is_gone(folder, name)
             ):
                 problems.append(str(error))
+    unchecked += _excused(reports, ledger) if ledger and checks.is_finite else []
     read = {
         *checked,
-        *covered,
         *filter(folders.RUN_FILE.fullmatch, names),
         *(file for entry in found.values() for file in entry.files),
         state_file.NAME,
         "variables",
     }
     others = sorted(name for name in names if name not in read and not name.startswith("."))
-    if inner := folders.folders_of_checkpoints(folder, others):
-        unchecked.append(f"the checkpoints in the folders {listed(inner)} were not checked")
-    if others := [name for name in others if name not in inner]:
-        unchecked.append(f"not checked, as they are not checkpoints that can be read: {listed(others, 20)}")
-    if len(reports) > 1:
-        unchecked.append(f"checked {listed(list(reports), 20)}")
-    bad = {
-        f"{name}: {key}" if len(checked) > 1 else key: text
-        for name, r in reports.items()
-        for key, text in r.bad_tensors.items()
-    }
+    if checks.is_recursive:
+        reports |= _below(folder, others, checks)
+        if not (reports or problems or unchecked):
+            return None
+    else:
+        unchecked += _passed_over(folder, [name for name in others if name not in covered])
+    if len(direct := [name for name in checked if name in reports]) > 1:
+        unchecked.append(f"checked {listed(direct, 20)}" + f" in {folder}" * checks.is_recursive)
+    return _joined(reports, len(checked) > 1 or reports.keys() - checked != set(), problems, unchecked)
+
+
+def _identity(folder: Location) -> str:
+    return str(folder) if folder.storage.is_store else os.path.realpath(folder.path)
+
+
+def _below(folder: Location, names: list[str], checks: _Checks) -> dict[str, Verification]:
+    """The reports of those that are folders with checkpoints somewhere in them."""
+    reports = {}
+    for name in names:
+        inner = folder / name
+        try:
+            if not inner.exists() and _identity(inner) not in checks.entered and inner.names():
+                reports[name] = _of_path(inner, checks, may_be_empty=True)
+        except UnsupportedError as error:
+            reports[name] = Verification(notes=[f"{inner} was not checked: {error}"])
+        except (BundleError, OSError) as error:
+            reports[name] = Verification(problems=[str(error)])
+    return {name: report for name, report in reports.items() if report != Verification()}
+
+
+def _passed_over(folder: Location, names: list[str]) -> list[str]:
+    notes = []
+    if inner := folders.folders_of_checkpoints(folder, names):
+        notes.append(
+            f"the checkpoints in the folders {listed(inner)} were not checked, as that needs --recursive"
+        )
+    if others := [name for name in names if name not in inner]:
+        notes.append(f"not checked, as they are not checkpoints that can be read: {listed(others, 20)}")
+    return notes
+
+
+def _excused(reports: Mapping[str, Verification], ledger: Ledger) -> list[str]:
+    """Takes out of the reports what would fail a healthy run every night, and returns notes on it."""
+    notes = []
+    for step in ledger.abandoned:
+        bad = reports[step.name].bad_tensors if step.name in reports else {}
+        if keys := [key for key, message in bad.items() if isinstance(message, _NotFinite)]:
+            notes.append(f"step {step.number}, which a rollback abandoned, is not finite in {listed(keys)}")
+            bad.clear()
+    alive = [reports[step.name].bad_tensors for step in ledger.alive if step.name in reports]
+    for key in list(alive[0]) if len(alive) > 1 else ():
+        masks = {getattr(bad.get(key), "mask", None) for bad in alive}
+        if len(masks) == 1 and None not in masks:
+            notes.append(f"tensor {key!r} holds -inf, but is the same in every step, as a mask is")
+            for bad in alive:
+                del bad[key]
+    return notes
+
+
+def _joined(
+    reports: Mapping[str, Verification], is_named: bool, problems: list[str], notes: list[str]
+) -> Verification:
     return Verification(
         sum(report.tensors for report in reports.values()),
         sum(report.nbytes for report in reports.values()),
-        bad,
+        {
+            f"{name}: {key}" if is_named else key: text
+            for name, report in reports.items()
+            for key, text in report.bad_tensors.items()
+        },
         [*problems, *(problem for report in reports.values() for problem in report.problems)],
-        [*dict.fromkeys(note for report in reports.values() for note in report.notes), *unchecked],
+        [*dict.fromkeys(note for report in reports.values() for note in report.notes), *notes],
     )
 
 
@@ -139,62 +219,6 @@ def _is_gone(folder: Location, name: str) -> bool:
     if name in folders.checkpoints_in(folder, listing.names):
         return False
     with suppress(BundleError):
-        if name in Run.at(folder, listing).steps.values():
+        if any(step.name == name for step in ledger_at(folder, listing).steps):
             return False
     return {name, f"{name}.index"}.isdisjoint(listing.names)
-
-
-def _verified(tensors: Tensors, executor: "Executor | None", notes: Sequence[str] = ()) -> Verification:
-    keys, problems, caveats = tensors.audit()
-    sizes = _sizes_of(tensors, keys)
-    starts, totals, room = list[int](), list[int](), task_size(sum(sizes))
-    for at, size in enumerate(sizes):
-        if not totals or totals[-1] >= room:
-            starts.append(at)
-            totals.append(0)
-        totals[-1] += size
-    batches = [keys[start:stop] for start, stop in pairwise([*starts, len(keys)])]
-    found = run_tasks(
-        [partial(_bad_among, *own) for own in zip(batches, totals, strict=True)], tensors, totals, executor
-    )
-    bad = {key: error for part in found for key, error in part.items()}
-    problems, notes = list(problems), [*notes, *caveats]
-    if not (bad or problems):
-        try:
-            _ = tensors.context
-        except BundleError as error:
-            problems.append(str(error))
-        notes += [f"{path!r} is {what}, which cannot be read" for path, what in tensors.omitted.items()]
-    kinds = [kind for kind, _ in bad.values() if kind in (ChecksumError, ShortFileError)]
-    if len(kinds) > len(keys) / 2 and ChecksumError in kinds:
-        notes.append(
-            "most tensors fail: the index and the data files look mismatched, as if from different saves"
-        )
-    return Verification(
-        len(keys), sum(sizes), {key: message for key, (_, message) in bad.items()}, problems, notes
-    )
-
-
-def _sizes_of(tensors: Tensors, keys: Sequence[str]) -> list[int]:
-    """0 for a tensor whose entry cannot be read."""
-    try:
-        return [info.nbytes for info in tensors.infos(keys)]
-    except (BundleError, OSError):
-        return [size for key in keys for size in _sizes_of(tensors, [key])] if len(keys) > 1 else [0]
-
-
-def _bad_among(keys: Sequence[str], nbytes: int, tensors: Tensors) -> dict[str, tuple[type, str]]:
-    """Tries them all at once, and only if that fails one by one."""
-    bad = {}
-    try:
-        tensors.verify([(key, None, None) for key in keys])
-    except OverwrittenError:
-        raise
-    except (BundleError, OSError) as error:
-        if len(keys) == 1:
-            bad[keys[0]] = type(error), str(error)
-        else:
-            bad = {key: found for own in keys for key, found in _bad_among([own], 0, tensors).items()}
-            bad = bad or {keys[0]: (type(error), str(error))}  # Each is sound, but they are not together.
-    advance(nbytes)
-    return bad

@@ -5,6 +5,7 @@ Most targets wrap the fields in a container with true checksums, so that mutatio
 
 import io
 import json
+import re
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 
 import bundle
 from bundle._checkpoint import state_file
+from bundle._core.checksum import crc32c
 from bundle._core.reporting import listening, on_notice
 from bundle._formats.bundle.table import Table, build_table
 from bundle._formats.bundle.table.footer import MAGIC
@@ -84,7 +86,9 @@ def seeds(scratch, more=()):
         rng,
     )
     paths = [Path(scratch, "sliced.index"), *sorted(ROOT.glob("tests/fixtures/v*/**/*")), *more]
-    paths += sorted(ROOT.glob("tests/fixtures/torch/**/*"))
+    paths += sorted(
+        [*ROOT.glob("tests/fixtures/torch/**/*"), *ROOT.glob("tests/fixtures/0.3.0/*/checkpoint")]
+    )
     found = [seed for path in paths if path.is_file() for seed in _seeds_from(path)]
     weight_map = {"weight_map": {"model/w": "model-00001-of-00001.safetensors"}}
     shard = (ROOT / "tests/fixtures/v1/nested.safetensors").read_bytes()
@@ -137,7 +141,9 @@ def _files(target, body):
             return storage.image() | {"/m/adapter_config.json": body}
         case "carry":
             return {"/m": _files("zip", body)["/m"]}
-    return {"/d/checkpoint": body}
+    # The summary gets a true checksum, so that a mutation reaches its parser.
+    sealed = re.sub(rb"(?<=run: )\w+ (.*)", lambda found: b"%08x %s" % (crc32c(found[1]), found[1]), body)
+    return {"/d/checkpoint": sealed}
 
 
 def run(data):
@@ -158,7 +164,11 @@ def run(data):
                 storage / "copy", source, allow_loss=True, format="torch" if target == "carry" else None
             )
 
-    actions = [lambda: state_file.read(storage / "d")] if target == "state file" else [read]
+    def scan():
+        manager = bundle.CheckpointManager(storage / "d")
+        manager.metrics(), manager.restore()
+
+    actions = [lambda: state_file.read(storage / "d"), scan] if target == "state file" else [read]
     if target == "index":
         actions.append(lambda: bundle.merge([storage / "m"], storage / "merged"))
     if target == "adapter":

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CORPUS = ROOT.parent / "shared" / "corpus"
-RELEASES = ["cc135bc", "35db6e4"]
+RELEASES = ["cc135bc", "35db6e4", "805280f"]
 REQUIRED = bool(os.environ.get("TENSORBUNDLE_REQUIRE_ORACLES"))
 
 

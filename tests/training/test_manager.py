@@ -114,7 +114,8 @@ def test_only_our_own_steps_are_deleted(here):
         bundle.save(name, state(0))
     Path("d/ckpt-3.notes").touch()
     Path("d/checkpoint").write_text(f'model_checkpoint_path: "{here}/outside/ckpt-0"')
-    assert save("d", [3, 4], max_to_keep=1) == [1, 4]
+    with pytest.warns(bundle.Notice, match="ckpt-0 is listed .* but is gone"):
+        assert save("d", [3, 4], max_to_keep=1) == [1, 4]
     assert bundle.load("d/other-2") and bundle.load("outside") and Path("d/ckpt-3.notes").exists()
 
 

@@ -13,7 +13,9 @@ import pytest
 
 import bundle
 from bundle import CheckpointManager, ops
+from bundle._checkpoint.run import plan
 from bundle._training import mirror
+from bundle._training.transfer import Transfer
 from tests.support.samples import flip, python
 
 
@@ -31,8 +33,8 @@ def restored(*arguments, **options):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds up every copy until it is set."""
-    opened, copy = threading.Event(), mirror._copy_step
-    monkeypatch.setattr(mirror, "_copy_step", lambda *given: opened.wait(30) and copy(*given))
+    opened, copy = threading.Event(), Transfer.copy
+    monkeypatch.setattr(Transfer, "copy", lambda *given: opened.wait(30) and copy(*given))
     return opened
 
 
@@ -50,11 +52,11 @@ def test_a_lagging_mirror_skips_only_ordinary_steps(here, gate):
     )
 
     shutil.rmtree("local")
-    with CheckpointManager("local", mirror="far") as manager:
+    with CheckpointManager("local", mirror="far", max_to_keep=3) as manager:
         assert manager.restore().step == 9
         for step in range(10, 14):
             manager.save(step, state(step), {"loss": 5})
-    assert CheckpointManager("far").steps() == [3, 4, 8, 9, 11, 12, 13] and restored("best", **options) == 3
+    assert CheckpointManager("far").steps() == [3, 4, 8, 11, 12, 13] and restored("best", **options) == 3
 
 
 def test_the_newest_intact_step_of_either_place(here):
@@ -63,7 +65,9 @@ def test_the_newest_intact_step_of_either_place(here):
             manager.save(step, state(step))
     shutil.copytree("local", "stale")
     flip("local/ckpt-3.data-00000-of-00001", 0)
-    assert restored() == 3
+    with pytest.warns(bundle.Notice, match="damaged step 3"):
+        assert restored() == 3
+    assert ops.verify("local").ok
 
     with CheckpointManager("local", mirror="far") as manager:
         manager.save(2, manager.restore(1).state | state(2))
@@ -179,7 +183,7 @@ def test_an_evaluator_sees_every_step_and_its_scores_count(here, cli):
 
 
 def test_a_dead_follower_holds_nothing_and_old_scores_do_not_pass_to_a_new_step(here, monkeypatch):
-    monkeypatch.setattr("bundle._training.evaluators._EXPIRY", -1)
+    monkeypatch.setattr("bundle._checkpoint.run.side_files.EXPIRY", -1)
     with CheckpointManager("run", max_to_keep=2) as manager:
         manager.save(1, state(1)), manager.wait()
         next(following := CheckpointManager("run").follow())
@@ -240,7 +244,10 @@ def large_files(step):
 
 
 def test_a_mirror_that_gets_every_other_step_still_has_two_copies(here, monkeypatch):
-    monkeypatch.setattr(mirror.Mirror, "_wanted", lambda _, local: [s for s in local.steps if s % 2][-1:])
+    def only_odd(ledger, _, far):
+        return plan.Wanted([s for s in ledger.alive[:1] if s.number % 2 and not far.has(s)], [])
+
+    monkeypatch.setattr(plan, "wanted", only_odd)
     with CheckpointManager("local", mirror="far", incremental=True) as manager:
         for step in range(1, 12):
             manager.save(step, state(step))

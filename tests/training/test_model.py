@@ -1,6 +1,7 @@
 """The manager against a model of it, over seeded histories of saves, restarts, rollbacks and accidents."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,15 @@ import bundle
 from bundle._core.reporting import listening, on_notice
 from tests.support.samples import assert_same, flip
 from tests.support.simulated import Simulated
+from tests.training.histories import History
 
-POLICIES = [{}, {"max_to_keep": 2}, {"keep_every": 5}, {"keep_best": 1, "best_metric": "loss"}]
+POLICIES = [
+    {},
+    {"max_to_keep": 2},
+    {"keep_every": 5},
+    {"keep_every": None},
+    {"keep_best": 1, "best_metric": "loss"},
+]
 
 
 class Model:
@@ -29,9 +37,8 @@ class Model:
 
     def kept_for_good(self, present, policy):
         line = [step for step in self.line if step in present]
-        if "keep_best" in policy:
-            return {min(line, key=self.losses.get)}
-        return {step for step in line if step % 5 == 0 and "keep_every" in policy}
+        best = {min(line, key=self.losses.get)} if "keep_best" in policy else set()
+        return best | {step for step in line if step % 5 == 0 and policy.get("keep_every")}
 
     def last_finite(self):
         return next(step for step in reversed(self.line) if np.isfinite(self.saved[step]["w"]).all())
@@ -45,16 +52,17 @@ def test_a_history(here, monkeypatch, seed, incremental):
     state = {"w": np.zeros(4), "frozen": rng.random(2000), "mask": np.array([0, -np.inf])}
     present = set()
     for _ in range(7):
-        earlier, policy = policy, POLICIES[rng.integers(len(POLICIES))]
-        if model.line and policy != earlier:
-            model.promised |= model.kept_for_good(present, earlier)
-        with bundle.CheckpointManager("run", incremental=incremental, **policy) as manager:
+        given = POLICIES[rng.integers(len(POLICIES))]
+        earlier, policy = policy, policy | given  # An option that is left out is as the run recorded it.
+        if model.line and policy.get("keep_every") != earlier.get("keep_every"):
+            model.promised |= model.kept_for_good(present, {"keep_every": earlier.get("keep_every")})
+        with bundle.CheckpointManager("run", incremental=incremental, **given) as manager:
             found = manager.restore(into=state)
             assert (found and found.step) == (model.line[-1] if model.line else None)
             if found and rng.random() < 0.5:
                 back = int(rng.choice([own for own in model.line if own in present]))
                 back = back if np.isfinite(model.saved[back]["w"]).all() else model.last_finite()
-                manager.restore(back, into=state)
+                manager.restore(back, into=state, rollback=True)
                 del model.line[model.line.index(back) + 1 :]
                 step = back if rng.random() < 0.5 else max(present)
             for _ in range(rng.integers(1, 7)):
@@ -82,6 +90,12 @@ def test_a_history(here, monkeypatch, seed, incremental):
             flip(path, 0)
 
 
+@pytest.mark.parametrize("seeds", [range(n, n + 10) for n in range(0, 60, 10)], ids=str)
+def test_kills_rollbacks_evaluators_and_changes_of_node_with_a_mirror(seeds):
+    counts = sum((History(seed).run(12) for seed in seeds), Counter())
+    assert all(counts[event] for event in ("kills", "rollbacks", "late scores", "closes", "swapped", "wiped"))
+
+
 @pytest.mark.parametrize("later", [25, 40])
 @pytest.mark.parametrize("kind", ["links", "store"])
 def test_a_rollback_holds_after_a_kill_at_any_call(kind, later):
@@ -89,7 +103,7 @@ def test_a_rollback_holds_after_a_kill_at_any_call(kind, later):
     with bundle.CheckpointManager(storage / "d", blocking=True) as manager:
         for step in (10, 20, 30):
             manager.save(step, state)
-        manager.restore(20, into=state)
+        manager.restore(20, into=state, rollback=later > 30)
         storage.on_call = lambda _: images.append(storage.image())
         manager.save(later, state)
     committed = [image for image in images if f"/d/ckpt-{later}.index" in image]

@@ -251,13 +251,13 @@ def test_a_follower_reads_the_state_file_again_if_it_is_replaced():
 
 
 @pytest.mark.parametrize("template", [None, state(0)], ids=["no template", "other objects"])
-def test_a_look_at_a_step_does_not_let_a_fresh_run_overwrite_it(here, template):
+def test_a_look_at_a_step_does_not_let_a_fresh_run_save_below_it(here, template):
     with CheckpointManager("d") as manager:
         manager.save(100, state(1)), manager.save(200, state(2))
     before, manager = files("d"), CheckpointManager("d")
     manager.restore(100, into=template)
-    with pytest.raises(bundle.BundleError, match="cannot save step 100"):
-        manager.save(100, state(-1))
+    with pytest.raises(bundle.BundleError, match="cannot save step 50"):
+        manager.save(50, state(-1))
     assert files("d") == before
 
 

@@ -19,9 +19,9 @@ def restore(
     into: Any,
     strict: bool,
     verify_first: bool,
-    touched: list[Any] | None = None,
+    is_resuming: bool = False,
 ) -> Any:
-    """The manager gives `touched`, to which the tensors that are filled or made are added."""
+    """A manager is always resuming, and anything else is if it has a template."""
     if framework is not None:
         if framework not in FRAMEWORKS:
             raise ValueError(f"framework must be one of {', '.join(FRAMEWORKS)}, not {framework!r}")
@@ -35,12 +35,12 @@ def restore(
     if (tree := tensors.context.tree) and isinstance(tree.root, Mapping) and RANKS_KEY in tree.root:
         from bundle._state.differences import for_this_rank
 
-        tensors = for_this_rank(tensors, strict, is_resuming=into is not None or touched is not None)
+        tensors = for_this_rank(tensors, strict, is_resuming=into is not None or is_resuming)
     if into is not None:
         tensors = _item_for(into, tensors)
         from bundle._state.restore.filling import fill
 
-        return fill(tensors, into, strict, verify_first, [] if touched is None else touched)
+        return fill(tensors, into, strict, verify_first)
     if tensors.omitted:
         lines = [f"{path}: {what}" for path, what in tensors.omitted.items()]
         notify(bullets(f"{tensors.name} holds values that cannot be read:", lines))
@@ -54,7 +54,7 @@ def restore(
     with collector_paused(len(keys)):
         arrays = dict(zip(keys, values, strict=True))
         if context.tree:
-            return built(context.tree.root, arrays, framework, touched)
+            return built(context.tree.root, arrays, framework)
         kind = framework or context.kind
         return arrays if kind == "numpy" else {key: convert(array, kind) for key, array in arrays.items()}
 

@@ -10,10 +10,7 @@ from bundle._state import tree as trees
 from bundle._state.tree import BYTES, NUMBER, Leaf
 
 
-def built(
-    root: Any, arrays: Mapping[str, Array], framework: str | None = None, made: list[Any] | None = None
-) -> Any:
-    """Each new tensor is added to `made`."""
+def built(root: Any, arrays: Mapping[str, Array], framework: str | None = None) -> Any:
     used: set[str] = set()
 
     def value(node: Any) -> Any:
@@ -26,9 +23,6 @@ def built(
         keeps_kind = (
             framework is None or node.kind in (NUMBER, BYTES) or node.kind.partition(":")[0] == framework
         )
-        tensor = convert(array, node.kind if keeps_kind else str(framework))
-        if made is not None:
-            made.append(tensor)
-        return tensor
+        return convert(array, node.kind if keeps_kind else str(framework))
 
     return trees.map_terminals(root, value)

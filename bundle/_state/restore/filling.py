@@ -22,13 +22,15 @@ _HELD_SIZE = 32 << 20  # Up to this much is kept from its verification, and so i
 _MAX_SHOWN = 15
 
 
-def fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool, touched: list[Any]) -> Any:
+def fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool) -> Any:
     with collector_paused(len(tensors.keys())):
         match = Match(tensors, template)
-        _judge(tensors, match, strict)
-        result = _fill(tensors, match, verify_first)
-    touched += match.filled
-    return result
+        try:
+            _judge(tensors, match, strict)
+            return _fill(tensors, match, verify_first)
+        finally:
+            # Its fillers refer back to it, and that cycle would keep the template's memory alive.
+            vars(match).clear()
 
 
 def _fill(tensors: Tensors, match: Match, verify_first: bool) -> Any:

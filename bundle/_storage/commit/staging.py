@@ -107,6 +107,10 @@ class Staging(ABC):
         self._litter.names = None
         return self._lease
 
+    def restrict(self, file: Location) -> None:
+        """Makes a file that the new checkpoint will share no more readable than its own files."""
+        self._lease.grant(file, None)
+
     def _fresh_name(self) -> Location:
         name = self._lease.fresh_name()
         if self._litter.names is not None:

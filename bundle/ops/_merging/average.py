@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from bundle._checkpoint.load import Input
-from bundle._checkpoint.run import numbers_in
+from bundle._checkpoint.run.names import numbers_in
 from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Pointwise, Recipe
 from bundle._core.dtypes import Array, DType

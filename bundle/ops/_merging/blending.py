@@ -10,7 +10,7 @@ from bundle._checkpoint.companions import module_folders, origin
 from bundle._checkpoint.folders import stem_of
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._checkpoint.model_config import RECOMPUTED
-from bundle._checkpoint.run import numbers_in
+from bundle._checkpoint.run.names import numbers_in
 from bundle._core import dtypes
 from bundle._core.batching import collector_paused
 from bundle._core.derived import Derived, Operand, Recipe

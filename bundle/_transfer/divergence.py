@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from xxhash import xxh3_128
 
 from bundle._core import dtypes
 from bundle._core.dtypes import Array
 from bundle._core.finite import level_of
 from bundle._core.tensors import Tensors
 from bundle._transfer.appender import in_batches
+
+_CHUNK_LENGTH = 1 << 22
 
 
 def levels_in(tensors: Tensors) -> dict[str, int]:
@@ -27,3 +30,13 @@ def levels_in(tensors: Tensors) -> dict[str, int]:
                 # Every chunk is drawn, so that damage raises and is not taken for a NaN.
                 levels[key] = max(map(level_of, values if isinstance(values, Iterator) else [values]))
     return {key: levels[key] for key in keys if levels.get(key)}
+
+
+def mask_digest(tensors: Tensors, key: str) -> bytes | None:
+    """A hash of a tensor whose only infinities are negative, like those of an attention mask."""
+    digest = xxh3_128()
+    for chunk in tensors.stream(key, _CHUNK_LENGTH):
+        if (chunk == np.inf).any():
+            return None
+        digest.update(chunk.tobytes())
+    return digest.digest()

@@ -1,0 +1,20 @@
+import click
+
+from bundle._checkpoint.run.names import Naming
+from bundle._cli import options, output
+from bundle._storage import Options, resolve
+from bundle._training.places import Places
+
+
+@click.command()
+@click.argument("run")
+@click.argument("numbers", metavar="STEP...", nargs=-1, required=True, type=click.IntRange(0))
+@options.storage_options
+def rm(run: str, numbers: tuple[int, ...], storage_options: Options) -> None:
+    """Delete steps of a run, by their numbers.
+
+    Nothing is deleted unless every one of them exists.
+    """
+    wanted = sorted(set(numbers))
+    Places(resolve(run, storage_options), None).delete(wanted, Naming.ANY)
+    output.say(*(f"deleted step {number}" for number in wanted))
