@@ -11,6 +11,7 @@ CRASHES, SHARED = "storage/test_crashes.py", "storage/test_shared_folders.py"
 RACES, SOURCES = "storage/test_stores.py -k interleaved", "test_sources.py -k damage"
 MANAGER = "training/test_policies.py training/test_manager.py"
 SWITCHING, MODEL, PATHS = "folders/test_switching.py", "training/test_model.py", "test_paths.py"
+SEEDED, HISTORY = f"{MODEL} -k changes_of_node", "training/test_history.py"
 DEVICES = "state/test_accelerators.py"
 INCREMENTAL, BLOCKS = "training/test_incremental.py", "bundles/test_blocks_and_ties.py"
 
@@ -51,25 +52,40 @@ MUTATIONS = {
     ],
     "_transfer/pieces.py": [("runs if crc.join(runs) == self.crc else []", "runs", BLOCKS)],
     "_state/restore/filling.py": [("tensors.verify(_requests", "list(_requests", SOURCES)],
-    "_training/folder.py": [
-        ("if version and only_ours:", "if False:", MANAGER),
-        ("[*steps, *unfinished]:", "steps:", MANAGER),
+    "_training/place.py": [
+        ("version if look.step.id == step.id or look.step.is_unread else None", "version", MANAGER),
+        ("for number in _unfinished(holding)}", "for number in ()}", MANAGER),
+        ("if step.id in lasting:", "if False:", "training/test_other_runs.py -k managers"),
     ],
-    "_training/history.py": [
-        ("step not in run.abandoned and name", "name", MANAGER),
-        ("elif step < highest or", "elif", MANAGER),
-        ("if others:", "if False:", MANAGER),
-        ("kept |= retention.inherited(", "retention.inherited(", MODEL),
-        ("origin.step, sorted(abandoned)", "origin.step, []", MODEL),
+    "_training/lineage.py": [
+        ("if parent is None:\n                raise", "if False:\n                raise", MANAGER),
+        ("is_rollback = ledger.head is None or", "is_rollback = False and", SEEDED),
     ],
-    "_training/retention.py": [
-        ("if step not in steps.damaged and steps.metrics", "if steps.metrics", MANAGER),
-        ("self.keep_finite and", "False and", MODEL),
+    "_training/resuming.py": [("if others:", "if False:", MANAGER)],
+    "_training/transfer.py": [
+        ("if not is_one_run(near, far):", "if False:", HISTORY),
+        ("if rivals := ledger.rivals(far):", "if rivals := []:", SEEDED),
+        ("for name, score in lacking.items():", "for name, score in {}.items():", SEEDED),
+    ],
+    "_training/manager.py": [
+        ("self._mirror.catch_up(Request(self._keeper.lineage.saved))", "self._mirror.join()", SEEDED)
+    ],
+    "_training/pruning.py": [("holding = _examined(holding, step)", "pass", "cli/test_runs.py")],
+    "_checkpoint/run/step.py": [('self.owner in (step.id, step.id.partition("x")[0])', "True", HISTORY)],
+    "_checkpoint/run/ledger.py": [
+        ("max(tips, key=lambda tip: tip.serial)", "tips[0]", SEEDED),
+        ("step.serial <= last_of[step.branch]", "True", SEEDED),
+    ],
+    "_checkpoint/run/ancestry.py": [("earlier[rules] = ledger.highest_serial", "pass", HISTORY)],
+    "_checkpoint/run/plan.py": [
+        ("        if step.id in damaged:", "        if False:", MANAGER),
+        ("policy.keep_finite and", "False and", MODEL),
+        ("if step.id in kept and not target", "if step is ledger.head and not target", SEEDED),
     ],
     "_training/incremental.py": [
         ("dtype_name, self._digests[piece])", "dtype_name, old.digest)", INCREMENTAL),
         (".version() != file.version:", ".version() is None:", INCREMENTAL),
-        ("is_for_good or base", "base", MODEL),
+        ("is_for_good or newest", "newest", MODEL),
     ],
     "_training/families.py": [
         ("1 - self._family_of[step]", "self._family_of[step]", INCREMENTAL),
@@ -78,7 +94,8 @@ MUTATIONS = {
         ("files & taken and", "False and", INCREMENTAL),
     ],
     "_frameworks/torch_devices.py": [
-        ("            event.synchronize()", "            pass", DEVICES),
+        (".synchronize()", "", DEVICES),
+        ("pin_memory=True)).is_cpu:", "pin_memory=True)) is not None:", DEVICES),
         ("        copies.wait()\n        return", "        return", DEVICES),
         ("        self.copies.wait()\n", "", DEVICES),
     ],

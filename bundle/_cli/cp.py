@@ -27,8 +27,7 @@ def cp(run: str, dest: str, storage_options: Options) -> None:
         else:
             present += 1
     output.say(
-        f"copied {output.counted(new, 'step')} to {target}"
-        + f", which had {present:,} already" * (present > 0)
+        f"copied {output.counted(new, 'step')}" + f", and found {present:,} there already" * (present > 0)
     )
     if failed:
         raise SystemExit(1)

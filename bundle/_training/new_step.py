@@ -84,6 +84,7 @@ class Keeper:
         ledger = Ledger.of(self.places.local.scan(listing, None))
         left = self.places.local.prune(ledger, self.policy(ledger), self._spared())
         self._ledger = self.places.known_with(left.places[0])
+        _ = self._ledger.head, self._ledger.places[0].by_number  # Now, so that the next save does not stall.
 
 
 class NewStep:

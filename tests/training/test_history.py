@@ -104,9 +104,12 @@ def test_saving_a_restored_step_again_only_adds_its_metrics(here):
 def test_other_weights_under_a_number_do_not_get_its_scores(here):
     train("run", [1, 2], {2: 0.5})
     evaluator = CheckpointManager("run")
-    evaluator.restore(2)
+    evaluator.restore(2), evaluator.set_metrics(2, {"early": 1})
+    (file,) = Path("run").glob("*.scores-*")
+    scores = file.read_bytes()
     with CheckpointManager("run") as manager:
         manager.restore(1), manager.save(2, state(-1))
+    file.write_bytes(scores)  # As if a kill had come before it was removed.
     with pytest.warns(bundle.Notice, match="replaced"):
         evaluator.set_metrics(2, {"score": 1})
     assert evaluator.metrics() == {1: {}, 2: {}}
