@@ -221,6 +221,11 @@ def test_damage_shows(here, either_size, reader, edit):
         lambda: by_manager(view),
         lambda: by_manager({"inner": view}),
         lambda: ops.diff(view, view),
+        lambda: (
+            view.take("w.weight", range(view.info("w.weight").shape[0]))
+            if reader != "unverified"
+            else ops.diff(view, view)
+        ),
     ):
         with pytest.raises(bundle.CorruptError):
             use()
@@ -238,6 +243,8 @@ def test_regions_streams_and_pickles_agree_with_the_whole(here, reader, edit):
             assert_same(view.lookup_slice(key, region), array[region])
             out = np.empty(array[region].shape[::-1], array.dtype).T
             assert_same(view.lookup_slice(key, region, out=out), array[region])
+        for rows in (rng.integers(-len(array), len(array), (2, 9)), [len(array) - 1], []):
+            assert_same(view.take(key, rows), array[rows])
     assert_same(
         inside(view).end_to_end(twice := [key, key]), np.concatenate([whole[k] for k in twice], axis=None)
     )

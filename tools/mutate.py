@@ -12,6 +12,7 @@ RACES, SOURCES = "storage/test_stores.py -k interleaved", "test_sources.py -k da
 MANAGER = "training/test_policies.py training/test_manager.py"
 SWITCHING, MODEL, PATHS = "folders/test_switching.py", "training/test_model.py", "test_paths.py"
 SEEDED, HISTORY = f"{MODEL} -k changes_of_node", "training/test_history.py"
+COLUMNS = "bundles/test_columns.py"
 DEVICES = "state/test_accelerators.py"
 INCREMENTAL, BLOCKS = "training/test_incremental.py", "bundles/test_blocks_and_ties.py"
 
@@ -39,13 +40,23 @@ MUTATIONS = {
     ],
     "_formats/bundle/transaction.py": [
         ("plan.confirm, then", "lambda: None, then", "bundles/test_merge.py"),
-        ("plan.check_coverage(allow_missing=False)", "pass", "bundles/test_merge.py"),
-        ("plan.watched += borrowed", "pass", INCREMENTAL),
+        ("plan.watched += watched", "pass", INCREMENTAL),
+    ],
+    "_formats/bundle/merge_plan.py": [
+        ("self._check_coverage(allow_missing)", "pass", "bundles/test_merge.py")
     ],
     "_transfer/fetcher.py": [
         ("self.expect(piece, self.crc.join(found))", "pass", SOURCES),
         ("self.expect(piece, found)", "pass", "bundles/test_damage.py"),
     ],
+    "_transfer/gathering.py": [("                on_damage(row)", "                pass", COLUMNS)],
+    "_transfer/taking.py": [("fetcher.expect(run, fetcher.crc.join(parts))", "pass", COLUMNS)],
+    "_formats/bundle/reader.py": [("if CRC32C.update(data) == crc:", "if True:", COLUMNS)],
+    "_formats/bundle/columns.py": [
+        ("& (starts >= before)", "", COLUMNS),
+        ("is_sound &= own[:, axis] == sizes[:, axis]", "pass", COLUMNS),
+    ],
+    "ops/_merging/halves.py": [("if roundings > 0 and", "if False and", "ops/test_in_bulk.py")],
     "_transfer/stored.py": [
         ("fetcher.expect(piece, self._crc)", "pass", SOURCES),
         ("self._lookups_verify or not as_opened", "self._lookups_verify", SOURCES),

@@ -148,7 +148,7 @@ class BundleReader(Source):
         super().__init__(found.open() if is_usual else BundleTensors(found.location, verify, mmap, threads))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors.listing())
+        return iter(self._tensors.listing().rows)
 
     def __len__(self) -> int:
-        return len(self._tensors.listing())
+        return len(self._tensors.listing().rows)

@@ -112,6 +112,6 @@ def risks_of_reading(tensors: Tensors, keys: list[str] | None = None) -> list[st
     if isinstance(tensors, Derived):
         with listening(on_risk, reasons.append), suppress(BundleError, OSError):
             for batch in in_batches(tensors, tensors.computed_keys() if keys is None else keys):
-                for values in batch.values:
+                for values in batch.values():
                     deque(values if isinstance(values, Iterator) else (), maxlen=0)
     return reasons

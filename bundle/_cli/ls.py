@@ -1,17 +1,17 @@
 import math
 from collections.abc import Mapping
-from functools import partial
+from itertools import repeat
 from typing import Any
 
 import click
 
 from bundle._checkpoint import load as opening
 from bundle._cli import options, output
+from bundle._core.batching import collector_paused
 from bundle._core.errors import BundleError
-from bundle._core.parallel import run_all, thread_count
 from bundle._core.reporting import notify
 from bundle._core.source import inside
-from bundle._core.tensors import TensorInfo, Tensors
+from bundle._core.tensors import TensorInfo, Tensors, distinct
 from bundle._state.names import plain_values
 from bundle._storage import Options
 
@@ -34,7 +34,7 @@ def ls(
     storage_options: Options,
 ) -> None:
     """List names, dtypes, shapes, sizes, slices and plain values."""
-    with opening.open(path, storage_options=storage_options) as source:
+    with opening.open(path, storage_options=storage_options) as source, collector_paused(len(source)):
         tensors, keys = inside(source), list(source)
         values, omitted = _plain_values(tensors), tensors.omitted
         if include or exclude:
@@ -79,11 +79,9 @@ def ls(
 
 
 def _measured(tensors: Tensors, keys: list[str]) -> dict[str, dict[str, Any]]:
-    from bundle._cli.statistics import magnitudes
+    from bundle._cli.magnitudes import magnitudes
 
-    return dict(
-        zip(keys, run_all([partial(magnitudes, tensors, key) for key in keys], thread_count()), strict=True)
-    )
+    return {key: found._asdict() for key, found in magnitudes(tensors, keys).items()}
 
 
 def _columns(figures: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
@@ -123,15 +121,10 @@ def list_tensors(tensors: Tensors) -> None:
 
 def _table(infos: dict[str, TensorInfo], more: Mapping[str, Mapping[str, str]]) -> None:
     """`more` gives further columns, by heading and by key."""
-    rows = [("KEY", "DTYPE", "SHAPE", "SIZE", *more)]
-    rows += [
-        (
-            k,
-            i.dtype_name,
-            str(list(i.shape)),
-            output.size(i.nbytes),
-            *(own.get(k, "") for own in more.values()),
-        )
-        for k, i in infos.items()
-    ]
-    output.table(rows, right=[at for at, heading in enumerate(rows[0]) if at > 2 and heading != "FROM"])
+    forms, numbers = distinct(list(infos.values()))
+    cells = [(info.dtype_name, str(list(info.shape)), output.size(info.nbytes)) for info in forms]
+    columns = [*zip(*map(cells.__getitem__, numbers.tolist()), strict=True)]
+    columns += [tuple(map(own.get, infos, repeat(""))) for own in more.values()]
+    headings = "KEY", "DTYPE", "SHAPE", "SIZE", *more
+    right = [at for at, heading in enumerate(headings) if at > 2 and heading != "FROM"]
+    output.table([headings, *zip(infos, *columns, strict=True)], right)

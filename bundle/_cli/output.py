@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import repeat
 from typing import Any, TextIO
 from unicodedata import east_asian_width
 
@@ -15,7 +16,7 @@ import numpy as np
 from bundle._core.reporting import listening, on_notice, on_progress, printable
 from bundle._frameworks.base import Named
 
-_MAX_NOTICES = 20
+_MAX_NOTICES, _MAX_PADDED = 20, 100
 _REDRAW_SECONDS, _CLEAR_LINE = 0.1, "\x1b[K"
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
@@ -100,15 +101,18 @@ def _width(text: str) -> int:
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
     """Columns are never cut, so a key can be copied whole."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [min(max(map(_width, column)), 100) for column in zip(*cells, strict=True)]
-    for row in cells:
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        padded = [
-            gap + cell if at in right else cell + gap
-            for at, (cell, gap) in enumerate(zip(row, gaps, strict=True))
-        ]
-        _write(sys.stdout, "  ".join(padded).rstrip())
+    columns = [_padded(cells, at in right) for at, cells in enumerate(zip(*rows, strict=True))]
+    if rows:
+        _write(sys.stdout, "\n".join(map(str.rstrip, map("  ".join, zip(*columns, strict=True)))))
+
+
+def _padded(cells: Sequence[str], is_right: bool) -> Iterator[str]:
+    pad, text = str.rjust if is_right else str.ljust, "".join(cells)
+    if text.isascii() and text.isprintable():
+        return map(pad, cells, repeat(min(max(map(len, cells)), _MAX_PADDED)))
+    cells = list(map(printable, cells))
+    width = min(max(map(_width, cells)), _MAX_PADDED)
+    return (pad(cell, width + len(cell) - _width(cell)) for cell in cells)
 
 
 def bar(fraction: float, width: int) -> str:

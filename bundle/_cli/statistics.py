@@ -8,6 +8,7 @@ import numpy as np
 
 from bundle._core import dtypes
 from bundle._core.dtypes import Array
+from bundle._core.floats import converted
 from bundle._core.tensors import Tensors
 
 _BINS = 12
@@ -16,7 +17,9 @@ _BINS = 12
 def _numbers(tensors: Tensors, key: str) -> Iterator[Array]:
     for chunk in tensors.stream(key, tensors.chunk_count(tensors.info(key))):
         with np.errstate(all="ignore"):
-            values = abs(chunk.astype(np.complex128)) if chunk.dtype.kind == "c" else chunk.astype(np.float64)
+            values = (
+                abs(chunk.astype(np.complex128)) if chunk.dtype.kind == "c" else converted(chunk, np.float64)
+            )
         yield np.reshape(values, -1)
 
 
@@ -55,20 +58,3 @@ def summarise(tensors: Tensors, key: str) -> dict[str, Any]:
         "std": math.sqrt(max(0.0, squares / count - mean**2)) * unit,
         "histogram": [{"from": start, "count": int(n)} for start, n in zip(starts, counts, strict=True)],
     }
-
-
-def magnitudes(tensors: Tensors, key: str) -> dict[str, Any]:
-    """In one pass. The first two are of the finite values, and are None if there are none."""
-    count = nonfinite = 0
-    largest = squares = 0.0  # The second is in units of the first, so that it cannot overflow.
-    for values in (
-        _numbers(tensors, key)
-        if dtypes.BY_NAME[tensors.info(key).dtype_name].family not in ("bytes", "packed")
-        else ()
-    ):
-        finite = values if (are_finite := np.isfinite(values)).all() else values[are_finite]
-        count, nonfinite = count + len(finite), nonfinite + len(values) - len(finite)
-        if unit := max(largest, float(finite.max(initial=0)), -float(finite.min(initial=0))):
-            largest, squares = unit, squares * (largest / unit) ** 2 + float(np.square(finite / unit).sum())
-    rms = largest * math.sqrt(squares / count) if count else None
-    return {"rms": rms, "max_abs": largest if count else None, "nonfinite": nonfinite}

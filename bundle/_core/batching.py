@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 
 import numpy as np
 
@@ -26,19 +27,17 @@ def is_streamed(info: TensorInfo) -> bool:
 
 def batches(infos: Sequence[TensorInfo], chunk_bytes: int) -> Iterator[slice]:
     """Runs of neighbours to read at once. A large tensor is alone in its run."""
-    start, size, room = 0, 0, _BATCH_CHUNKS * chunk_bytes
-    for at, info in enumerate(infos):
-        nbytes = info.nbytes
-        if nbytes > SMALL:
-            if start < at:
-                yield slice(start, at)
-            start, size = at, room
-        size += nbytes + _OVERHEAD
-        if size >= room:
-            yield slice(start, at + 1)
-            start, size = at + 1, 0
-    if start < len(infos):
-        yield slice(start, len(infos))
+    sizes = np.fromiter(map(attrgetter("nbytes"), infos), np.int64, len(infos))
+    return runs_within(np.where(sizes > SMALL, room := _BATCH_CHUNKS * chunk_bytes, sizes + _OVERHEAD), room)
+
+
+def runs_within(sizes: Array, room: int) -> Iterator[slice]:
+    """Runs of neighbours whose sizes add up to no more than `room`, or that are one alone."""
+    ends, start = sizes.cumsum(), 0
+    while start < len(sizes):
+        stop = max(int(ends.searchsorted(ends[start] - sizes[start] + room, "right")), start + 1)
+        yield slice(start, stop)
+        start = stop
 
 
 def host_groups(sizes: Sequence[int]) -> Iterator[slice]:

@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 from crc32c import crc32c
 from zlib_ng.zlib_ng import crc32  # Several times as fast as the zlib that Python is built with.
+
+from bundle._core.dtypes import Array
 
 __all__ = ["CRC32", "CRC32C", "Crc", "crc32c", "mask", "unmask"]
 
@@ -18,7 +21,7 @@ def mask(crc: Any) -> Any:
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
-def unmask(stored: int) -> int:
+def unmask(stored: Any) -> Any:
     rotated = (stored - _MASK_DELTA) & 0xFFFFFFFF
     return (rotated >> 17 | rotated << 15) & 0xFFFFFFFF
 
@@ -55,8 +58,12 @@ def _shift_tables(size: int, polynomial: int) -> list[list[int]]:
 
 
 class Crc(NamedTuple):
-    update: Callable[[Any, int], int]
+    update: Callable[..., int]  # Takes bytes, and optionally the CRC of those before them.
     polynomial: int
+
+    def of_runs(self, data: Array, starts: Array, sizes: Array) -> Array:
+        runs = map(data.data.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
+        return np.fromiter(map(self.update, runs), np.int64, len(starts))
 
     def join(self, runs: Iterable[tuple[int, int]]) -> int:
         """The CRC of consecutive runs of bytes, from each run's (CRC, size)."""

@@ -1,29 +1,46 @@
 """The one view behind every edit.
 
-An edit says which input each key comes from, and gives a `Recipe` for any tensor that it changes.
-Checking, verifying, streaming, closing and pickling follow from that, so no edit can leave one out.
+An edit says which input each key comes from. For a tensor that it changes, it gives a `Recipe`, or a `Bulk`
+that many tensors share. Checking, verifying, streaming, closing and pickling follow from that, so no edit can
+leave one out.
 """
 
-import math
+from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, chain, islice
+from itertools import chain, compress, islice, repeat
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from bundle._core import region
-from bundle._core.batching import ElementStream, batches, collector_paused
-from bundle._core.dtypes import Array
+from bundle._core.batching import ElementStream, batches, collector_paused, runs_within
+from bundle._core.dtypes import Array, DType
 from bundle._core.finite import level_of
+from bundle._core.ragged import copy_runs, starts_of
 from bundle._core.region import Box
 from bundle._core.reporting import listed, risk
-from bundle._core.tensors import Audit, Context, Request, TensorInfo, Tensors, Traits, delivered
+from bundle._core.tensors import (
+    Audit,
+    Context,
+    Request,
+    TensorInfo,
+    Tensors,
+    Traits,
+    delivered,
+    distinct,
+    info_of,
+    pack,
+    views_of,
+)
 from bundle._core.window import Window
 
 _HEAP_KEPT = 16 << 20
 _COMPARED = 1 << 16
 _RECIPES_HELD = 1 << 13
+_BULK_READ, _BULK_STEP = 1 << 22, 1 << 16  # Elements that are read at once, and computed at once.
+_first, _second, _dtype_name = itemgetter(0), itemgetter(1), attrgetter("dtype_name")
 
 T = TypeVar("T")
 Operand = tuple[Tensors, str]
@@ -45,6 +62,7 @@ class Recipe(NamedTuple):
     is_whole: bool = False  # Whether the function needs its operands whole.
     stays_finite: bool = False  # Whether the result must be finite wherever an operand is.
     window: Window | None = None  # What the result is of its one operand, if it has no function.
+    is_elementwise: bool = False  # Whether the function heeds nothing but each element's own operands.
 
     def needs(self, box: Box | None) -> list[tuple[Operand, Box | None]]:
         """The part of each operand that goes into a box of the result."""
@@ -61,15 +79,69 @@ class Recipe(NamedTuple):
         return [(operand, region.relative(common, place)) for operand, common, place in met if common]
 
 
-class Pointwise:
-    """Marks a function whose every element depends only on the same one of each operand.
+class Bulk(ABC):
+    """How many tensors are computed alike, so that small ones can go through it end to end, as one.
 
-    Many small tensors then go through it as one, so each of its operands must always be of the same input.
+    A result has its origin's shape. Its operands are the tensors of its origin's name in each of `inputs`.
     """
+
+    dtype: DType  # The results'.
+    inputs: Sequence[Tensors] = ()  # With none, the origin is the only operand.
+
+    @abstractmethod
+    def recipe(self, key: str, origin: Operand, info: TensorInfo) -> Recipe:
+        """For one tensor, whose result `info` describes."""
+
+    @abstractmethod
+    def compute(self, arrays: Sequence[Array], starts: Array) -> tuple[Array, Array]:
+        """Takes each operand's elements, and where each tensor starts among them. No tensor is empty.
+
+        Returns the results' elements, and for each tensor whether it must go through its recipe after all.
+        """
 
 
 # Takes a key, where it comes from, and what it is there. None leaves it as it is. It must pickle.
-Edit = Callable[[str, Operand, TensorInfo], Recipe | None]
+Edit = Callable[[str, Operand, TensorInfo], Recipe | Bulk | None]
+_BY_RECIPE = "by a recipe"
+# None for a copy. A recipe takes too much memory to keep, so it is made again when it is needed.
+_Way = Bulk | str | None
+
+
+class _Group(NamedTuple):
+    """Tensors that are made in one way, from origins in one input."""
+
+    way: _Way
+    origin: Tensors
+    positions: Sequence[int]  # Among the keys that were asked for.
+    keys: Sequence[str]
+    names: Sequence[str]  # In the origin.
+
+
+class Origins(Mapping[str, Operand]):
+    """Where each key comes from. It holds no object for each key, for the collector to walk."""
+
+    def __init__(self, usual: Tensors, names: Mapping[str, str], others: Mapping[str, Tensors] = {}) -> None:
+        """Each key has its name in the `usual` input, unless `others` gives it another."""
+        self.usual, self.names, self.others = usual, names, others
+
+    @classmethod
+    def same(cls, tensors: Tensors) -> "Origins":
+        return cls(tensors, dict(zip(keys := tensors.keys(), keys, strict=True)))
+
+    def __getitem__(self, key: str) -> Operand:
+        return self.others.get(key, self.usual), self.names[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def columns(self, keys: Sequence[str]) -> tuple[list[Tensors], list[str]]:
+        inputs = (
+            list(map(self.others.get, keys, repeat(self.usual))) if self.others else [self.usual] * len(keys)
+        )
+        return inputs, list(map(self.names.__getitem__, keys))
 
 
 class Derived(Tensors):
@@ -84,9 +156,13 @@ class Derived(Tensors):
         risks: Sequence[str] = (),
     ) -> None:
         """By default it has the last input's name, and omits what any input does."""
+        if not isinstance(origins, Origins):
+            others = {key: tensors for key, (tensors, _) in origins.items() if tensors is not inputs[-1]}
+            origins = Origins(inputs[-1], {key: name for key, (_, name) in origins.items()}, others)
         self._inputs, self._origins, self._context, self._edit = inputs, origins, context, edit
         self._omitted = {p: d for i in inputs for p, d in i.omitted.items()} if omitted is None else omitted
         self.name = name or inputs[-1].name
+        self._known: dict[str, tuple[_Way, TensorInfo]] = {}
         traits = [tensors.traits for tensors in inputs]
         self.traits = Traits(
             max(t.chunk_bytes for t in traits),
@@ -99,10 +175,13 @@ class Derived(Tensors):
             max(t.device_stream_bytes for t in traits),
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_known": {}}
+
     @classmethod
     def of(cls, tensors: Tensors, edit: Edit, others: Sequence[Tensors] = ()) -> "Derived":
         """The same keys and context, with some tensors changed."""
-        return cls([*others, tensors], {key: (tensors, key) for key in tensors.keys()}, tensors.context, edit)
+        return cls([*others, tensors], Origins.same(tensors), tensors.context, edit)
 
     @property
     def context(self) -> Context:
@@ -113,7 +192,7 @@ class Derived(Tensors):
         return self._omitted
 
     def keys(self) -> list[str]:
-        return list(self._origins)
+        return list(self._origins.names)
 
     def origin_of(self, key: str) -> Operand:
         return self._origins[key]
@@ -134,11 +213,17 @@ class Derived(Tensors):
         inner: dict[Tensors, set[str]] = {
             own: set(own.computed_keys()) for own in self._inputs if isinstance(own, Derived)
         }
-        return [
-            key
-            for key, recipe in zip(self._origins, self._recipes(self.keys()), strict=True)
-            if recipe.function or any(name in inner.get(own, ()) for own, name in recipe.operands)
-        ]
+        computed = set[str]()
+        for way, origin, _, keys, names in self._groups(self.keys()):
+            if way is None:
+                computed.update(compress(keys, map(inner.get(origin, set()).__contains__, names)))
+            elif isinstance(way, Bulk):
+                computed.update(keys)
+            else:
+                for key, recipe in zip(keys, self._recipes_in_turn(keys), strict=True):
+                    if recipe.function or any(name in inner.get(own, ()) for own, name in recipe.operands):
+                        computed.add(key)
+        return list(filter(computed.__contains__, self._origins))
 
     def _each(self, operands: Sequence[Operand], ask: Callable[[Tensors, list[int]], Sequence[T]]) -> list[T]:
         """Ask each input once, about its positions among `operands`. Return the answers in their order."""
@@ -154,28 +239,84 @@ class Derived(Tensors):
                     answers[at] = answer
         return answers
 
+    def _origin_infos(self, keys: Sequence[str]) -> list[TensorInfo]:
+        inputs, names = self._origins.columns(keys)
+        if len(set(inputs)) == 1:
+            return inputs[0].infos(names)
+        origins = list(zip(inputs, names, strict=True))
+        return self._each(origins, lambda tensors, own: tensors.infos([names[at] for at in own]))
+
     def _recipes(self, keys: Sequence[str]) -> list[Recipe]:
-        origins, edit = [self._origins[key] for key in keys], self._edit
+        origins, recipes = map(self._origins.__getitem__, keys), []
         with collector_paused(len(keys)):
-            infos = self._each(origins, lambda tensors, own: tensors.infos([origins[at][1] for at in own]))
-            return [
-                (None if edit is None else edit(key, origin, info)) or Recipe(info, (origin,))
-                for key, origin, info in zip(keys, origins, infos, strict=True)
-            ]
+            for key, origin, info in zip(keys, origins, self._origin_infos(keys), strict=True):
+                made = None if self._edit is None else self._edit(key, origin, info)
+                if isinstance(made, Bulk):
+                    made = made.recipe(key, origin, info_of(made.dtype, info.shape))
+                recipes.append(made or Recipe(info, (origin,)))
+        return recipes
+
+    def _learnt(self, keys: Sequence[str]) -> list[tuple[_Way, TensorInfo]]:
+        """How each tensor is made, and what it is. The edit is asked only once."""
+        assert self._edit is not None
+        known: list[Any] = list(map(self._known.get, keys))
+        if all(known):
+            return known
+        new, alike = [key for key, own in zip(keys, known, strict=True) if own is None], dict[Any, Any]()
+        origins = zip(*self._origins.columns(new), strict=True)
+        with collector_paused(len(new)):
+            infos = self._origin_infos(new)
+            for key, info, made in zip(new, infos, map(self._edit, new, origins, infos), strict=True):
+                if isinstance(made, Recipe):
+                    self._known[key] = _BY_RECIPE, made.info
+                    continue
+                if (shared := alike.get(label := (made, id(info)))) is None:
+                    shared = alike[label] = made, info_of(made.dtype, info.shape) if made else info
+                self._known[key] = shared
+        return list(map(self._known.__getitem__, keys))
+
+    def _groups(self, keys: Sequence[str]) -> list[_Group]:
+        ways = [None] * len(keys) if self._edit is None else list(map(_first, self._learnt(keys)))
+        inputs, names = self._origins.columns(keys)
+        if len(set(ways)) == len(set(inputs)) == 1:
+            return [_Group(ways[0], inputs[0], range(len(keys)), keys, names)]
+        members = defaultdict[tuple[_Way, Tensors], list[int]](list)
+        for at, label in enumerate(zip(ways, inputs, strict=True)):
+            members[label].append(at)
+        return [
+            _Group(*label, own, list(map(keys.__getitem__, own)), list(map(names.__getitem__, own)))
+            for label, own in members.items()
+        ]
 
     def _recipes_in_turn(self, keys: Sequence[str]) -> Iterator[Recipe]:
         for start in range(0, len(keys), _RECIPES_HELD):
             yield from self._recipes(keys[start : start + _RECIPES_HELD])
 
-    def find(self, keys: Sequence[str]) -> list[TensorInfo | None]:
-        recipes = self._recipes_in_turn([key for key in keys if key in self._origins])
-        return [next(recipes).info if key in self._origins else None for key in keys]
+    def find(self, keys: Sequence[str]) -> Sequence[TensorInfo | None]:
+        present = list(filter(self._origins.names.__contains__, keys))
+        if self._edit is None:
+            infos = self._origin_infos(present)
+        else:
+            infos = list(map(_second, self._learnt(present)))
+        return (
+            infos
+            if len(present) == len(keys)
+            else list(map(dict(zip(present, infos, strict=True)).get, keys))
+        )
 
     def check(self, keys: Sequence[str]) -> None:
-        operands = [
-            own for recipe in self._recipes_in_turn(keys) for own in (*recipe.operands, *recipe.consulted)
-        ]
-        self._each(operands, lambda tensors, own: tensors.check([operands[at][1] for at in own]) or ())
+        needed: dict[Tensors, list[str]] = {tensors: [] for tensors in self._inputs}
+        for way, origin, _, own, names in self._groups(keys):
+            if way is _BY_RECIPE:
+                for recipe in self._recipes_in_turn(own):
+                    for tensors, name in (*recipe.operands, *recipe.consulted):
+                        needed[tensors].append(name)
+            else:
+                for tensors in _inputs_of(way, origin):
+                    needed[tensors] += names
+        for tensors, names in needed.items():
+            if names:
+                tensors.check(names)
 
     def verify(self, requests: Sequence[Request]) -> None:
         needs: list[tuple[Operand, Box | None]] = []
@@ -191,7 +332,73 @@ class Derived(Tensors):
 
     def read(self, requests: Sequence[Request], as_opened: bool = False) -> list[Array]:
         with collector_paused(len(requests)):
+            results: list[Any] = [None] * len(requests)
+            for group in self._groups(list(map(_first, requests))):
+                own = list(map(requests.__getitem__, group.positions))
+                deque(map(results.__setitem__, group.positions, self._read_group(group, own, as_opened)), 0)
+        return results
+
+    def _read_group(self, group: _Group, requests: list[Request], as_opened: bool) -> Sequence[Array]:
+        if group.way is None:
+            renamed = [(name, box, out) for name, (_, box, out) in zip(group.names, requests, strict=True)]
+            return group.origin.read(renamed, as_opened)
+        if group.way is _BY_RECIPE or len(requests) == 1 or any(box is not None for _, box, _ in requests):
             return self._read(requests, as_opened)
+        infos, arrays = self.infos(group.keys), list[Array]()
+        for run in batches(infos, self.traits.chunk_bytes):
+            data = self._in_bulk(group._replace(keys=group.keys[run], names=group.names[run]))
+            if data is None:
+                arrays += self._read(requests[run], as_opened)
+                continue
+            forms, numbers = distinct(infos[run])
+            views = views_of(data, starts_of(_sizes(forms)[numbers]), forms, numbers)
+            for view, (_, _, out) in zip(views, requests[run], strict=True):
+                arrays.append(view.copy() if out is None else delivered(view, out))
+        return arrays
+
+    def _in_bulk(self, group: _Group) -> Array | None:
+        """The results' bytes, end to end. None for one alone, and if an input has them in several dtypes."""
+        bulk, names = group.way, group.names
+        assert isinstance(bulk, Bulk)
+        inputs = _inputs_of(bulk, group.origin)
+        if len(names) == 1 or any(len(set(map(_dtype_name, tensors.infos(names)))) > 1 for tensors in inputs):
+            return None
+        forms, numbers = distinct(self.infos(group.keys))
+        counts = _sizes(forms)[numbers] // bulk.dtype.itemsize
+        result, starts = np.empty(counts.sum(), bulk.dtype.numpy), starts_of(counts)
+        filled = np.flatnonzero(counts)
+        # Many inputs are read a little at a time, so that memory does not grow with their number.
+        for part in runs_within(counts[filled], max(_BULK_READ // len(inputs), _BULK_STEP)):
+            rows = filled[part]
+            own = list(map(names.__getitem__, rows.tolist()))
+            arrays, origin = [tensors.end_to_end(own) for tensors in inputs], starts[rows[0]]
+            for run in runs_within(counts[rows], _BULK_STEP):
+                first, stop = starts[rows[run][0]], starts[rows[run][-1]] + counts[rows[run][-1]]
+                operands = [array[first - origin : stop - origin] for array in arrays]
+                result[first:stop], is_doubted = bulk.compute(operands, starts[rows[run]] - first)
+                doubted = rows[run][is_doubted].tolist()
+                again = self._read([(group.keys[at], None, None) for at in doubted], False) if doubted else ()
+                for at, values in zip(doubted, again, strict=True):
+                    result[starts[at] : starts[at] + counts[at]] = values.reshape(-1)
+        return result.view(np.uint8)
+
+    def packed(self, keys: Sequence[str]) -> Array:
+        groups, parts = self._groups(keys), []
+        for group in groups:
+            if group.way is None:
+                parts.append(group.origin.packed(group.names))
+            elif group.way is _BY_RECIPE or (data := self._in_bulk(group)) is None:
+                parts.append(pack(self._read([(key, None, None) for key in group.keys], False)))
+            else:
+                parts.append(data)
+        if len(parts) == 1:
+            return parts[0]
+        sizes = _sizes(self.infos(keys))
+        places, joined = starts_of(sizes), np.empty(sizes.sum(), np.uint8)
+        for group, part in zip(groups, parts, strict=True):
+            rows = np.array(group.positions)
+            copy_runs(joined, places[rows], part, starts_of(sizes[rows]), sizes[rows])
+        return joined
 
     def _read(self, requests: Sequence[Request], as_opened: bool) -> list[Array]:
         recipes = self._recipes([request[0] for request in requests])
@@ -241,19 +448,6 @@ class Derived(Tensors):
             parts = recipes[0].needs(requests[0][1])
             drawn = (tensors.read([(key, box, None)], as_opened)[0] for (tensors, key), box in parts)
             return [_result(requests[0], recipes[0], drawn)]
-        alike: dict[Pointwise | None, list[int]] = defaultdict(list)
-        for at, (request, recipe) in enumerate(zip(requests, recipes, strict=True)):
-            function = recipe.function
-            alike[function if isinstance(function, Pointwise) and request[1] is None else None].append(at)
-        results: list[Any] = [None] * len(recipes)
-        for shared, members in alike.items():
-            own = [requests[at] for at in members], [recipes[at] for at in members]
-            found = (shared and _end_to_end(*own)) or self._one_by_one(*own, as_opened)
-            for at, array in zip(members, found, strict=True):
-                results[at] = array
-        return results
-
-    def _one_by_one(self, requests: list[Request], recipes: list[Recipe], as_opened: bool) -> list[Array]:
         operands: list[Operand] = []
         needed: list[Request] = []
         for (_, box, _), recipe in zip(requests, recipes, strict=True):
@@ -284,6 +478,20 @@ class Derived(Tensors):
         chunks = (Chunk(box, map(next, streams), tuple(stop for _, stop in box) == shape) for box in boxes)
         return _computed(key, recipe, chunks)
 
+    def take(self, key: str, rows: Array) -> Array:
+        (recipe,) = self._recipes([key])
+        shape = (len(rows), *recipe.info.shape[1:])
+        if recipe.places:
+            out = np.empty(shape, recipe.info.dtype)
+            for (tensors, name), place in zip(recipe.operands, recipe.places, strict=True):
+                if len(rows[span := slice(*rows.searchsorted(place[0]))]):
+                    out[span, *region.index(place[1:])] = tensors.take(name, rows[span] - place[0][0])
+            return out
+        if recipe.window or (recipe.function and not recipe.is_elementwise):
+            return super().take(key, rows)
+        arrays = (tensors.take(name, rows) for tensors, name in recipe.operands)
+        return _result((key, region.whole(shape), None), recipe, arrays) if recipe.function else next(arrays)
+
     def audit(self) -> Audit:
         audits = [tensors.audit() for tensors in self._inputs]
         problems = dict.fromkeys(chain.from_iterable(audit.problems for audit in audits))
@@ -291,6 +499,21 @@ class Derived(Tensors):
         return Audit(self.keys(), list(problems), list(caveats))
 
     def identities(self, keys: Sequence[str]) -> list[Hashable]:
+        identities: list[Hashable] = [None] * len(keys)
+        with collector_paused(len(keys)):
+            for way, origin, positions, own, names in self._groups(keys):
+                if way is _BY_RECIPE:
+                    found = self._identities_by_recipe(own)
+                else:
+                    parts = zip(
+                        *(tensors.identities(names) for tensors in _inputs_of(way, origin)), strict=True
+                    )
+                    maker = getattr(way, "identity", way)
+                    found = [None if None in part else (maker, None, *part) for part in parts]
+                deque(map(identities.__setitem__, positions, found), 0)
+        return identities
+
+    def _identities_by_recipe(self, keys: Sequence[str]) -> list[Hashable]:
         recipes = self._recipes(keys)
         operands = [operand for recipe in recipes for operand in (*recipe.operands, *recipe.consulted)]
         found = iter(self._each(operands, lambda t, own: t.identities([operands[at][1] for at in own])))
@@ -317,23 +540,12 @@ def _result(request: Request, recipe: Recipe, arrays: Iterator[Array]) -> Array:
     return delivered(values if box is None or box == computed else values[region.index(box)], out)
 
 
-def _end_to_end(requests: list[Request], recipes: list[Recipe]) -> list[Array] | None:
-    """None if one input has these tensors in several dtypes, or if each needs a closer look."""
-    columns = [
-        (own[0][0], [key for _, key in own]) for own in zip(*[r.operands for r in recipes], strict=True)
-    ]
-    if any(len({info.dtype_name for info in tensors.infos(keys)}) > 1 for tensors, keys in columns):
-        return None
-    shapes = [recipe.info.shape for recipe in recipes]
-    edges = list(accumulate(map(math.prod, shapes), initial=0))
-    drawn = (tensors.end_to_end(keys) for tensors, keys in columns)
-    joined = _result(
-        (requests[0][0], ((0, edges[-1]),), None), recipes[0]._replace(stays_finite=False), drawn
-    )
-    if recipes[0].stays_finite and level_of(joined):
-        return None
-    parts = map(np.ndarray.reshape, map(joined.__getitem__, map(slice, edges, edges[1:])), shapes)
-    return list(map(delivered, parts, [request[2] for request in requests]))
+def _inputs_of(way: _Way, origin: Tensors) -> Sequence[Tensors]:
+    return way.inputs if isinstance(way, Bulk) and way.inputs else [origin]
+
+
+def _sizes(infos: Sequence[TensorInfo]) -> Array:
+    return np.fromiter(map(attrgetter("nbytes"), infos), np.int64, len(infos))
 
 
 def _cut(read: Callable[[], Array], boxes: Iterable[Box], is_deferred: bool) -> Iterator[Array]:

@@ -28,3 +28,12 @@ def level_of(array: Array) -> int:
         if not dtype.from_ml_dtypes and np.isfinite(np.einsum("i->", array.ravel("K"))):
             return FINITE
         return FINITE if np.isfinite(array).all() else NAN if np.isnan(array).any() else INFINITE
+
+
+def runs_not_finite(values: Array, starts: Array) -> Array:
+    """For each run of a flat array, whether it holds a NaN or an infinity."""
+    if not level_of(values):
+        return np.zeros(len(starts), bool)
+    with np.errstate(invalid="ignore"):
+        found: Array = np.logical_or.reduceat(~np.isfinite(values), starts)
+    return found

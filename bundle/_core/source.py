@@ -7,6 +7,7 @@ import numpy as np
 
 from bundle._core import region as regions
 from bundle._core.dtypes import Array
+from bundle._core.errors import SliceError
 from bundle._core.region import Region, Shape
 from bundle._core.reporting import risk
 from bundle._core.tensors import TensorInfo, Tensors
@@ -36,6 +37,8 @@ class Source(Mapping[str, Array]):
 
     def lookup(self, key: str, out: Array | None = None) -> Array:
         """The whole tensor, in `out` if that is given."""
+        if out is None and type(key) is str and not self._tensors.traits.risks:
+            return self._tensors.lookup(key)
         info = self.info(key)
         _check_out(key, out, info, info.shape)
         risk(*self._tensors.traits.risks)
@@ -51,8 +54,24 @@ class Source(Mapping[str, Array]):
         (values,) = self._tensors.read([(key, box, target)], as_opened=True)
         return values.reshape(shape) if out is None else out
 
-    def __getitem__(self, key: str) -> Array:
-        return self.lookup(key)
+    def take(self, key: str, rows: Any) -> Array:
+        """As `source[key][rows]`, for an array of row numbers. It reads what it needs of the tensor once."""
+        info, numbers = self.info(key), np.asarray(rows)
+        if numbers.size and numbers.dtype.kind not in "iu":
+            raise TypeError(f"tensor {key!r}: rows must be integers, not {numbers.dtype}")
+        if not info.shape:
+            raise SliceError(f"tensor {key!r} is a scalar, and has no rows")
+        shape, count = (*numbers.shape, *info.shape[1:]), info.shape[0]
+        if not numbers.size:
+            return np.empty(shape, info.dtype)
+        for row in (int(numbers.min()), int(numbers.max())):
+            if not -count <= row < count:
+                raise SliceError(f"tensor {key!r}: the row {row} is outside its shape {info.shape}")
+        risk(*self._tensors.traits.risks)
+        distinct, places = np.unique(numbers.astype(np.int64).reshape(-1) % count, return_inverse=True)
+        return self._tensors.take(key, distinct).take(places, axis=0).reshape(shape)
+
+    __getitem__ = lookup
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and key in self._tensors

@@ -3,15 +3,20 @@
 No check has a default, so an implementation that leaves one out cannot be instantiated.
 """
 
+import math
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, final
+from functools import lru_cache
+from itertools import repeat
+from operator import attrgetter
+from typing import Any, NamedTuple, Self, TypeVar, final
 
 import numpy as np
 
-from bundle._core.dtypes import BY_NAME, Array
+from bundle._core import region
+from bundle._core.dtypes import BY_NAME, Array, DType
 from bundle._core.errors import BundleError, TensorNotFoundError, UnsupportedError
 from bundle._core.region import Box, Shape
 from bundle._core.reporting import listed
@@ -21,6 +26,7 @@ CHUNK_BYTES = 1 << 20
 SHARING_ALLOWANCE, MAX_SHARING = 1 << 30, 100
 _MAX_KEYS_COMPARED = 2000
 
+T = TypeVar("T")
 # A key; a box of that tensor, or None for all of it; and an array of that shape to fill, or None.
 Request = tuple[str, Box | None, Array | None]
 
@@ -37,6 +43,12 @@ class TensorInfo:
     @property
     def dtype(self) -> np.dtype[Any]:
         return BY_NAME[self.dtype_name].numpy
+
+
+@lru_cache(maxsize=4096)
+def info_of(dtype: DType, shape: Shape) -> TensorInfo:
+    """For byte strings, its nbytes is 0."""
+    return TensorInfo(dtype.name, shape, math.prod(shape) * dtype.itemsize)
 
 
 class Tree(NamedTuple):
@@ -138,14 +150,43 @@ class Tensors(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    # A reader may know a quicker way to do these two.
+    # A reader may know a quicker way to do these.
+
+    def lookup(self, key: str) -> Array:
+        """A user's own lookup of one tensor, which may be absent."""
+        self.info(key)
+        return self.read([(key, None, None)], as_opened=True)[0]
 
     def read_whole(self, keys: Sequence[str]) -> list[Array]:
         return self.read([(key, None, None) for key in keys])
 
+    def packed(self, keys: Sequence[str]) -> Array:
+        """The bytes of small tensors of numbers, end to end, as they lie in this machine's memory."""
+        return pack(self.read_whole(keys))
+
+    def take(self, key: str, rows: Array) -> Array:
+        """Those rows of the first axis. They are distinct and in rising order, and there is at least one."""
+        info = self.info(key)
+        out, count = np.empty((len(rows), *info.shape[1:]), info.dtype), self.chunk_count(info)
+        for box, chunk in zip(
+            region.chunks(region.whole(info.shape), count), self.stream(key, count), strict=True
+        ):
+            span = slice(*rows.searchsorted(box[0]))
+            out[span, *region.index(box[1:])] = chunk[rows[span] - box[0][0]]
+        return out
+
+    def stream_bytes(self, key: str, size: int) -> Iterator[Array]:
+        """As `stream`, for a tensor of numbers, in runs of at most `size` bytes that hold whole elements."""
+        chunks = self.stream(key, size // BY_NAME[self.info(key).dtype_name].itemsize)
+        return (np.ascontiguousarray(c, c.dtype.newbyteorder("=")).reshape(-1).view(np.uint8) for c in chunks)
+
+    @final
     def end_to_end(self, keys: Sequence[str]) -> Array:
         """The elements of small tensors of one dtype, in one flat array."""
-        return np.concatenate(self.read_whole(keys), axis=None)
+        dtype = BY_NAME[self.info(keys[0]).dtype_name]
+        if not dtype.itemsize:
+            return np.concatenate(self.read_whole(keys), axis=None)
+        return self.packed(keys).view(dtype.numpy)
 
     @final
     def infos(self, keys: Sequence[str]) -> list[TensorInfo]:
@@ -181,6 +222,39 @@ class Tensors(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def expect_affordable(subject: str, nbytes: int, stored: int, inflation: int = MAX_SHARING) -> None:
+    """Bounds what one read is about to allocate by the real size of the files that it reads."""
+    if nbytes > SHARING_ALLOWANCE + inflation * stored:
+        raise UnsupportedError(
+            f"{subject}: this read would make {nbytes} bytes of {stored}, which is past the limit; "
+            "read less at once, or into arrays of your own"
+        )
+
+
+def distinct(infos: Sequence[T]) -> tuple[list[T], Array]:
+    """Each object once, and for each of `infos` its number among those. Like tensors mostly share one."""
+    addresses = np.fromiter(map(id, infos), np.int64, len(infos))
+    found, numbers = np.unique(addresses, return_inverse=True)
+    examples = np.empty(len(found), np.int64)
+    examples[numbers] = np.arange(len(infos))
+    return list(map(infos.__getitem__, examples.tolist())), numbers
+
+
+def pack(arrays: Sequence[Array]) -> Array:
+    if not all(dtype.isnative for dtype in set(map(attrgetter("dtype"), arrays))):
+        arrays = [array.astype(array.dtype.newbyteorder("=")) for array in arrays]
+    return np.frombuffer(b"".join(map(np.ndarray.tobytes, arrays)), np.uint8)
+
+
+def views_of(data: Array, starts: Array, infos: Sequence[TensorInfo | None], forms: Array) -> Iterator[Array]:
+    """The tensors that start at these bytes. `forms` gives each one's number in `infos`."""
+    shapes, kinds = np.empty((2, len(infos)), object)
+    for at in np.unique(forms).tolist():
+        if info := infos[at]:
+            shapes[at], kinds[at] = info.shape, info.dtype
+    return map(np.ndarray, shapes[forms].tolist(), kinds[forms].tolist(), repeat(data), starts.tolist())
 
 
 def delivered(values: Array, out: Array | None) -> Array:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, TypeVar
 
@@ -24,19 +24,23 @@ INDEX = re.compile(r"(?P<stem>.+)(?P<suffix>\.\w+)\.index(?P<variant>\.[\w-]+)?\
 T = TypeVar("T")
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
     return found
 
 
-def read_json(file: ReadFile, offset: int = 0, size: int | None = None) -> dict[str, Any]:
+def read_json(
+    file: ReadFile, offset: int = 0, size: int | None = None, in_pairs: bool = False
+) -> dict[str, Any]:
+    """With `in_pairs`, each object below the top is a tuple of its items, which is quicker to make."""
     size = file.size if size is None else size
     if size > MAX_JSON_SIZE:
         raise file.damaged(f"{size} bytes of JSON is past the limit of {MAX_JSON_SIZE}")
     try:
-        document = json.loads(file.read(offset, size), object_pairs_hook=_unique)
+        document = json.loads(file.read(offset, size), object_pairs_hook=tuple if in_pairs else unique)
+        document = unique(document) if type(document) is tuple else document
     except (ValueError, RecursionError) as error:
         raise file.damaged(f"malformed JSON: {error}") from None
     if not isinstance(document, dict):

@@ -1,19 +1,16 @@
 """From a caller's state to a tree and its tensors."""
 
 import copy
-import math
 import re
-from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from bundle._core.batching import collector_paused
-from bundle._core.dtypes import DType
 from bundle._core.errors import UnsupportedTypeError
-from bundle._core.region import MAX_RANK, Shape
-from bundle._core.tensors import TensorInfo
+from bundle._core.region import MAX_RANK
+from bundle._core.tensors import TensorInfo, info_of
 from bundle._frameworks import Adapter, adapter, adapter_for, in_use
 from bundle._frameworks.base import Links, Live, Named
 from bundle._state import ranked
@@ -27,12 +24,6 @@ BUFFER_NAME = re.compile(r"(running_mean|running_var|num_batches_tracked)$|(^|[/
 _MANY = 16
 _LARGE_BYTES = 1 << 20
 _NUMPY_TEXT = frozenset([np.str_, np.bytes_])
-
-
-@lru_cache(maxsize=4096)
-def info_of(dtype: DType, shape: Shape) -> TensorInfo:
-    """For byte strings, its nbytes is 0."""
-    return TensorInfo(dtype.name, shape, math.prod(shape) * dtype.itemsize)
 
 
 def named_value(node: Any) -> Named | None:

@@ -1,9 +1,10 @@
 """A caller's own tensors, behind the interface of every reader."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,24 @@ from bundle._core.batching import SMALL
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import BundleError, UnsupportedTypeError
 from bundle._core.region import Shape
-from bundle._core.tensors import Audit, Context, Request, TensorInfo, Tensors, Traits, Tree, delivered
+from bundle._core.tensors import (
+    Audit,
+    Context,
+    Request,
+    TensorInfo,
+    Tensors,
+    Traits,
+    Tree,
+    delivered,
+    info_of,
+)
 from bundle._frameworks import Adapter, adapter, adapter_for, adapters_for
 from bundle._state import record
-from bundle._state.capture import Captured, info_of
+from bundle._state.capture import Captured
 from bundle._state.record import RECORD_KEY
+
+_JOINED = 1 << 12
+_BUILT_IN_NAMES = {address: dtype.name for address, dtype in dtypes.BUILT_IN.items()}
 
 
 def _adapt(tensor: Any) -> tuple[Adapter, Any]:
@@ -57,7 +71,7 @@ def to_array(key: str, tensor: Any) -> tuple[DType, Array]:
         dtype, _ = found.describe(tensor)
         array = found.to_numpy(tensor)
         if dtype.family == "bytes" and not (
-            array.dtype is dtype.numpy and {*map(type, array.ravel().tolist())} <= {bytes}
+            array.dtype is dtype.numpy and {*map(type, array.flat)} <= {bytes}
         ):
             array = np.array(dtypes.byte_strings(array), dtype.numpy).reshape(array.shape)
     except UnsupportedTypeError as error:
@@ -94,9 +108,23 @@ def _usual(tensors: list[Any]) -> list[TensorInfo] | None:
     return list(map(info_of, kinds, map(attrgetter("shape"), tensors))) if all(kinds) else None
 
 
+def _are_as_described(arrays: list[Any], infos: list[TensorInfo]) -> bool:
+    """Whether they are arrays of NumPy's own numbers, and have not changed."""
+    if set(map(type, arrays)) != {np.ndarray}:
+        return False
+    names = map(_BUILT_IN_NAMES.get, map(id, map(attrgetter("dtype"), arrays)))
+    are_shaped = map(eq, map(attrgetter("shape"), arrays), map(attrgetter("shape"), infos))
+    return list(names) == list(map(attrgetter("dtype_name"), infos)) and all(are_shaped)
+
+
 def _sized(key: str, tensor: Any, info: TensorInfo) -> TensorInfo:
     if info.nbytes or dtypes.BY_NAME[info.dtype_name].itemsize:
         return info
+    if type(tensor) is np.ndarray and tensor.dtype == object:
+        flat = tensor.reshape(-1)
+        with suppress(TypeError):  # Joining is the quickest way to add the sizes up, if all are bytes.
+            runs = (flat[at : at + _JOINED].tolist() for at in range(0, len(flat), _JOINED))
+            return replace(info, nbytes=sum(map(len, map(b"".join, runs))))
     return replace(info, nbytes=sum(map(len, to_array(key, tensor)[1].ravel().tolist())))
 
 
@@ -197,7 +225,7 @@ class MemoryTensors(Tensors):
     def read_whole(self, keys: Sequence[str]) -> list[Array]:
         if type(self.tensors) is dict:
             arrays = list(map(self.tensors.__getitem__, keys))
-            if _usual(arrays) == self.find(keys):
+            if _are_as_described(arrays, self.infos(keys)):
                 return arrays
             if (
                 len(keys) > 1

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bundle._core.derived import Derived, Operand
+from bundle._core.derived import Derived, Origins
 from bundle._core.reporting import notify
 from bundle._core.tensors import Context, Tensors, Traits, Tree
 from bundle._state import tree as trees
@@ -31,9 +31,9 @@ def rekeyed(
 ) -> Derived:
     """Some of the tensors under new keys, and new scalar strings."""
     added = _Strings({key: np.array(value, object) for key, value in strings.items()})
-    operands: dict[str, Operand] = {key: (tensors, origin) for key, origin in origins.items()}
+    names = {**origins, **{key: key for key in strings}}
     return Derived(
-        [added, tensors], operands | {key: (added, key) for key in strings}, context, None, omitted
+        [added, tensors], Origins(tensors, names, dict.fromkeys(strings, added)), context, None, omitted
     )
 
 
@@ -48,12 +48,12 @@ def remap(
     If `moves`, a renamed value also goes to the place in the tree that its new name spells.
     """
     renames = {key: new for key in tensors.keys() if (new := rename(key)) is not None}
-    origins: dict[str, str] = {}
-    for old, new in renames.items():
-        if origins.setdefault(new, old) != old:
-            raise ValueError(f"{origins[new]!r} and {old!r} would both be renamed to {new!r}")
+    origins = dict(zip(renames.values(), renames, strict=True))
+    if len(origins) < len(renames):
+        old, new = next((old, new) for old, new in renames.items() if origins[new] != old)
+        raise ValueError(f"{old!r} and {origins[new]!r} would both be renamed to {new!r}")
     graph = object_graph.read(tensors) if OBJECT_GRAPH_KEY in renames else None
-    keys = [key for key in tensors.keys() if key != OBJECT_GRAPH_KEY]
+    keys = [key for key in tensors.keys() if key != OBJECT_GRAPH_KEY] if graph else []
     strings = {OBJECT_GRAPH_KEY: object_graph.rewritten(graph, keys, renames, dropped_nodes)} if graph else {}
     labels = {old: new for old in tensors.omitted if (new := rename(old)) is not None}
     omitted = {new: tensors.omitted[old] for old, new in labels.items()}

@@ -1,11 +1,9 @@
 """Finds tensors that are one and the same, so that they are copied and stored once."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
-from bundle._core.errors import UnsupportedError
-from bundle._core.tensors import MAX_SHARING, SHARING_ALLOWANCE, TensorInfo, Tensors
+from bundle._core.tensors import TensorInfo, Tensors
 
 K = TypeVar("K")
 
@@ -21,14 +19,7 @@ def find_ties(
     sized = [key for key, info in infos.items() if info.nbytes >= min_size]
     firsts: dict[Hashable, K] = {}
     pairs = zip(sized, identities(sized), strict=True)
-    ties = {k: first for k, same in pairs if same is not None and (first := firsts.setdefault(same, k)) != k}
-    names = Counter(ties.values())
-    if sum(max(0, 1 + more - MAX_SHARING) * infos[k].nbytes for k, more in names.items()) > SHARING_ALLOWANCE:
-        ((key, more),) = names.most_common(1)
-        raise UnsupportedError(
-            f"tensor {key!r} has {more + 1} names, which is more sharing than a reader accepts; save it once"
-        )
-    return ties
+    return {k: first for k, same in pairs if same is not None and (first := firsts.setdefault(same, k)) != k}
 
 
 def ties_among(tensors: Tensors, min_size: int = MIN_TIED_SIZE) -> dict[str, str]:

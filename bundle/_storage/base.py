@@ -1,7 +1,7 @@
 """The seam between the formats and wherever their bytes are kept."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -62,6 +62,14 @@ class ReadFile(ABC):
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
 
+    def read_each_into(self, offsets: Sequence[int], buffers: Sequence[memoryview]) -> None:
+        for offset, buffer in zip(offsets, buffers, strict=True):
+            self.read_into(offset, buffer)
+
+    def read_small(self, offset: int, size: int) -> bytes:
+        """As `read`, for a caller that counts microseconds."""
+        return self.read(offset, size)
+
     def require(self, offset: int, size: int, subject: str = "") -> None:
         if not 0 <= offset <= offset + size <= self.size:
             raise self.damaged(
@@ -106,7 +114,7 @@ class Storage(ABC):
     read_size = 512 << 10  # Checksummed while it is still in the processor's cache.
     reads_per_job = 8
     min_threads = 1
-    max_gap = 4096  # Neighbours this close are read in one call.
+    max_gap = 16 << 10  # Neighbours this close are read in one call.
     max_open = 8  # Files that a reader keeps open.
 
     @property

@@ -148,9 +148,11 @@ class Share:
                     {key: first[0] for (key, _, _), first in self._twins.items() if first in names}
                 )
                 written.append(part.finish(partial(self._while_syncing, meanwhile) if is_last else None))
-            for piece, name in names.items() if self._families else ():
-                path = borrowed[piece].path if piece in borrowed else written[-1].path
-                self._places[piece] = path, written[-1].entries[name]
+            if self._families:
+                table = written[-1].entries.as_dict()
+                for piece, name in names.items():
+                    path = borrowed[piece].path if piece in borrowed else written[-1].path
+                    self._places[piece] = path, table[name]
         return written
 
     def _add(self, part: Part, piece: PieceId) -> bytes:

@@ -17,7 +17,7 @@ from bundle._core.derived import Derived
 from bundle._core.errors import BundleError
 from bundle._core.reporting import listed
 from bundle._core.source import Source
-from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
+from bundle._core.tensors import Context, TensorInfo, Tensors, Tree, info_of
 from bundle._formats.base import SaveOptions
 from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle import entries, sharding
@@ -26,7 +26,7 @@ from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.bundle.transaction import Ticket, Transaction
 from bundle._frameworks import LocalShard, adapter_for
 from bundle._state import differences, record
-from bundle._state.capture import Captured, info_of
+from bundle._state.capture import Captured
 from bundle._state.graph.graphing import with_object_graph
 from bundle._state.hashing import digests
 from bundle._state.memory import MemoryTensors, identity, local_parts

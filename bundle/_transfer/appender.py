@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
+from operator import attrgetter
 from typing import NamedTuple
+
+import numpy as np
 
 from bundle._core import region
 from bundle._core.batching import HOST_COPIES, SMALL, batches, is_streamed
 from bundle._core.checksum import Crc
-from bundle._core.dtypes import Array, as_bytes, is_little_endian, stored_form
+from bundle._core.dtypes import BY_NAME, Array, as_bytes, is_little_endian, stored_form
 from bundle._core.parallel import run_all, stop_if_cancelled
 from bundle._core.reporting import advance
 from bundle._core.tensors import TensorInfo, Tensors
@@ -35,13 +39,13 @@ class Appender:
     def __init__(self, file: WriteFile, crc: Crc | None, threads: int, in_blocks: bool = False) -> None:
         self._file, self._crc, self._in_blocks = file, crc, in_blocks
         self._threads = threads if file.positional else 1
-        self._batch: list[bytes] = []
+        self._batch: list[bytes | memoryview] = []
         self._batch_start = 0
         self._deferred: list[_Deferred] = []
         self._held = 0
         self.offset = 0
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         self._batch.append(data)
         self.offset += len(data)
         if self.offset - self._batch_start >= _BATCH_SIZE:
@@ -108,7 +112,7 @@ class Appender:
         return start
 
     def _write_batch(self) -> None:
-        data, self._batch = b"".join(self._batch), []
+        data, self._batch = self._batch[0] if len(self._batch) == 1 else b"".join(self._batch), []
         if data:
             self._file.write_at(self._batch_start, memoryview(data))
         self._batch_start = self.offset
@@ -153,12 +157,25 @@ def _runs_of(array: Array) -> Iterator[tuple[int, Array]]:
 
 
 class Batch(NamedTuple):
-    """Small tensors, or one large one."""
+    """Small tensors, or one large one. They are read when they are asked for."""
 
+    tensors: Tensors
     keys: Sequence[str]
     infos: Sequence[TensorInfo]
-    values: Sequence[Values]
+    stream: Iterator[Array] | None = None
     held: int = 0
+
+    def values(self) -> Sequence[Values]:
+        return [self.stream] if self.stream else self.tensors.read_whole(self.keys)
+
+    @property
+    def is_packable(self) -> bool:
+        """Whether `packed` gives their bytes as every format stores them."""
+        names = set(map(attrgetter("dtype_name"), self.infos))
+        return len(self.keys) > 1 and np.little_endian and all(BY_NAME[name].itemsize for name in names)
+
+    def packed(self) -> Array:
+        return self.tensors.packed(self.keys)
 
 
 def in_batches(tensors: Tensors, keys: Sequence[str]) -> Iterator[Batch]:
@@ -169,11 +186,11 @@ def in_batches(tensors: Tensors, keys: Sequence[str]) -> Iterator[Batch]:
         if is_streamed(info) and (traits.device_stream_bytes or not traits.is_resident):
             chunks = tensors.stream(key, tensors.chunk_count(info))
             held = 0 if traits.is_portable else min(info.nbytes, traits.device_stream_bytes or info.nbytes)
-            yield Batch([key], [info], [chunks], held)
+            yield Batch(tensors, [key], [info], chunks, held)
         else:
-            yield Batch(keys[run], infos[run], tensors.read_whole(keys[run]))
+            yield Batch(tensors, keys[run], infos[run])
 
 
 def one_by_one(tensors: Tensors, keys: Sequence[str]) -> Iterator[tuple[TensorInfo, Values, int]]:
-    for _, infos, values, held in in_batches(tensors, keys):
-        yield from ((info, own, held) for info, own in zip(infos, values, strict=True))
+    for batch in in_batches(tensors, keys):
+        yield from zip(batch.infos, batch.values(), repeat(batch.held))

@@ -1,13 +1,12 @@
 """Finds the tensors of a step that are not finite."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 from xxhash import xxh3_128
 
 from bundle._core import dtypes
-from bundle._core.dtypes import Array
 from bundle._core.finite import level_of
 from bundle._core.tensors import Tensors
 from bundle._transfer.appender import in_batches
@@ -23,10 +22,9 @@ def levels_in(tensors: Tensors) -> dict[str, int]:
     levels: dict[str, int] = {}
     for name, own in by_dtype.items():
         for batch in in_batches(tensors, own) if dtypes.BY_NAME[name].family in ("float", "complex") else ():
-            arrays: Sequence[Array] = batch.values  # type: ignore[assignment]
-            if len(arrays) > 1 and not level_of(np.concatenate(arrays, axis=None)):
+            if batch.is_packable and not level_of(tensors.end_to_end(batch.keys)):
                 continue
-            for key, values in zip(batch.keys, batch.values, strict=True):
+            for key, values in zip(batch.keys, batch.values(), strict=True):
                 # Every chunk is drawn, so that damage raises and is not taken for a NaN.
                 levels[key] = max(map(level_of, values if isinstance(values, Iterator) else [values]))
     return {key: levels[key] for key in keys if levels.get(key)}

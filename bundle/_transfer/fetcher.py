@@ -1,9 +1,9 @@
-"""The one planner of reads: it joins neighbours, spreads the work over threads and compares checksums."""
+"""Reads pieces and parts of them: it joins neighbours, spreads the work over threads and checks them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, islice, repeat
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -45,17 +45,6 @@ class Fetcher:
             found = list(islice(runs, len(own)))
             if self.crc and piece.crc is not None:
                 self.expect(piece, self.crc.join(found))
-
-    def gather(self, pieces: Sequence[Piece]) -> Array:
-        """Their bytes one after another, with no array made for each."""
-        edges = list(accumulate([piece[2] for piece in pieces], initial=0))
-        gathered = np.empty(edges[-1], np.uint8)
-        places = map(gathered.data.__getitem__, map(slice, edges, edges[1:]))
-        reads: list[Any] = list(zip(pieces, repeat(None), places))
-        run_all(
-            [partial(self._read_batch, *batch) for batch in self._batches(reads)], self.storage.min_threads
-        )
-        return gathered
 
     def expect(self, piece: Piece, crc: int) -> None:
         if self.crc and piece.crc is not None and crc != piece.crc:
@@ -156,9 +145,7 @@ class Fetcher:
         if ordered:
             yield ordered[first:], end
 
-    def _read_batch(
-        self, reads: Sequence[tuple[Piece, Box | None, Array | memoryview | None]], end: int
-    ) -> None:
+    def _read_batch(self, reads: Sequence[Read], end: int) -> None:
         origin = reads[0][0].offset
         buffer = np.empty(end - origin, np.uint8).data
         self.read_into(reads[0][0]._replace(crc=None, size=len(buffer)), 0, buffer, 0)
@@ -169,8 +156,6 @@ class Fetcher:
             data = buffer[start : start + size]
             if update and (found := update(data, 0)) != crc:
                 self.expect(piece, found)
-            if type(out) is memoryview:
-                out[:] = data
-            elif out is not None and size:
+            if out is not None and size:
                 values: Array = view(shape, out.dtype, data)
                 out[...] = values if part is None else values[region.index(part, box)]

@@ -46,7 +46,7 @@ class Piece(NamedTuple):
         if crc is None or self.crc is None:
             yield from ((inner, inner) for inner in self._holding(part, _UNVERIFIED_GAP))
             return
-        runs = self._block_runs(crc)
+        runs = self.block_runs(crc)
         if not runs:
             yield self, self
             return
@@ -57,7 +57,17 @@ class Piece(NamedTuple):
             place = {"offset": self.offset + first * step, "size": min(stop * step, self.size) - first * step}
             yield self._replace(crc=crc.join(runs[first:stop]), **place), inner  # type: ignore[arg-type]
 
-    def _block_runs(self, crc: Crc) -> list[tuple[int, int]]:
+    def blocks_of(self, covered: "Piece", crc: Crc) -> list["Piece"]:
+        """A run that `narrowed` gave, as its single blocks if the piece has any."""
+        if not (runs := self.block_runs(crc)):
+            return [covered]
+        step, start = runs[0][1], covered.offset - self.offset
+        return [
+            self._replace(offset=self.offset + at * step, size=runs[at][1], crc=runs[at][0])
+            for at in range(start // step, -(-(start + covered.size) // step))
+        ]
+
+    def block_runs(self, crc: Crc) -> list[tuple[int, int]]:
         """Each block's CRC and size. None of them, unless they combine to the piece's own CRC."""
         if len(self.blocks) < 2 or self.blocks[0] != _BLOCKS_VERSION or not 12 <= self.blocks[1] < 40:
             return []

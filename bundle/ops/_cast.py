@@ -1,8 +1,8 @@
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
@@ -10,15 +10,14 @@ import numpy as np
 
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._core import dtypes
-from bundle._core.derived import Chunk, Derived, Operand, Recipe
+from bundle._core.derived import Bulk, Chunk, Derived, Operand, Origins, Recipe
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import BundleError
-from bundle._core.finite import level_of
+from bundle._core.finite import level_of, runs_not_finite
 from bundle._core.reporting import listed, risk
 from bundle._core.source import Source
-from bundle._core.tensors import TensorInfo, Tensors
+from bundle._core.tensors import TensorInfo, Tensors, info_of
 from bundle._state import tree as trees
-from bundle._state.capture import info_of
 from bundle._storage import Options
 from bundle.ops import _roles as roles
 from bundle.ops._configs import config_of
@@ -56,7 +55,7 @@ def converted(tensors: Tensors, dtype: DType) -> Tensors:
         context = replace(context, config={**context.config, "dtype": dtype.name})
     plain = trees.python_numbers(tensors, (trees.NUMBER, trees.SCALAR))
     edit = _Cast(dtype, frozenset(plain), kept_in_float32(tensors, dtype))
-    return Derived([tensors], {key: (tensors, key) for key in keys}, context, edit, risks=risks)
+    return Derived([tensors], Origins.same(tensors), context, edit, risks=risks)
 
 
 def kept_in_float32(tensors: Tensors, dtype: DType) -> frozenset[str]:
@@ -72,24 +71,41 @@ def kept_in_float32(tensors: Tensors, dtype: DType) -> frozenset[str]:
     return frozenset(filter(pattern.search, tensors.keys()))
 
 
-@dataclass(frozen=True)
 class _Cast:
-    dtype: DType
-    plain: frozenset[str]
-    precise: frozenset[str]
+    def __init__(self, dtype: DType, plain: frozenset[str], precise: frozenset[str]) -> None:
+        self._plain, self._precise = plain, precise
+        self._usual = {name: _Conversions(dtype) for name in FLOATS if name != dtype.name}
+        self._for_precise = {"float64": _Conversions(dtypes.BY_NAME["float32"])}
 
-    def __call__(self, key: str, origin: Operand, info: TensorInfo) -> Recipe | None:
-        dtype = self.dtype
-        if key in self.precise:
-            dtype = dtypes.BY_NAME["float32" if info.dtype_name == "float64" else info.dtype_name]
-        if info.dtype_name not in FLOATS or info.dtype_name == dtype.name:
+    def __call__(self, key: str, origin: Operand, info: TensorInfo) -> Recipe | Bulk | None:
+        bulk = (self._for_precise if key in self._precise else self._usual).get(info.dtype_name)
+        if bulk is None or key in self._plain or (not info.shape and roles.is_counter(key, info)):
             return None
-        if key in self.plain or roles.is_counter(key, info):
-            return None
-        changed = info_of(dtype, info.shape)
-        return Recipe(
-            replace(changed, slices=info.slices) if info.slices else changed, [origin], Conversion(key, dtype)
-        )
+        if info.slices:
+            return bulk.recipe(key, origin, replace(info_of(bulk.dtype, info.shape), slices=info.slices))
+        return bulk
+
+
+class _Conversions(Bulk):
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = self.identity = dtype
+
+    def recipe(self, key: str, origin: Operand, info: TensorInfo) -> Recipe:
+        return Recipe(info, [origin], Conversion(key, self.dtype), is_elementwise=True)
+
+    def compute(self, arrays: Sequence[Array], starts: Array) -> tuple[Array, Array]:
+        (values,), result = arrays, rounded(arrays[0], self.dtype)
+        is_doubted = runs_not_finite(result, starts)
+        with np.errstate(invalid="ignore"):
+            if self.dtype.name == "float4_e2m1fn":
+                is_doubted |= np.logical_or.reduceat(abs(values) > _FLOAT4_MAX, starts)
+            if (zeros := _zeros(result)).any():
+                flushed, nonzero = (
+                    np.add.reduceat(own, starts, dtype=int) for own in (zeros, ~_zeros(values))
+                )
+                flushed -= np.diff(starts, append=len(values)) - nonzero
+                is_doubted |= flushed > nonzero * _MUCH
+        return result, is_doubted
 
 
 class Conversion:
@@ -110,7 +126,7 @@ class Conversion:
                     overflows += int(np.count_nonzero(lost & np.isfinite(values)))
                 nonzero += values.size
                 if dtype.itemsize <= values.itemsize and (zeros := _zeros(result)).any():
-                    tiny = abs(values[zeros])
+                    tiny = abs(values.reshape(-1)[np.flatnonzero(zeros)])
                     flushed += (count := int(np.count_nonzero(tiny)))
                     nonzero -= tiny.size - count
                     is_faint = is_faint and not (

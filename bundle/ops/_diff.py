@@ -11,6 +11,7 @@ from bundle._checkpoint.load import Input, as_tensors
 from bundle._core import dtypes
 from bundle._core.batching import batches, collector_paused, is_streamed
 from bundle._core.dtypes import Array
+from bundle._core.floats import converted
 from bundle._core.parallel import run_all, stop_if_cancelled, thread_count
 from bundle._core.reporting import advance, listed, natural_order, notify
 from bundle._core.tensors import TensorInfo, Tensors
@@ -182,9 +183,7 @@ def _compare_streams(first: Tensors, second: Tensors, pair: _Pair, tolerance: _T
 def _squares(values: Array, starts: Array) -> Array:
     """The sum for each run, of the finite ones."""
     with np.errstate(all="ignore"):
-        terms = np.square(
-            (abs(values) if values.dtype.kind == "c" else values).astype(np.float64, copy=False)
-        )
+        terms = np.square(converted(abs(values) if values.dtype.kind == "c" else values, np.float64))
         sums: Array = np.add.reduceat(terms, starts)
         return (
             sums
@@ -207,7 +206,7 @@ def _measure(x: Array, y: Array, starts: Array, is_opaque: bool, tolerance: _Tol
         exact: Array | None = None
         if is_long and x.dtype.kind == y.dtype.kind:  # On Windows and Apple's chips, longdouble is float64.
             exact = np.maximum(x, y).astype(np.uint64) - np.minimum(x, y).astype(np.uint64)
-        x, y = x.astype(wide), y.astype(wide)
+        x, y = converted(x, wide), converted(y, wide)
         distance: Array = abs(x - y) if exact is None else exact.astype(wide)
         scale = np.maximum(abs(x), abs(y))
         differs = (

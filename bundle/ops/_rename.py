@@ -1,6 +1,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._core.reporting import notify
@@ -36,15 +37,15 @@ def rename_each(
 ) -> list[Tensors]:
     """A pattern need match in only one of them."""
     pairs = list(rules.items() if isinstance(rules, Mapping) else rules)
-    unused = dict.fromkeys(old for old, _ in pairs)
+    unused, compiled = dict.fromkeys(old for old, _ in pairs), cache(re.compile)
 
     def apply(given: str) -> str:
         name = given
         for old, new in pairs if name != OBJECT_GRAPH_KEY else ():
             try:
-                name, count = re.subn(old, new, name)
+                name, count = compiled(old).subn(new, name)
                 if not count and name.endswith(GRAPH_ENDING):  # So that "$" also means the end of its path.
-                    name, count = re.subn(old, new, name.removesuffix(GRAPH_ENDING))
+                    name, count = compiled(old).subn(new, name.removesuffix(GRAPH_ENDING))
                     name += GRAPH_ENDING
             except (re.error, IndexError) as error:
                 raise ValueError(

@@ -14,6 +14,7 @@ _SCALE = re.compile(
     r"(?P<owner>.*?)[./_](?:(?:weight_)?(?:scale|scales|scale_inv|zero_point)|q?zeros|SCB|absmax|quant_map|quant_state.*)"
 )
 _MAY_BE_SCALE = re.compile("scale|zero|SCB|absmax|quant_")
+_ANY_CONTAINER = re.compile(r"\.(absmax|quant_state)")
 _CODES = re.compile(
     r"(weight|kernel|embeddings?|codes|packed|blocks|value|_data|[./_]w?_?q|[./_]w)$", re.IGNORECASE
 )
@@ -37,6 +38,14 @@ def is_counter(key: str, info: TensorInfo) -> bool:
 
 def quantized(infos: Mapping[str, TensorInfo]) -> list[str]:
     """Weights whose numbers are codes, and mean nothing without their scales."""
+    kinds, names = (
+        [dtypes.BY_NAME[name] for name in {info.dtype_name for info in infos.values()}],
+        "\0".join(infos),
+    )
+    if all(kind.family == "float" and kind.itemsize > 1 for kind in kinds) and not _ANY_CONTAINER.search(
+        names
+    ):
+        return []
     scales = {
         key: match["owner"] for key in infos if _MAY_BE_SCALE.search(key) and (match := _SCALE.fullmatch(key))
     }

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bundle._core.errors import UnsupportedError
+from bundle._core.tensors import expect_affordable
 from bundle._formats.torch.unpickle import Call, Parsed
 from bundle._formats.torch.values import Unpacker
 from bundle._formats.torch.views import View, read_view
@@ -89,7 +90,8 @@ def _unpacked(archive: Archive, parsed: Parsed, folder: str) -> Any:
         raise ValueError("its constants are not a tuple")
     unpacker = Unpacker(".")
     root = unpacker.unpack(parsed, folder)
-    unpacker.check_size(archive.file)
+    total = sum(tensor.nbytes for tensor in unpacker.tensors.values())
+    expect_affordable(archive.file.name, total, archive.file.size)
 
     def values(leaf: Any) -> Any:
         if not isinstance(leaf, trees.Leaf):

@@ -126,7 +126,7 @@ def test_a_flat_mapping_stays_tensorflows_own(here):
 def test_a_small_file_cannot_describe_any_amount(here):
     bundle.save("m", {"w": np.zeros(1 << 17)})
     edit_index("m", lambda records: records.update({b"w%d" % n: records[b"w"] for n in range(2000)}))
-    with pytest.raises(bundle.BundleError, match=r"m\.data"):
+    with pytest.raises(bundle.BundleError, match="past the limit"):
         bundle.load("m")
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import bundle
 from bundle._core import tiling
-from bundle._core.checksum import crc32c, mask, unmask
-from bundle._formats.bundle import columns, entries, slice_key
+from bundle._core.checksum import crc32c, mask
+from bundle._formats.bundle import entries, slice_key
 from bundle._protos import bundle_pb as pb
 from tests.support import handmade
 from tests.support.samples import (
@@ -197,25 +197,3 @@ def test_coverage_of_100_000_slices_is_not_quadratic(here, monkeypatch):
     bundle.merge(["p"], "m", durable=False)
     assert_same(bundle.load("m"), {"w": array})
     assert comparisons[0] < 20 * array.size
-
-
-def test_entries_parse_alike_together_and_one_by_one():
-    rng = np.random.default_rng(0)
-    numbers = (rng.integers(0, 1 << 62, (3000, 3)) >> rng.integers(0, 64, (3000, 3))).tolist()
-    values = [
-        pb.Entry(
-            dtype=1, shape=b"ab", shard_id=a % 3, offset=b, size=c, crc32c=a % (1 << 32)
-        ).SerializeToString()
-        for a, b, c in numbers
-    ]
-    for at in range(0, len(values), 2):
-        changed = bytearray(values[at])
-        changed[rng.integers(len(changed))] = rng.integers(256)
-        values[at] = bytes(changed[: rng.integers(3 * len(changed))])
-    found = [row for row in zip(values, *columns.parse(values, 2), strict=True) if row[1]]
-    for value, size, shard, shard_end, *fields in found:
-        entry = pb.Entry.FromString(value)
-        assert [entry.offset, entry.size, unmask(entry.crc32c)] == fields and entry.shard_id == shard < 2
-        assert pb.Entry.FromString(value[size:shard_end]) == pb.Entry(shard_id=shard)
-        assert (entry.dtype, entry.shape) == (value[1], value[4:size])
-    assert 700 < len(found) < 2000

@@ -124,7 +124,8 @@ def test_a_cast_changes_only_floats(seed, target):
         name: random_array(rng, name, random_shape(rng))
         for name in ("bfloat16", "float16", "int8", "bool", "string")
     }
-    tensors["bfloat16"][np.isnan(tensors["bfloat16"].astype(np.float32))] = 0
+    for name in ("bfloat16", "float16"):  # A NaN's payload may change.
+        tensors[name][np.isnan(tensors[name].astype(np.float32))] = 0
     with np.errstate(invalid="ignore"):
         expected = {
             name: array.astype(target) if "float" in name else array for name, array in tensors.items()

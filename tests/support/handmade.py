@@ -1,6 +1,5 @@
 """Bundles that no writer here would make: other byte orders, snappy blocks, and lies."""
 
-import math
 from pathlib import Path
 
 import cramjam
@@ -39,7 +38,7 @@ def snappy_table(table, compress=lambda data: bytes(cramjam.snappy.compress_raw(
     output = bytearray()
 
     def append(keys, values):
-        data = compress(block.encode(keys, values, [0] * len(keys), 0, 16, math.inf)[0]) + b"\1"
+        data = compress(block.encode_unshared(dict(zip(keys, values, strict=True)))) + b"\1"
         handle = footer.Handle(len(output), len(data) - 1)
         output.extend(data + mask(crc32c(data)).to_bytes(4, "little"))
         return handle

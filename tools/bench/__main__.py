@@ -17,8 +17,8 @@ import report
 from timing import Row
 
 SUITES = (
-    "large", "small", "many", "scaling", "history", "training", "gpu", "offline", "merging", "ranks",
-    "trainers", "s3", "release",
+    "large", "small", "entries", "halves", "many", "scaling", "growth", "history", "training", "gpu",
+    "offline", "merging", "ranks", "trainers", "s3", "release",
 )  # fmt: skip
 
 

@@ -69,3 +69,14 @@ def recipes(base: str, *tuned: str) -> dict[str, dict[str, Any]]:
         }
         for name, method in METHODS.items()
     }
+
+
+def varied(count: int, seed: int, dtype: Any = np.float32) -> Tensors:
+    """Small matrices of 200 shapes, under names of many lengths, in no order."""
+    rng = np.random.default_rng(seed)
+    shapes = rng.integers((1, 4), (24, 40), (200, 2))[rng.integers(200, size=count)]
+    parts = ["attention/query/kernel", "mlp/up/w", "norm/scale", "experts/gate_projection/bias"]
+    return {
+        f"model/block_{n // 40}/head_{n % 10}/{parts[n // 10 % 4]}": rng.standard_normal(shape).astype(dtype)
+        for n, shape in zip(rng.permutation(count), shapes, strict=True)
+    }

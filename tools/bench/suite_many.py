@@ -55,10 +55,12 @@ def converting() -> Iterator[Row]:
         lambda name, _: expect_equal(bundle.load(lines[name][3]), expected),
         runs=2,
     )
-    yield from against("Cast 200,000 small tensors from .pt to safetensors", times, {"between bundles": 3})
+    yield from against("Cast 200,000 small tensors from .pt to safetensors", times, {})
     fresh_folder("out")
     peak = peak_mib(verb(*lines[OURS]))
-    yield Row("Peak memory: cast 200,000 small tensors from .pt", "MiB", peak, target=400)
+    yield Row("Peak memory: cast 200,000 small tensors from .pt", "MiB", peak, target=200)
+    peak = peak_mib(verb(*lines["between bundles"]))
+    yield Row("Peak memory: cast 200,000 small tensors between bundles", "MiB", peak, target=200)
 
 
 def plain_values() -> Iterator[Row]:

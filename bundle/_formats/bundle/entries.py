@@ -1,16 +1,13 @@
 """The keys and values of an index. Parsers raise ValueError; their callers add the file and tensor."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from bundle._core import dtypes, region
-from bundle._core.checksum import mask
 from bundle._core.dtypes import DType
 from bundle._core.errors import UnsupportedError, UnsupportedTypeError
 from bundle._core.region import Box, Shape
@@ -23,7 +20,6 @@ from bundle._protos import bundle_pb as pb
 
 MALFORMED = (ValueError, DecodeError)
 MAX_SHARDS = 1_000_000
-_OFFSET_TAG, _SIZE_TAG, _CRC_TAG = 0x20, 0x28, 0x35
 
 # fmt: off
 CODES = {
@@ -82,29 +78,6 @@ def encode_form(dtype_name: str, shape: Shape) -> bytes:
     return pb.Entry(dtype=CODES[dtype_name], shape=encode_shape(shape)).SerializeToString()
 
 
-def encode_entries(
-    forms: Sequence[bytes], offsets: Sequence[int], sizes: Sequence[int], crcs: Sequence[int]
-) -> list[bytes]:
-    """Entries of the first shard exactly as `pb.Entry` would serialise them, made a column at a time."""
-    masked = mask(np.array(crcs, np.uint32))
-    packed = np.empty(len(masked), [("tag", "u1"), ("crc", "<u4")])
-    packed["tag"], packed["crc"] = _CRC_TAG, masked
-    crc_fields = packed.view("V5").tolist()
-    for at in np.flatnonzero(masked == 0):  # A zero field is left out, tag and all.
-        crc_fields[at] = b""
-    columns = forms, _varint_fields(_OFFSET_TAG, offsets), _varint_fields(_SIZE_TAG, sizes), crc_fields
-    return list(map(b"".join, zip(*columns, strict=True)))
-
-
-def _varint_fields(tag: int, values: Sequence[int]) -> list[bytes]:
-    numbers = np.array(values, np.int64)
-    groups = numbers[:, np.newaxis] >> np.arange(0, int(numbers.max(initial=1)).bit_length(), 7)
-    fields = np.column_stack([(numbers > 0) * tag, groups & 127 | (groups > 127) << 7]).astype(np.uint8)
-    # `tolist` drops a string's trailing zeros, as a varint needs.
-    encoded: list[bytes] = fields.view(f"S{fields.shape[1]}").ravel().tolist()
-    return encoded
-
-
 @lru_cache(maxsize=4096)
 def _encode_extent(start: int, length: int) -> bytes:
     body = (b"\x08" + varint.encode(start) if start else b"") + (
@@ -153,6 +126,7 @@ class StoredSlice(NamedTuple):
     shape: Shape
     key_tail: bytes
     spelling: tuple[slice, ...]
+    extents: Extents
 
 
 @lru_cache(maxsize=16384)
@@ -169,7 +143,7 @@ def parse_slice(data: bytes, shape: Shape) -> StoredSlice:
     spelling = tuple(
         [slice(None) if e == WHOLE_AXIS else slice(*span) for e, span in zip(extents, box, strict=True)]
     )
-    return StoredSlice(box, region.shape_of(box), slice_key.tail(extents), spelling)
+    return StoredSlice(box, region.shape_of(box), slice_key.tail(extents), spelling, extents)
 
 
 class Parent(NamedTuple):

@@ -3,8 +3,9 @@
 import io
 from collections.abc import Sequence
 
+from bundle._core.errors import OverwrittenError
 from bundle._formats.bundle.entries import encode_key
-from bundle._formats.bundle.index import data_file
+from bundle._formats.bundle.index import data_file, prefix_of
 from bundle._formats.bundle.merge_plan import MergePlan
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._storage import Location, ReadFile, Storage, WriteFile
@@ -22,11 +23,9 @@ class _Joined(Storage):
     """Holds the merged index, and gives the inputs' data files under the names that it has for them."""
 
     def __init__(self, prefixes: Sequence[Location], keys: set[str]) -> None:
-        plan, names = MergePlan(), set(map(encode_key, keys))
-        for prefix in dict.fromkeys(prefixes):
-            plan.add_bundle(prefix, names)
-        plan.check_coverage(allow_missing=False)
-        self.prefix, self._bundles, count = " + ".join(map(str, prefixes[:3])), plan.bundles, len(plan.data)
+        plan = MergePlan.of_bundles(prefixes, False, set(map(encode_key, keys)))
+        self.prefix, count = " + ".join(map(str, prefixes[:3])), len(plan.data)
+        self._versions = {prefix.path: version for prefix, version in plan.bundles}
         self._index = plan.index(max(count, 1))
         own = Location(self, self.prefix)
         self._files = {data_file(own, at, count).path: data.location for at, data in enumerate(plan.data)}
@@ -39,17 +38,17 @@ class _Joined(Storage):
 
     def open(self, path: str) -> ReadFile:
         if path in self._files:
-            return self._files[path].open()
+            file, prefix = self._files[path].open(), prefix_of(self._files[path])
+            if ((prefix + ".index").version() or ())[:2] != self._versions[prefix.path][:2]:
+                raise OverwrittenError.at(prefix)
+            return file
         if path != f"{self.prefix}.index":
             raise FileNotFoundError(path)
         return StreamReadFile(io.BytesIO(self._index))
 
     def version(self, path: str) -> Version | None:
-        """Asked only of the index, which stands for as long as every input's does."""
-        is_live = all(
-            ((prefix + ".index").version() or ())[:2] == version[:2] for prefix, version in self._bundles
-        )
-        return (len(self._index), None) if is_live else None
+        """Asked only of the index. Each data file is checked against its own as it is opened."""
+        return len(self._index), None
 
     def names(self, folder: str) -> list[str]:
         return []

@@ -18,10 +18,7 @@ from bundle._storage.commit.leases import no_more_readable_than
 
 def plan_merge(prefixes: Sequence[Location], allow_missing: bool) -> tuple[MergePlan, Context]:
     """Returns the checked plan, and the inputs' nested state and metrics, joined."""
-    plan = MergePlan()
-    for prefix in dict.fromkeys(prefixes):
-        plan.add_bundle(prefix)
-    plan.check_coverage(allow_missing)
+    plan = MergePlan.of_bundles(prefixes, allow_missing)
     if not plan.recorded:
         return plan, Context()
     if plan.big_endian:

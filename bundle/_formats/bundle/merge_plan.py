@@ -1,16 +1,26 @@
-"""Works out a merged index, and checks it, without changing a file."""
+"""Works out a merged index, and checks it, without changing a file.
+
+All the inputs' entries go through each step together, in columns. Only an entry that a step cannot pass is
+looked at by itself, to accept it or to say what is wrong.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from bundle._core import region
-from bundle._core.batching import collector_paused
+import numpy as np
+
+from bundle._core import ragged, region
+from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError, CorruptError, OverwrittenError, SliceError, UnsupportedError
+from bundle._core.ragged import Ragged
+from bundle._core.tiling import Layout
 from bundle._formats.bundle import columns, entries, slice_key
-from bundle._formats.bundle.entries import MALFORMED, Parent, StoredSlice, decode_key
+from bundle._formats.bundle.columns import Entries, Slices
+from bundle._formats.bundle.entries import MALFORMED, Form, decode_key
 from bundle._formats.bundle.index import Index, data_file
-from bundle._formats.bundle.table import build_table
+from bundle._formats.bundle.listing import decoded_keys
+from bundle._formats.bundle.table import Records, build_table, read_all, varint
 from bundle._protos import bundle_pb as pb
 from bundle._state.record import RECORD_KEY
 from bundle._storage import Location
@@ -18,6 +28,7 @@ from bundle._storage.base import Version
 from bundle._storage.commit.staging import Data, run_requests
 
 _COMPARED_AT_ONCE = 4 << 20
+_RECORD_NAME = RECORD_KEY.encode()
 
 
 class WholeAndSlicedError(SliceError):
@@ -27,6 +38,7 @@ class WholeAndSlicedError(SliceError):
 class MergeInput(NamedTuple):
     name: str
     shards: Sequence[Data]
+    may_have_ties: bool = True
 
 
 class _Shards(Sequence[Data]):
@@ -42,254 +54,293 @@ class _Shards(Sequence[Data]):
         return Data(data_file(self._prefix, shard, self._count), False)
 
 
-@dataclass(slots=True)
-class _Sliced:
-    entry: bytes  # The first input's.
-    shard: int
-    parent: Parent
-    slices: dict[bytes, MergeInput]  # Each with the first input that holds it.
-
-
 class MergePlan:
     """Follows MergeV2Checkpoints: a data file takes the next number when a new key first refers to it."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, inputs: Sequence[MergeInput], records: Records, counts: Array, allow_missing: bool
+    ) -> None:
+        """`records` has each input's in turn, in key order, and `counts` says how many."""
         self.bundles: list[tuple[Location, Version]] = []
         self.watched: list[tuple[Location, Version]] = []  # What must not change before the commit.
-        self.data: list[Data] = []
         self.recorded: list[Location] = []  # The bundles that have a record, which is left out.
         self.big_endian = False
-        self.has_ties = False  # Whether two entries name the same bytes.
-        self._merged: dict[bytes, bytes] = {}
-        self._holders: dict[bytes, MergeInput] = {}
-        self._sliced: dict[bytes, _Sliced] = {}
+        self._inputs, self._sources = inputs, np.repeat(np.arange(len(inputs)), counts)
+        self._entries = self._checked(records, counts)
+        self._record: Records | None = None
+        # For each row, the first that has its key. Those first rows are kept, in key order.
+        keys = records.keys.sortable()
+        order = keys.argsort(kind="stable")
+        words = keys[order] if keys.dtype == object else keys[order].view(f"V{keys.itemsize}")
+        is_new = np.ones(len(order), bool)
+        is_new[1:] = words[1:] != words[:-1]
+        self._kept, self._firsts = order[is_new], np.empty_like(order)
+        self._firsts[order] = self._kept[is_new.cumsum() - 1]
+        self._check_repeats()
+        self.data, self._numbers = self._numbered_files()
+        self._slices = self._joined_slices()
+        self._check_coverage(allow_missing)
 
-    def add_bundle(self, prefix: Location, only_sliced: set[bytes] | None = None) -> None:
-        index = Index(prefix)
-        records = index.table.records()
-        del records[b""]
+    @classmethod
+    def of_parts(cls, parts: Sequence[tuple[MergeInput, Records]]) -> "MergePlan":
+        records = Records.concatenated([own for _, own in parts])
+        return cls(
+            [source for source, _ in parts],
+            records,
+            np.array([len(own.keys) for _, own in parts], int),
+            False,
+        )
+
+    @classmethod
+    def of_bundles(
+        cls, prefixes: Sequence[Location], allow_missing: bool, only_sliced: set[bytes] | None = None
+    ) -> "MergePlan":
+        indexes = [Index(prefix) for prefix in dict.fromkeys(prefixes)]
+        records, counts = read_all([index.table for index in indexes])
+        keys, sources = records.keys, np.repeat(np.arange(len(indexes)), counts)
+        alike = np.flatnonzero(keys.lengths == len(_RECORD_NAME))
+        recorded = (
+            alike[keys[alike].sortable() == Ragged.of([_RECORD_NAME]).sortable()] if len(alike) else alike
+        )
+        is_taken = keys.lengths > 0
+        is_taken[recorded] = False
         if only_sliced is not None:
-            names = only_sliced & records.keys()
-            pieces = (piece for name in names for piece in entries.slice_keys(name, records[name]))
-            records = {name: records[name] for name in (*names, *pieces) if name in records}
-        if has_record := records.pop(RECORD_KEY.encode(), None) is not None:
-            self.recorded.append(prefix)
-        if records and self._holders and index.big_endian != self.big_endian:
-            other = next(iter(self._holders.values())).name
+            slices = Entries(records, counts, [index.shards for index in indexes]).slices
+            is_taken &= np.array([key in only_sliced for key in keys.tolist()], bool)
+            is_taken[slices.rows[is_taken[slices.parents] & (slices.rows >= 0)]] = True
+        counts = np.bincount(sources[is_taken], minlength=len(indexes))
+        holders = [index for index, count in zip(indexes, counts, strict=True) if count]
+        if other := next((index for index in holders if index.big_endian != holders[0].big_endian), None):
             raise UnsupportedError(
-                f"{prefix} and {other} differ in byte order; convert the big-endian one first"
+                f"{other.prefix} and {holders[0].prefix} differ in byte order; convert the big-endian one "
+                "first"
             )
-        self.big_endian = index.big_endian if records else self.big_endian
-        self.bundles.append((prefix, index.file.version))
-        self.watched.append((index.location, index.file.version))
-        self.add(MergeInput(str(prefix), _Shards(index)), records, may_have_ties=has_record)
+        has_record = set(sources[recorded].tolist())
+        inputs = [
+            MergeInput(str(index.prefix), _Shards(index), at in has_record)
+            for at, index in enumerate(indexes)
+        ]
+        plan = cls(inputs, records.rows(is_taken), counts, allow_missing)
+        plan.bundles = [(index.prefix, index.file.version) for index in indexes]
+        plan.watched = [(index.location, index.file.version) for index in indexes]
+        plan.recorded = [indexes[at].prefix for at in sorted(has_record)]
+        plan.big_endian = any(index.big_endian for index in holders)
+        return plan
 
-    def add(self, source: MergeInput, records: dict[bytes, bytes], may_have_ties: bool = True) -> None:
-        with collector_paused(len(records)):
-            keys = sorted(records)
-            pieces, parents = _parsed(source, keys, records)
-            self._take(source, keys, records, pieces, parents)
-            if may_have_ties and not self.has_ties:
-                places = [(piece[1], piece[3]) for piece in pieces.values() if piece[4]]
-                self.has_ties = len(set(places)) < len(places)
+    def _input(self, row: int) -> MergeInput:
+        source: int = self._sources[row]
+        return self._inputs[source]
 
-    def _take(
-        self,
-        source: MergeInput,
-        keys: list[bytes],
-        records: dict[bytes, bytes],
-        pieces: "_Pieces",
-        parents: "_Parents",
-    ) -> None:
-        # A shard's new number, that as an entry's field, and its file's size.
-        numbers: dict[int, tuple[int, bytes, float]] = {}
-        holders, merged, repeated = self._holders, self._merged, []
-        for key in keys:
-            piece = pieces.get(key)
-            if key in holders:
-                if piece is None or key in self._sliced:
-                    self._extend(source, key, parents[key][0] if piece is None else None)
-                else:
-                    repeated.append(key)
-                continue
-            holders[key] = source
-            if piece is None:  # A parent has no bytes; TensorFlow renumbers it all the same.
-                parent, shard = parents[key]
-                number = numbers[shard][0] if shard in numbers else 0
-                self._sliced[key] = _Sliced(
-                    records[key], number, parent, dict.fromkeys(parent.slices, source)
+    def _key(self, row: int) -> str:
+        return decode_key(self._entries.records.keys.item(row))
+
+    def _form(self, row: int) -> Form:
+        form: Form = self._entries.forms[self._entries.form_numbers[row]]
+        return form
+
+    def _checked(self, records: Records, counts: Array) -> Entries:
+        """An entry that is valid, but laid out in an unusual way, is written anew."""
+        shard_counts = [len(source.shards) for source in self._inputs]
+        found = Entries(records, counts, shard_counts)
+        if len(doubted := _unsound(found)):
+            values, ends = records.values.tolist(), counts.cumsum()
+            for source in np.unique(self._sources[doubted])[::-1].tolist():
+                own = records.rows(slice(ends[source] - counts[source], ends[source])).as_dict()
+                for row in doubted[self._sources[doubted] == source][::-1].tolist():  # Parents come first.
+                    values[row] = _usual_entry(self._inputs[source], records.keys.item(row), own)
+            found = Entries(Records(records.keys, Ragged.of(values)), counts, shard_counts, are_valid=True)
+            for row in _unsound(found)[:1].tolist():
+                key = decode_key(records.keys.item(row))
+                raise UnsupportedError(f"{self._input(row).name}: tensor {key!r} is too large to merge")
+        return found
+
+    def _check_repeats(self) -> None:
+        found, firsts = self._entries, self._firsts
+        is_like_parent = (
+            found.is_parent & found.is_parent[firsts] & (found.form_numbers == found.form_numbers[firsts])
+        )
+        for row in np.flatnonzero((firsts != np.arange(len(firsts))) & ~is_like_parent).tolist():
+            first = int(firsts[row])
+            if found.is_parent[row] != found.is_parent[first]:
+                whole, parts = (first, row) if found.is_parent[row] else (row, first)
+                raise WholeAndSlicedError(
+                    f"tensor {self._key(row)!r} is whole in {self._input(whole).name}, but sliced in "
+                    f"{self._input(parts).name}"
                 )
-                continue
-            form, shard, rest, offset, size = piece
-            if shard not in numbers:
-                number, data = len(self.data), source.shards[shard]
-                room = float("inf") if data.disposable else data.location.open().size
-                numbers[shard] = number, pb.Entry(shard_id=number).SerializeToString(), room
-                self.data.append(data)
-            number, field, room = numbers[shard]
-            if offset + size > room:
-                self.data[number].location.open().require(offset, size, f"{_subject(key, parents)} ")
-            merged[key] = form + field + rest
-        for key in repeated:
-            self._expect_equal(source, key, pb.Entry.FromString(records[key]), parents)
+            ours, theirs = self._form(first).info, self._form(row).info
+            if not found.is_parent[row]:
+                self._expect_equal(first, row)
+            elif ours != theirs:
+                raise SliceError(
+                    f"tensor {self._key(row)!r} is {ours.dtype_name} {ours.shape} in "
+                    f"{self._input(first).name}, but {theirs.dtype_name} {theirs.shape} in "
+                    f"{self._input(row).name}"
+                )
 
-    def _extend(self, source: MergeInput, key: bytes, parent: Parent | None) -> None:
-        sliced = self._sliced.get(key)
-        if sliced is None or parent is None:
-            whole, parts = (self._holders[key], source) if sliced is None else (source, self._holders[key])
-            raise WholeAndSlicedError(
-                f"tensor {decode_key(key)!r} is whole in {whole.name}, but sliced in {parts.name}"
-            )
-        ours, theirs = sliced.parent.form, parent.form
-        if ours is not theirs and ours != theirs:
-            raise SliceError(
-                f"tensor {decode_key(key)!r} is {ours.dtype.name} {ours.info.shape} in "
-                f"{self._holders[key].name}, but {theirs.dtype.name} {theirs.info.shape} in {source.name}"
-            )
-        for data in parent.slices:
-            sliced.slices.setdefault(data, source)
-
-    def _expect_equal(self, source: MergeInput, key: bytes, entry: pb.Entry, parents: "_Parents") -> None:
-        kept = pb.Entry.FromString(self._merged[key])
-        ours, theirs = (entries.parse_form(e.dtype, e.shape).info for e in (kept, entry))
-        equal = (ours, kept.size, kept.crc32c) == (theirs, entry.size, entry.crc32c)
+    def _expect_equal(self, first: int, row: int) -> None:
+        found, ours, theirs = self._entries, self._form(first).info, self._form(row).info
+        equal = (ours, found.sizes[first], found.crcs[first]) == (theirs, found.sizes[row], found.crcs[row])
         if equal:  # Equal checksums would not show that one copy is damaged.
-            first, second = (
-                self.data[kept.shard_id].location.open(),
-                source.shards[entry.shard_id].location.open(),
+            one, other = (self._input(at).shards[found.shards[at]].location.open() for at in (first, row))
+            size, start, other_start = (
+                int(found.sizes[row]),
+                int(found.offsets[first]),
+                int(found.offsets[row]),
             )
-            spans = (
-                (at, min(_COMPARED_AT_ONCE, kept.size - at)) for at in range(0, kept.size, _COMPARED_AT_ONCE)
-            )
-            equal = all(
-                first.read(kept.offset + at, n) == second.read(entry.offset + at, n) for at, n in spans
-            )
+            spans = ((at, min(_COMPARED_AT_ONCE, size - at)) for at in range(0, size, _COMPARED_AT_ONCE))
+            equal = all(one.read(start + at, n) == other.read(other_start + at, n) for at, n in spans)
         if not equal:
-            forms = (
-                ""
-                if ours == theirs
-                else f": {ours.dtype_name} {ours.shape} and {theirs.dtype_name} {theirs.shape}"
-            )
-            error = SliceError if key.startswith(b"\0") else BundleError
-            holders = f"{self._holders[key].name} and {source.name}"
-            raise error(f"{_subject(key, parents)} differs between {holders}{forms}")
+            forms = f": {ours.dtype_name} {ours.shape} and {theirs.dtype_name} {theirs.shape}"
+            error = SliceError if self._key(row).startswith("\0") else BundleError
+            holders = f"{self._input(first).name} and {self._input(row).name}"
+            raise error(f"{self._subject(row)} differs between {holders}{forms if ours != theirs else ''}")
 
-    def _joined(self, sliced: _Sliced) -> Parent:
-        form = sliced.parent.form
-        shape = entries.encode_shape(form.info.shape)
-        return entries.parse_parent(entries.CODES[form.dtype.name], shape, tuple(sliced.slices))
+    def _numbered_files(self) -> tuple[list[Data], Array]:
+        """The data files that the result needs, and each row's new shard number."""
+        found, everything = self._entries, np.arange(len(self._firsts))
+        files = self._sources * entries.MAX_SHARDS + found.shards
+        files[(found.shards < 0) | (found.shards >= entries.MAX_SHARDS)] = -1
+        rows = np.flatnonzero((self._firsts == everything) & ~found.is_parent)
+        used, at, which = np.unique(files[rows], return_index=True, return_inverse=True)
+        order = at.argsort()
+        data = [self._input(row).shards[found.shards[row]] for row in rows[at[order]].tolist()]
+        if not data:
+            return data, np.zeros_like(everything)
+        new_numbers = order.argsort()
+        sizes = np.array(
+            [np.iinfo(np.int64).max if own.disposable else own.location.open().size for own in data]
+        )
+        room = sizes[new_numbers[which]] - found.sizes[rows]
+        for row in rows[found.offsets[rows] > room][:1].tolist():
+            file = self._input(row).shards[found.shards[row]].location.open()
+            file.require(int(found.offsets[row]), int(found.sizes[row]), f"{self._subject(row)} ")
+        # A parent has no bytes. TensorFlow renumbers it all the same, if its shard has a number by then.
+        places = used.searchsorted(files).clip(max=len(used) - 1)
+        return data, new_numbers[places] * ((used[places] == files) & (rows[at][places] <= everything))
 
-    def check_coverage(self, allow_missing: bool) -> None:
-        for key, sliced in self._sliced.items():
-            layout = self._joined(sliced).layout
-            if layout.overlap is None and (allow_missing or layout.gap is None):
-                continue
-            places = zip(layout.boxes, sliced.slices.values(), strict=True)
-            held = [f"{region.describe(box)} in {holder.name}" for box, holder in places]
-            if layout.overlap:
-                first, second = (held[number] for number in layout.overlap)
-                raise SliceError(f"tensor {decode_key(key)!r}: the slice {first} overlaps {second}")
-            more = f" and {len(held) - 8} more" if len(held) > 8 else ""
-            raise SliceError(
-                f"tensor {decode_key(key)!r} of shape {layout.shape}: no input covers "
-                f"{region.describe(layout.gap or ())}; there are {', '.join(held[:8])}{more}"
-            )
+    def _joined_slices(self) -> Slices:
+        """Each slice once, in the order of the kept parents, and then in that of the inputs."""
+        slices = self._entries.slices
+        is_first = np.zeros(len(slices.rows), bool)
+        is_first[np.unique(self._firsts[slices.rows], return_index=True)[1]] = True
+        ranks = np.empty_like(self._firsts)
+        ranks[self._kept] = np.arange(len(self._kept))
+        picked = np.flatnonzero(is_first)
+        picked = picked[ranks[self._firsts[slices.parents[picked]]].argsort(kind="stable")]
+        return Slices(*(column[picked] for column in slices))  # type: ignore[arg-type]
+
+    def _check_coverage(self, allow_missing: bool) -> None:
+        slices, parents = self._slices, self._firsts[self._slices.parents]
+        is_clear, is_tight = columns.tiles(parents, slices, columns.axis_sizes(self._entries, slices)[0])
+        starts = np.flatnonzero(np.diff(parents, prepend=-1))
+        doubted = (
+            ~np.logical_and.reduceat(is_clear & (is_tight | allow_missing), starts) if len(starts) else starts
+        )
+        layouts: dict[tuple[object, ...], Layout] = {}  # A model's tensors are cut in a few ways.
+        for start, stop in zip(
+            starts[doubted], np.append(starts[1:], len(parents))[: len(starts)][doubted], strict=True
+        ):
+            shape, fields = self._form(parents[start]).info.shape, slices.fields[start:stop].tolist()
+            if (layout := layouts.get((shape, *fields))) is None:
+                layout = layouts[shape, *fields] = Layout(shape, [_box_of(field, shape) for field in fields])
+            if layout.overlap is not None or (layout.gap is not None and not allow_missing):
+                raise self._misfit(layout, slices.parents[start:stop].tolist())
+
+    def _misfit(self, layout: Layout, parents: list[int]) -> SliceError:
+        places = zip(layout.boxes, parents, strict=True)
+        held = [f"{region.describe(box)} in {self._input(row).name}" for box, row in places]
+        if layout.overlap:
+            first, second = (held[number] for number in layout.overlap)
+            return SliceError(f"tensor {self._key(parents[0])!r}: the slice {first} overlaps {second}")
+        more = f" and {len(held) - 8} more" if len(held) > 8 else ""
+        return SliceError(
+            f"tensor {self._key(parents[0])!r} of shape {layout.shape}: no input covers "
+            f"{region.describe(layout.gap or ())}; there are {', '.join(held[:8])}{more}"
+        )
+
+    def _subject(self, row: int) -> str:
+        slices = self._entries.slices
+        for at in np.flatnonzero(slices.rows == row).tolist():
+            box = _box_of(slices.fields.item(at), self._form(parent := slices.parents[at]).info.shape)
+            return f"the slice {region.describe(box)} of tensor {self._key(parent)!r}"
+        return f"tensor {self._key(row)!r}"
+
+    @cached_property
+    def has_ties(self) -> bool:
+        """Whether two entries name the same bytes."""
+        found, may_have = self._entries, np.array([source.may_have_ties for source in self._inputs], bool)
+        rows = np.flatnonzero(may_have[self._sources] & ~found.is_parent & (found.sizes > 0))
+        places = np.stack([found.offsets[rows], found.shards[rows], self._sources[rows]])
+        places = places[:, np.lexsort(places)]
+        return bool((places[:, 1:] == places[:, :-1]).all(axis=0).any())
 
     def tensor_keys(self) -> list[str]:
-        names = [key for key in self._holders if not key.startswith(b"\0")]
-        if len(self._holders) - len(names) == sum(len(sliced.slices) for sliced in self._sliced.values()):
-            return list(map(decode_key, names))  # No tensor's own key starts as a slice's does.
-        pieces = {
-            slice_key.head(key) + part.key_tail
-            for key, sliced in self._sliced.items()
-            for part in self._joined(sliced).parts
-        }
-        return [decode_key(key) for key in self._holders if key not in pieces]
+        is_tensor = self._firsts == np.arange(len(self._firsts))
+        is_tensor[self._firsts[self._slices.rows]] = False
+        return decoded_keys(self._entries.records.keys[is_tensor])
+
+    def add_record(self, data: Data, records: Records) -> None:
+        """`records` has the one entry of the record, which `data` holds."""
+        entry = pb.Entry.FromString(records.values.item(0))
+        entry.shard_id = len(self.data)
+        self.data.append(data)
+        self._record = Records.of({_RECORD_NAME: entry.SerializeToString()})
 
     def index(self, shards: int, step_note: bytes = b"") -> bytes:
-        for key, sliced in self._sliced.items():
-            entry = pb.Entry.FromString(sliced.entry)
-            entry.shard_id, entry.slices[:] = sliced.shard, list(sliced.slices)
-            self._merged[key] = entry.SerializeToString()
-        self._merged[b""] = entries.encode_header(shards, self.big_endian, step_note)
-        return build_table(self._merged)
+        found, kept = self._entries, self._kept
+        keys, values = found.records.rows(kept)
+
+        def part(start: Array, stop: Array) -> Ragged:
+            return Ragged(values.data, values.starts + start[kept], (stop - start)[kept])
+
+        fields = ragged.joined([self._slices.fields])
+        sizes = np.bincount(self._firsts[self._slices.parents], fields.lengths, len(self._firsts)).astype(
+            int
+        )[kept]
+        values = ragged.joined(
+            [
+                part(np.zeros_like(found.form_ends), found.form_ends),
+                varint.encode_all(self._numbers[kept], columns.SHARD),
+                part(found.shard_ends, found.slices_start),
+                Ragged(fields.data, ragged.starts_of(sizes), sizes),
+                values.after(found.slices_end[kept]),
+            ]
+        )
+        header = Records.of({b"": entries.encode_header(shards, self.big_endian, step_note)})
+        records = Records.concatenated([header, Records(keys, values), *filter(None, [self._record])])
+        return build_table(records.sorted() if self._record else records)
 
     def confirm(self) -> None:
         """The data files were taken by name, so they are the right ones only if no index has changed."""
-        found = (
-            run_requests(self.watched[0][0], [file.version for file, _ in self.watched])
-            if self.watched
-            else []
-        )
+        requests = [file.version for file, _ in self.watched]
+        found = run_requests(self.watched[0][0], requests) if requests else []
         for (file, version), now in zip(self.watched, found, strict=True):
             if now != version:
                 raise OverwrittenError(f"{file} changed as its data was being linked; try again")
 
 
-_Parents = dict[bytes, tuple[Parent, int]]  # With the shard that each one's entry names.
-# An entry's bytes before its shard's number, that number and the bytes after it; and its offset and size.
-_Piece = tuple[bytes, int, bytes, int, int]
-_Pieces = dict[bytes, _Piece]
+def _unsound(found: Entries) -> Array:
+    is_sound = found.is_piece | (found.is_parsed & found.is_parent)
+    is_sound[found.slices.parents[~found.slices.is_sound]] = False
+    return np.flatnonzero(~is_sound)
 
 
-def _piece(entry: pb.Entry) -> _Piece:
-    form, shard = pb.Entry(dtype=entry.dtype, shape=entry.shape).SerializeToString(), entry.shard_id
-    for field in ("dtype", "shape", "shard_id"):
-        entry.ClearField(field)
-    return form, shard, entry.SerializeToString(), entry.offset, entry.size
+def _box_of(field: bytes, shape: region.Shape) -> region.Box:
+    return entries.parse_slice(pb.Entry.FromString(field).slices[0], shape).box
 
 
-def _usual(keys: list[bytes], values: list[bytes], shards: int) -> _Pieces:
-    """Those that hold numbers, with nothing amiss in the entry itself."""
-    forms = columns.Forms()
-    return {
-        key: (form, shard, value[rest:], offset, size)
-        for key, value, form_size, shard, rest, offset, size, _ in zip(
-            keys, values, *columns.parse(values, shards), strict=True
-        )
-        if form_size and forms[form := value[:form_size]][0] == size
-    }
-
-
-def _parsed(source: MergeInput, keys: list[bytes], records: dict[bytes, bytes]) -> tuple[_Pieces, _Parents]:
-    """Every entry, checked: those that have bytes of their own, and the parents of slices."""
-    shards, key = len(source.shards), b""
-    pieces = _usual(keys, list(map(records.__getitem__, keys)), shards)
-    parents: _Parents = {}
-    # By value, with how each slice's entry must begin: one worker's slices of many tensors are alike.
-    known: dict[bytes, tuple[tuple[Parent, int], list[tuple[StoredSlice, bytes]]]] = {}
+def _usual_entry(source: MergeInput, key: bytes, records: dict[bytes, bytes]) -> bytes:
     try:
-        for key in reversed(keys):  # Parents come after their slices.
-            if key in pieces:
-                continue
-            if (value := records[key]) not in known:
-                entry = pb.Entry.FromString(value)
-                if not entry.slices:
-                    entries.check_payload(entry, entries.parse_form(entry.dtype, entry.shape), shards)
-                    pieces[key] = _piece(entry)
-                    continue
-                parent = entries.parse_parent(entry.dtype, entry.shape, tuple(entry.slices))
-                parts = [
-                    (part, entries.encode_form(parent.info.dtype_name, part.shape)) for part in parent.parts
-                ]
-                known[value] = (parent, entry.shard_id), parts
-            parents[key], parts = known[value]
-            head = slice_key.head(key)
-            for part, form in parts:
-                piece = pieces.get(name := head + part.key_tail)
-                if piece is None or piece[0] != form:
-                    pieces[name] = _piece(
-                        entries.parse_piece(records.get(name), parents[key][0].form, part, shards)
-                    )
+        entry = pb.Entry.FromString(records[key])
+        form = entries.parse_form(entry.dtype, entry.shape)
+        if not entry.slices:
+            entries.check_payload(entry, form, len(source.shards))
+        for at, part in enumerate([entries.parse_slice(data, form.info.shape) for data in entry.slices]):
+            entries.parse_piece(
+                records.get(slice_key.head(key) + part.key_tail), form, part, len(source.shards)
+            )
+            entry.slices[at] = entries.encode_slice(part.extents)
     except (*MALFORMED, UnsupportedError) as error:
         kind = UnsupportedError if isinstance(error, UnsupportedError) else CorruptError
         raise kind(f"{source.name}.index: tensor {decode_key(key)!r}: {error}") from None
-    return pieces, parents
-
-
-def _subject(key: bytes, parents: _Parents) -> str:
-    for name, (parent, _) in parents.items():
-        for part in parent.parts:
-            if key == slice_key.head(name) + part.key_tail:
-                return f"the slice {region.describe(part.box)} of tensor {decode_key(name)!r}"
-    return f"tensor {decode_key(key)!r}"
+    return entry.SerializeToString()

@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
-from itertools import accumulate
-from operator import attrgetter, iadd
+from operator import iadd
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bundle._core import dtypes, region
 from bundle._core.batching import SMALL
-from bundle._core.checksum import CRC32C, crc32c
+from bundle._core.checksum import CRC32C, crc32c, mask
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import SliceError
 from bundle._core.parallel import run_all, thread_count
+from bundle._core.ragged import Ragged, starts_of
 from bundle._core.region import Region, Shape
-from bundle._core.tensors import Tensors
-from bundle._formats.bundle import entries, payloads, slice_key, slicing
+from bundle._core.tensors import Tensors, distinct
+from bundle._formats.bundle import columns, entries, payloads, slice_key, slicing
 from bundle._formats.bundle.slicing import Slice, Sliced
+from bundle._formats.bundle.table import Records
 from bundle._protos import bundle_pb as pb
 from bundle._state.memory import to_array
 from bundle._storage import Location, WriteFile
@@ -39,7 +40,7 @@ class Written(NamedTuple):
     """A finished part. It is small enough to send to whoever commits."""
 
     path: str
-    entries: dict[bytes, bytes]
+    entries: Records  # In key order.
     borrowed: Sequence[Borrowed] = ()  # Shards 1, 2 and so on.
 
 
@@ -59,8 +60,10 @@ class Part:
     ) -> None:
         self.appender = Appender(file, CRC32C, thread_count(threads), blocks)
         self._location, self._file, self._alignment = location, file, alignment
-        self._entries: dict[bytes, bytes] = {}  # Until its row is encoded, whatever follows an entry's CRC.
+        self._names: set[bytes] = set()
+        self._encoded: list[Records] = []
         self._rows: list[tuple[bytes, bytes, int, int, int]] = []  # Name, form, offset, size and CRC.
+        self._unusual: dict[bytes, bytes] = {}  # The entries that have more fields than those.
         self._sliced: dict[bytes, Sliced] = {}
         self._empty: dict[str, tuple[DType, Shape]] = {}
         self._twins: dict[bytes, bytes] = {}
@@ -100,13 +103,14 @@ class Part:
         assert name is not None
         message = pb.Entry.FromString(entry)
         message.shard_id = self._borrowed.setdefault(file, len(self._borrowed) + 1)
-        self._entries[name] = message.SerializeToString()
+        self._names.add(name)
+        self._unusual[name] = message.SerializeToString()
         return name
 
     def add_tensors(self, tensors: Tensors, keys: Sequence[str]) -> None:
         for batch in in_batches(tensors, keys):
-            if len(batch.keys) == 1 or not self._add_together(batch):
-                for key, info, values in zip(*batch[:3], strict=True):
+            if not (batch.is_packable and self._add_together(batch)):
+                for key, info, values in zip(batch.keys, batch.infos, batch.values(), strict=True):
                     dtype = dtypes.BY_NAME[info.dtype_name]
                     entries.code_of(key, dtype)
                     self._write(self._new_name(key), dtype, info.shape, values, batch.held)
@@ -117,51 +121,51 @@ class Part:
 
     def tensor_keys(self) -> list[str]:
         """For a part that has no slices."""
-        return list(map(entries.decode_key, self._entries))
+        return list(map(entries.decode_key, sorted(self._names)))
 
     def add_twins(self, twins: Mapping[str, str]) -> None:
         """Each key names the bytes, whole or in slices, that this part holds under the key it maps to."""
         for key, first in twins.items():
-            name = self._new_name(key)
-            self._entries[name], self._twins[name] = b"", entries.encode_key(first)
+            self._names.add(name := self._new_name(key))
+            self._twins[name] = entries.encode_key(first)
 
     def _add_together(self, batch: Batch) -> bool:
         """Small tensors, a column at a time. False, with nothing done, unless all are ordinary."""
-        keys, infos, arrays, _ = batch
-        kinds = list(map(attrgetter("dtype_name"), infos))
-        is_plain = all(name in entries.CODES and dtypes.BY_NAME[name].itemsize for name in set(kinds))
-        if not (is_plain and self._alignment == 1 and all(keys) and "".join(keys).isprintable()):
+        infos, numbers = distinct(batch.infos)
+        is_plain = all(info.dtype_name in entries.CODES for info in infos) and self._alignment == 1
+        if not (is_plain and all(batch.keys) and "".join(batch.keys).isprintable()):
             return False
-        names = list(map(str.encode, keys))
-        if not self._entries.keys().isdisjoint(names):
+        names = list(map(str.encode, batch.keys))
+        if not self._names.isdisjoint(names):
             return False
-        is_as_stored = all(map(dtypes.is_little_endian, set(map(attrgetter("dtype"), arrays))))
-        data = list(map(np.ndarray.tobytes if is_as_stored else small_bytes, arrays))  # type: ignore[arg-type]
-        sizes = list(map(len, data))
-        offsets = list(accumulate(sizes[:-1], initial=self.appender.offset))
-        forms = list(map(entries.encode_form, kinds, map(attrgetter("shape"), infos)))
-        self.appender.write(b"".join(data))
-        encoded = entries.encode_entries(forms, offsets, sizes, list(map(crc32c, data)))
-        self._entries.update(zip(names, encoded, strict=True))
+        data, sizes = batch.packed(), np.array([info.nbytes for info in infos], np.int64)[numbers]
+        starts = starts_of(sizes)
+        forms = Ragged.of([entries.encode_form(info.dtype_name, info.shape) for info in infos])[numbers]
+        encoded = columns.encode(
+            forms, starts + self.appender.offset, sizes, CRC32C.of_runs(data, starts, sizes)
+        )
+        self.appender.write(data.data)
+        self._names.update(names)
+        self._encoded.append(Records(Ragged.of(names), encoded))
         return True
 
     def finish(self, meanwhile: Callable[[], object] | None = None) -> Written:
         """`meanwhile` runs while the file is synced, when the processor would be idle."""
         self.appender.flush()
         self._encode_rows()
-        parents = {
-            sliced: entries.encode_form(sliced.dtype.name, sliced.shape)
-            + pb.Entry(slices=[part.encoded for part in sliced.slices]).SerializeToString()
-            for sliced in set(self._sliced.values())
-        }
-        self._entries.update(zip(self._sliced, map(parents.__getitem__, self._sliced.values()), strict=True))
-        for name, first in self._twins.items():
-            self._entries[name] = self._entries[first]
-            for part in self._sliced[first].slices if first in self._sliced else ():
-                own, theirs = (slice_key.head(tensor) + part.key_tail for tensor in (name, first))
-                self._entries[own] = self._entries[theirs]
+        self._unusual.update(zip(self._sliced, map(Sliced.entry, self._sliced.values()), strict=True))
+        records = Records.concatenated(
+            [*self._encoded, *([Records.of(self._unusual)] if self._unusual else [])]
+        )
+        if self._twins:
+            table = records.as_dict()
+            for name, first in self._twins.items():
+                table[name] = table[first]
+                for part in self._sliced[first].slices if first in self._sliced else ():
+                    table[slice_key.head(name) + part.key_tail] = table[slice_key.head(first) + part.key_tail]
+            records = Records.of(table)
         run_all([self._file.finish, *filter(None, [meanwhile])], 2)
-        return Written(self._location.path, self._entries, list(self._borrowed))
+        return Written(self._location.path, records.sorted(), list(self._borrowed))
 
     def _new_name(self, key: str, may_be_sliced: bool = False) -> bytes:
         if not isinstance(key, str):
@@ -172,7 +176,7 @@ class Part:
             raise ValueError(f"the key {key!r} is not valid Unicode") from None
         if not name:
             raise ValueError("the key '' is empty; a bundle keeps that one for its header")
-        if name in self._entries and not (may_be_sliced and name in self._sliced):
+        if name in self._names and not (may_be_sliced and name in self._sliced):
             error = SliceError if may_be_sliced or name in self._sliced else ValueError
             raise error(f"the key {key!r} was already added")
         return name
@@ -195,15 +199,19 @@ class Part:
         if 0 in where.shape:
             return None
         piece_name = slice_key.head(name) + where.key_tail
-        if piece_name in self._entries:
+        if piece_name in self._names:
             raise ValueError(f"tensor {key!r}: the key of this slice was already added as a tensor's")
-        self._sliced[name] = sliced.added(where) if sliced else Sliced.of_one(dtype, where)
-        self._entries[name] = b""
+        if sliced:
+            sliced.add(where)
+        else:
+            self._sliced[name] = Sliced(dtype, where.full_shape, [where], where.box[0][1])
+        self._names.add(name)
         return piece_name
 
     def _write(self, name: bytes, dtype: DType, shape: Shape, values: Values, held: int = 0) -> None:
         appender, form = self.appender, entries.encode_form(dtype.name, shape)
-        offset, self._entries[name] = appender.offset, b""
+        offset = appender.offset
+        self._names.add(name)
         if not dtype.itemsize:
             chunks: Iterable[Array] = values if isinstance(values, Iterator) else [values]
             parts, crc = payloads.encode(
@@ -227,11 +235,15 @@ class Part:
         self, name: bytes, form: bytes, offset: int, size: int, crc: int, blocks: Sequence[int]
     ) -> None:
         if blocks:
-            self._entries[name] = pb.Entry(block_checksums=encode_blocks(size, blocks)).SerializeToString()
-        self._rows.append((name, form, offset, size, crc))
+            rest = pb.Entry(
+                offset=offset, size=size, crc32c=mask(crc), block_checksums=encode_blocks(size, blocks)
+            )
+            self._unusual[name] = form + rest.SerializeToString()
+        else:
+            self._rows.append((name, form, offset, size, crc))
 
     def _encode_rows(self) -> None:
         if self._rows:
-            (names, *columns), self._rows = zip(*self._rows, strict=True), []
-            for name, encoded in zip(names, entries.encode_entries(*columns), strict=True):
-                self._entries[name] = encoded + self._entries[name]
+            (names, forms, *numbers), self._rows = zip(*self._rows, strict=True), []
+            encoded = columns.encode(Ragged.of(forms), *np.array(numbers, np.int64))
+            self._encoded.append(Records(Ragged.of(names), encoded))

@@ -1,36 +1,40 @@
 """Reads a bundle."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from itertools import compress
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from bundle._core import region
-from bundle._core.batching import collector_paused
+from bundle._core.batching import SMALL, collector_paused
 from bundle._core.checksum import CRC32C, unmask
-from bundle._core.dtypes import STRING, Array
-from bundle._core.errors import ChecksumError, CorruptError, OverwrittenError, UnsupportedError
+from bundle._core.dtypes import BY_NAME, STRING, Array
+from bundle._core.errors import BundleError, ChecksumError, CorruptError, OverwrittenError, UnsupportedError
 from bundle._core.region import Box, Shape
 from bundle._core.tensors import Audit, Context, Request, TensorInfo
-from bundle._formats.bundle import columns, entries, payloads, slice_key
+from bundle._formats.bundle import entries, payloads, slice_key
 from bundle._formats.bundle.entries import MALFORMED, Form, Parent
 from bundle._formats.bundle.index import Index
+from bundle._formats.bundle.listing import Listing
+from bundle._formats.bundle.table import Records, read_all
 from bundle._protos import bundle_pb as pb
 from bundle._state import record
 from bundle._state.record import RECORD_KEY, Record
 from bundle._storage import Location, ReadFile
+from bundle._transfer.catalog import Catalog
 from bundle._transfer.fetcher import Fetcher
 from bundle._transfer.open_files import OpenFiles
 from bundle._transfer.pieces import Piece
-from bundle._transfer.stored import Stored, StoredTensors
+from bundle._transfer.stored import FEW, Stored, StoredTensors
 
 _OPEN_ATTEMPTS = 5
 _MAX_MAPPED_FILES = 64  # Each map holds a descriptor for as long as any of its arrays lives.
 _MAX_REMEMBERED = 1 << 15  # Parsed entries; most work goes over its tensors more than once.
-_MAX_SEARCHES = 200  # Past this, one pass over the index is cheaper.
+_MAX_SEARCHES = 50
 _MIN_SIZE_WITH_BLOCKS = 1 << 16
 
 _new: Any = tuple.__new__  # Several times as fast as a named tuple's own constructor.
@@ -44,9 +48,12 @@ class BundleTensors(StoredTensors):
         super().__init__(prefix, self.index.file.version, CRC32C, threads)
         self._big_endian, self._lookups_verify, self._mmap = self.index.big_endian, verify, mmap
         self._maps: dict[int, memoryview | None] = {}
-        self._listing: dict[str, bytes] | None = None
-        self._records: dict[bytes, bytes] | None = None
-        self._parsed: dict[str, Any] = {}
+        self._verified: set[tuple[Any, ...]] = (
+            set()
+        )  # The runs of those maps that have passed their checksums.
+        self._listing: Listing | None = None
+        self._searches = 0
+        self._parsed: dict[str, Stored] = {}
 
     def close(self) -> None:
         self._opened, self._maps = None, {}
@@ -58,19 +65,18 @@ class BundleTensors(StoredTensors):
     def _file(self, file_id: Any) -> ReadFile:
         return self._while_open(self._opened)[1][file_id]
 
-    def _before_reading(self, pieces: Sequence[Piece]) -> None:
-        self._while_open(self._opened)[1].prepare({piece[0] for piece in pieces})
+    def _open_together(self, file_ids: Collection[Any]) -> None:
+        self._while_open(self._opened)[1].prepare(file_ids)
 
-    def listing(self) -> Mapping[str, bytes]:
-        """Every tensor's entry, the record's too."""
+    def listing(self) -> Listing:
         if self._listing is None:
-            self._records = self.index.table.records()
-            self._listing = _visible(self._records)
+            with collector_paused(self.index.file.size // 32):
+                self._listing = Listing(read_all([self.index.table])[0], self.index.shards)
         return self._listing
 
     def keys(self) -> list[str]:
-        keys = list(self.listing())
-        if RECORD_KEY in self.listing():
+        keys = list(rows := self.listing().rows)
+        if RECORD_KEY in rows:
             keys.remove(RECORD_KEY)
         return keys
 
@@ -83,70 +89,90 @@ class BundleTensors(StoredTensors):
     def audit(self) -> Audit:
         records, problems = {}, []
         try:
-            return Audit(list(self.listing()))
+            return Audit(list(self.listing().rows))
         except CorruptError:
             for number in range(self.index.table.block_count):
                 try:
                     records.update(self.index.table.block_records(number))
                 except CorruptError as error:
                     problems.append(str(error))
-        return Audit([key for key in _visible(records) if not key.startswith("\0")], problems)
+        listing = Listing(Records.of(records), self.index.shards)
+        return Audit([key for key in listing.rows if not key.startswith("\0")], problems)
 
-    def _get(self, key: bytes) -> bytes | None:
-        return self.index.table.get(key) if self._records is None else self._records.get(key)
+    def _is_listed(self, searches: int) -> bool:
+        """Counts these searches. After enough of them, one pass over the index is cheaper than more."""
+        self._searches += searches
+        if self._listing is None and self._searches > _MAX_SEARCHES + self.index.file.size // 8000:
+            try:
+                self.listing()
+            except CorruptError:  # The keys of the other blocks can still be searched for.
+                self._searches = -(1 << 62)
+        return self._listing is not None
 
     def _value(self, key: str) -> bytes | None:
         if self._listing is not None or key.startswith("\0"):
-            return self.listing().get(key)
+            row = (listing := self.listing()).rows.get(key)
+            return None if row is None else listing.records.values.item(row)
         try:
-            return self._get(entries.encode_key(key)) if key else None
+            return self.index.table.get(entries.encode_key(key)) if key else None
         except UnicodeEncodeError:
             return None
 
+    def _catalog(self, keys: Sequence[str]) -> Catalog:
+        if not self._is_listed(len(keys)):
+            return super()._catalog(keys)
+        listing = self.listing()
+        # An absent key gets the header's row, which is no plain tensor.
+        return listing.catalog.rows(np.fromiter(map(listing.rows.get, keys, repeat(0)), np.int64, len(keys)))
+
     def find(self, keys: Sequence[str]) -> list[TensorInfo | None]:
         with collector_paused(len(keys)):
-            return [stored and stored[0] for stored in self._locate(keys)]
+            if len(keys) <= FEW or not self._is_listed(len(keys)):
+                return [stored and stored[0] for stored in self._locate(keys)]
+            catalog = self._catalog(keys)
+            infos = list(map(catalog.infos.__getitem__, catalog.forms.tolist()))
+            is_whole = (catalog.counts == 1) & (catalog.firsts < len(self.listing().records.keys))
+            others = np.flatnonzero(~is_whole).tolist()
+            for at, stored in zip(others, self._locate([keys[at] for at in others]), strict=True):
+                infos[at] = stored and stored.info
+        return infos
+
+    def lookup(self, key: str) -> Array:
+        """A small, whole tensor takes one read. Anything else, and any failure, goes the usual way."""
+        if self._listing is not None and not self._mmap and self._big_endian != np.little_endian:
+            info, shard, offset, size, crc = self._listing.place_of(key)
+            if info and size <= SMALL and (opened := self._opened):
+                with suppress(BundleError, OSError):
+                    data = opened[1][shard].read_small(offset, size)
+                    if CRC32C.update(data) == crc:
+                        return np.ndarray(info.shape, BY_NAME[info.dtype_name].numpy, data).copy()
+        return super().lookup(key)
 
     def _locate(self, keys: Sequence[str]) -> list[Stored]:
         """With None for a key that is absent."""
-        is_listed = self._listing is not None or len(keys) > _MAX_SEARCHES
-        value_of = self.listing().get if is_listed else self._value
-        shards, parsed, parse, form_of = (
-            self.index.shards,
-            self._parsed,
-            pb.Entry.FromString,
-            entries.parse_form,
-        )
-        remembers = len(parsed) + len(keys) <= _MAX_REMEMBERED
-        tensors: list[Any] = list(map(parsed.get, keys))
-        if not all(tensors) and tensors.count(None) > _MAX_SEARCHES:
-            tensors = _plain(keys, [value or b"" for value in map(value_of, keys)], shards)
-            if remembers:
-                parsed.update(compress(zip(keys, tensors, strict=True), tensors))
+        tensors: list[Any] = list(map(self._parsed.get, keys))
         if all(tensors):
             return tensors
-        key = ""
+        self._is_listed(tensors.count(None))
+        shards, key = self.index.shards, ""
+        if len(self._parsed) > _MAX_REMEMBERED:
+            self._parsed = {}
         try:
-            for at in [at for at, stored in enumerate(tensors) if stored is None]:
-                stored = parsed.get(key := keys[at])
-                if stored is None and (value := value_of(key)) is not None:
-                    entry = parse(value)
+            for at, key in enumerate(keys):
+                if tensors[at] is None and (value := self._value(key)) is not None:
+                    entry = pb.Entry.FromString(value)
                     if entry.slices:
                         parent = entries.parse_parent(entry.dtype, entry.shape, tuple(entry.slices))
-                        stored = parsed[key] = self._sliced(key, parent, shards)
+                        tensors[at] = self._sliced(key, parent, shards)
                     else:
-                        stored = _whole(key, entry, form_of(entry.dtype, entry.shape), shards)
-                        if remembers:
-                            parsed[key] = stored
-                tensors[at] = stored
+                        tensors[at] = _whole(key, entry, entries.parse_form(entry.dtype, entry.shape), shards)
+                    self._parsed[key] = tensors[at]
         except (*MALFORMED, UnsupportedError) as error:
             raise self.index.bad_entry(key, error) from None
         return tensors
 
     def _sliced(self, key: str, parent: Parent, shards: int) -> Stored:
-        if len(parent.parts) > _MAX_SEARCHES:
-            self.listing()
-        get = self._get if self._records is None else self._records.get
+        get = self.listing().values.get if self._is_listed(len(parent.parts)) else self.index.table.get
         head, form = slice_key.head(entries.encode_key(key)), parent.form
         pieces = [
             _piece(key, entries.parse_piece(get(head + part[2]), form, part, shards), form, part[0], part[1])
@@ -191,8 +217,13 @@ class BundleTensors(StoredTensors):
         if (memory := self._maps.get(piece.file)) is None:
             return None
         box = piece.box if box is None else box
-        for covered, _ in piece.narrowed(box, CRC32C) if self._lookups_verify and piece.size else ():
-            self._fetcher().expect(covered, CRC32C.update(memory[covered.offset :][: covered.size], 0))
+        if self._lookups_verify and piece.size and piece[:3] not in self._verified:
+            for run in (
+                run for covered, _ in piece.narrowed(box, CRC32C) for run in piece.blocks_of(covered, CRC32C)
+            ):
+                if run[:3] not in self._verified:
+                    self._fetcher().expect(run, CRC32C.update(memory[run.offset :][: run.size]))
+                    self._verified.add(run[:3])
         values: Array = np.frombuffer(memory[piece.offset :][: piece.size], piece.dtype.numpy)
         return np.asarray(values.reshape(piece.shape)[region.index(box, piece.box)])
 
@@ -231,19 +262,6 @@ def _open(prefix: Location) -> tuple[Index, OpenFiles]:
                 raise
 
 
-def _plain(keys: Sequence[str], values: list[bytes], shards: int) -> list[Stored | None]:
-    """Those that are whole tensors of numbers with nothing amiss, and None for any other."""
-    forms = columns.Forms()
-    tensors: list[Stored | None] = []
-    for key, value, form_size, shard, _, offset, size, crc in zip(
-        keys, values, *columns.parse(values, shards), strict=True
-    ):
-        nbytes, info, dtype, box, shape = forms[value[:form_size]]
-        piece = _new(Piece, (shard, offset, size, crc, key, dtype, box, shape, b""))
-        tensors.append(_new(Stored, (info, (piece,), None, False)) if size == nbytes else None)
-    return tensors
-
-
 def _whole(key: str, entry: pb.Entry, form: Form, shards: int) -> Stored:
     dtype, info, box, _ = form
     piece = _piece(key, entry, form, box, info.shape)
@@ -260,15 +278,3 @@ def _piece(key: str, entry: pb.Entry, form: Form, box: Box, shape: Shape) -> Pie
     place = entry.shard_id, entry.offset, size, unmask(entry.crc32c), key, form[0], box, shape, blocks
     piece: Piece = _new(Piece, place)
     return piece
-
-
-def _visible(records: dict[bytes, bytes]) -> dict[str, bytes]:
-    # A user's key may start with a zero byte too, so only a parent can say what is a slice.
-    hidden = {b""}
-    if any(key.startswith(b"\0") for key, _ in zip(records, range(2), strict=False)):
-        for key in reversed(records):  # Parents come after their slices, which then need no parsing.
-            if key not in hidden:
-                hidden.update(entries.slice_keys(key, records[key]))
-    return {
-        key.decode("utf-8", "surrogateescape"): value for key, value in records.items() if key not in hidden
-    }

@@ -7,6 +7,13 @@ The integers are encoded so that byte order is numeric order. A whole axis has l
 
 from functools import lru_cache
 
+import numpy as np
+
+from bundle._core import ragged
+from bundle._core.dtypes import Array
+from bundle._core.ragged import Ragged
+
+MAX_IN_COLUMNS = 1 << 48
 Extents = tuple[tuple[int, int], ...]
 WHOLE_AXIS = (0, -1)
 
@@ -27,3 +34,23 @@ def _signed(value: int) -> bytes:
     size = (~value if value < 0 else value).bit_length() // 7 + 1
     top_bits = ((1 << size) - 1) << (7 * size)
     return ((value % (1 << 8 * size)) ^ top_bits).to_bytes(size, "big")
+
+
+def keys(names: Ragged, starts: Array, lengths: Array) -> Ragged:
+    """The key of each of many slices of one rank. The arrays have a column for each axis."""
+    count, rank = starts.shape
+    text = names.data if len(names.data) <= names.lengths.sum() else ragged.joined([names]).data
+    if not text.all() or text.max(initial=0) == 255:
+        names = Ragged.of([head(name)[1:-2] for name in names.tolist()])
+    middle = Ragged.repeated(b"\x00\x01" + tail((WHOLE_AXIS,) * rank)[: 2 if rank else 1], count)
+    numbers = [_all_signed(column[:, axis]) for axis in range(rank) for column in (starts, lengths)]
+    return ragged.joined([Ragged.repeated(b"\x00", count), names, middle, *numbers])
+
+
+def _all_signed(values: Array) -> Ragged:
+    """Each is at least -1, and less than MAX_IN_COLUMNS."""
+    sizes = np.ones(len(values), np.int64)
+    for shift in range(6, int(values.max(initial=0)).bit_length(), 7):
+        sizes += values >> shift > 0
+    words = (values ^ ((1 << sizes) - 1) << 7 * sizes).astype(">i8")
+    return Ragged(words.view(np.uint8), np.arange(8, 8 * len(values) + 1, 8) - sizes, sizes)

@@ -1,9 +1,10 @@
 """A slice as a caller gives it, and the check that a tensor's slices do not overlap."""
 
 import operator
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from bundle._core import region
@@ -11,10 +12,12 @@ from bundle._core.dtypes import DType
 from bundle._core.errors import SliceError
 from bundle._core.region import Box, Region, Shape
 from bundle._core.tiling import Tiling
-from bundle._formats.bundle import entries, slice_key
+from bundle._formats.bundle import columns, entries, slice_key
 from bundle._formats.bundle.slice_key import WHOLE_AXIS
+from bundle._formats.bundle.table import varint
 
 _PLAIN_EDGES = {int, type(None)}
+_ALL: Any = slice(None)
 
 
 class Slice(NamedTuple):
@@ -23,27 +26,46 @@ class Slice(NamedTuple):
     shape: Shape
     array_shape: Shape  # Without the axes that an integer picked.
     is_whole: bool
-    encoded: bytes
+    field: bytes  # In its parent's entry.
     key_tail: bytes
 
 
 def of_region(key: str, full_shape: Iterable[int], part: Region) -> Slice:
     shape, terms = tuple(map(operator.index, full_shape)), part if type(part) is tuple else (part,)
-    edges: list[Any] = []
-    for term in terms:
-        edges += (term.start, term.stop, term.step) if type(term) is slice else (...,)
-    if _PLAIN_EDGES.issuperset(map(type, edges)):
-        try:
-            return _of_edges(shape, *edges)
-        except SliceError:
-            pass  # Raised again below, with the key.
-    return _resolved(key, shape, part)
+    axes = []
+    for size, term in zip_longest(shape, terms, fillvalue=_ALL):
+        if type(term) is not slice or term.step is not None or size is _ALL:
+            return _resolved(key, shape, part)
+        axes.append(
+            _axis(size, term.start, term.stop)
+            if {type(term.start), type(term.stop)} <= _PLAIN_EDGES
+            else None
+        )
+    if not (axes and all(axes) and _is_valid(shape)):
+        return _resolved(key, shape, part)
+    return _of_axes(shape, axes)  # type: ignore[arg-type]
 
 
-@lru_cache(maxsize=4096)
-def _of_edges(shape: Shape, *edges: int | None) -> Slice:
-    """A model's tensors are cut in a few ways, so each is worked out once."""
-    return _resolved("", shape, tuple(map(slice, edges[::3], edges[1::3], edges[2::3])))
+_Axis = tuple[tuple[int, int], int, bytes, bytes]  # Its span and its length; as an extent; and in a key.
+_is_valid = lru_cache(maxsize=4096)(region.is_valid_shape)
+
+
+@lru_cache(maxsize=1 << 14)
+def _axis(size: int, start: int | None, stop: int | None) -> _Axis | None:
+    """A model's axes are cut in a few ways, so each is worked out once. None unless it fits the size."""
+    first, last = start or 0, size if stop is None else stop
+    if not 0 <= first <= last <= size:
+        return None
+    extent = WHOLE_AXIS if start is None and stop is None else (first, last - first)
+    return (first, last), last - first, entries.encode_slice((extent,)), slice_key.tail((extent,))[2:]
+
+
+def _of_axes(shape: Shape, axes: Sequence[_Axis]) -> Slice:
+    box, own, extents, tails = zip(*axes, strict=True) if axes else ((),) * 4
+    message, rank = b"".join(extents), b"\x01%c" % len(box) if box else b"\x00"
+    field = b"%c%b%b" % (columns.SLICE, varint.encode(len(message)), message)
+    made: Slice = tuple.__new__(Slice, (shape, box, own, own, own == shape, field, rank + b"".join(tails)))
+    return made
 
 
 def _resolved(key: str, shape: Shape, part: Region) -> Slice:
@@ -61,13 +83,9 @@ def of_box(shape: Shape, box: Box) -> Slice:
 
 
 def _made(shape: Shape, box: Box, array_shape: Shape, are_whole: list[bool]) -> Slice:
-    extents = tuple(
-        [WHOLE_AXIS if whole else (a, b - a) for whole, (a, b) in zip(are_whole, box, strict=True)]
-    )
-    own = region.shape_of(box)
-    return Slice(
-        shape, box, own, array_shape, own == shape, entries.encode_slice(extents), slice_key.tail(extents)
-    )
+    spans = [(None, None) if is_whole else span for is_whole, span in zip(are_whole, box, strict=True)]
+    axes: list[Any] = [_axis(size, *span) for size, span in zip(shape, spans, strict=True)]
+    return _of_axes(shape, axes)._replace(array_shape=array_shape)
 
 
 @dataclass(slots=True, eq=False)
@@ -78,11 +96,10 @@ class Sliced:
     _reach: int = 0  # Along the first axis. Slices mostly come in that order, and then need no search.
     _tiling: Tiling | None = None
 
-    @staticmethod
-    @lru_cache(maxsize=4096)
-    def of_one(dtype: DType, part: Slice) -> "Sliced":
-        """Many tensors share it, which spares the collector an object for each."""
-        return Sliced(dtype, part.full_shape, [part], part.box[0][1])
+    def entry(self) -> bytes:
+        return b"".join(
+            [entries.encode_form(self.dtype.name, self.shape), *[part.field for part in self.slices]]
+        )
 
     def overlapped(self, box: Box) -> Box | None:
         if box and box[0][0] >= self._reach:
@@ -94,8 +111,6 @@ class Sliced:
             tiling.add(earlier.box)
         return next((tiling.boxes[number] for number, _ in tiling.meeting(box)), None)
 
-    def added(self, part: Slice) -> "Sliced":
-        own = replace(self, slices=[*self.slices]) if len(self.slices) == 1 else self
-        own.slices.append(part)
-        own._reach = max(own._reach, part.box[0][1])
-        return own
+    def add(self, part: Slice) -> None:
+        self.slices.append(part)
+        self._reach = max(self._reach, part.box[0][1])

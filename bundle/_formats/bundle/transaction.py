@@ -11,7 +11,7 @@ from bundle._formats.bundle.index import BundleFiles
 from bundle._formats.bundle.merge_plan import MergeInput, MergePlan
 from bundle._formats.bundle.part import Part, Written
 from bundle._formats.bundle.reader import BundleTensors
-from bundle._formats.bundle.table import build_table
+from bundle._formats.bundle.table import Records, build_table
 from bundle._state import record
 from bundle._state.record import RECORD_KEY, Record
 from bundle._state.tree import Leaf
@@ -101,17 +101,21 @@ class Transaction:
         path, table, _ = part.finish(meanwhile)
 
         def index(shards: int, note: bytes) -> bytes:
-            table[b""] = entries.encode_header(shards, step_note=note)
-            return build_table(table)
+            header = Records.of({b"": entries.encode_header(shards, step_note=note)})
+            return build_table(Records.concatenated([header, table]))
 
-        self._publish([Data(Location(self.prefix.storage, path), True)], index)
+        self._publish([Data(self._at(path), True)], index)
 
     def commit_parts(self, parts: Sequence[Written], context: Context) -> None:
         """Check the parts that were written with this transaction's ticket, and publish them as one."""
-        plan = MergePlan()
+        inputs, watched = [], []
         for number, written in enumerate(parts):
-            self._add(plan, written, f"part {number}")
-        plan.check_coverage(allow_missing=False)
+            borrowed = [(self._at(path), version) for path, version in written.borrowed]
+            shards = [Data(self._at(written.path), True), *(Data(file, False) for file, _ in borrowed)]
+            inputs.append((MergeInput(f"part {number}", shards), written.entries))
+            watched += borrowed
+        plan = MergePlan.of_parts(inputs)
+        plan.watched += watched
         if context.tree:
             record.reconcile(context.tree.root, plan.tensor_keys(), f"the new {self.prefix}")
         self.commit_plan(plan, context)
@@ -121,7 +125,8 @@ class Transaction:
         if data := self._record(context, plan.tensor_keys, plan.has_ties):
             with self.ticket().part(self.prefix) as part:
                 part.add(RECORD_KEY, data)
-                self._add(plan, part.finish(), "the record")
+                written = part.finish()
+                plan.add_record(Data(self._at(written.path), True), written.entries)
         self._publish(plan.data, plan.index, plan.confirm, then)
 
     def _record(self, context: Context, keys: Callable[[], list[str]], has_ties: bool) -> bytes | None:
@@ -132,14 +137,8 @@ class Transaction:
         root = context.tree.root if context.tree else {key: Leaf(key, context.kind) for key in keys()}
         return record.encode(Record(root, metrics, self.as_step is not None, context.folded), has_ties)
 
-    def _add(self, plan: MergePlan, written: Written, name: str) -> None:
-        borrowed = [(Location(self.prefix.storage, path), version) for path, version in written.borrowed]
-        shards = [
-            Data(Location(self.prefix.storage, written.path), True),
-            *(Data(file, False) for file, _ in borrowed),
-        ]
-        plan.watched += borrowed
-        plan.add(MergeInput(name, shards), written.entries)
+    def _at(self, path: str) -> Location:
+        return Location(self.prefix.storage, path)
 
     def _publish(
         self,

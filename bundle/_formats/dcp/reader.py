@@ -102,7 +102,6 @@ class DistcpTensors(StoredTensors):
             raise self._file(place.file).damaged(f"the pickle of {name!r} cannot be read: {error}") from None
         except CorruptError as error:
             raise type(error)(f"{error} (in {name!r})") from None
-        unpacker.check_size(archive.file)
         return archive, unpacker, value
 
     def _value(self, name: str, place: ItemLocation) -> Any:
@@ -168,6 +167,7 @@ class DistcpTensors(StoredTensors):
             return tensor.copy()
         archive = self._archive(place)
         values = views.read_view(archive, tensor, piece.key, archive.is_big_endian())
+        self._afford(piece.key, values.nbytes * (values.dtype != piece.dtype.numpy), [place.file])
         return values.astype(piece.dtype.numpy, copy=False)  # A planner may have cast what it stored.
 
     @property

@@ -22,7 +22,7 @@ def parts_in(file: ReadFile) -> Parts:
         raise UnsupportedError(f"{file.name}: {key!r} is {what}, which cannot be read")
     try:
         starts = json.loads(header.metadata["DCP_SHARDING_INFO"])
-        for key, (info, offset) in header.tensors.items():
+        for key, (info, offset) in zip(header.rows, map(header.entry, header.rows), strict=True):
             if not region.is_valid_shape(start := starts[key]["saved_offsets"]):
                 raise ValueError
             box = tuple((at, at + size) for at, size in zip(start, info.shape, strict=True))

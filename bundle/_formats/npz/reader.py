@@ -12,9 +12,9 @@ import numpy as np
 from bundle._core import dtypes, region
 from bundle._core.checksum import CRC32
 from bundle._core.dtypes import Array, as_bytes
-from bundle._core.errors import UnsupportedError, UnsupportedTypeError
+from bundle._core.errors import UnsupportedTypeError
 from bundle._core.region import Shape
-from bundle._core.tensors import SHARING_ALLOWANCE, Request
+from bundle._core.tensors import Request
 from bundle._formats.listed import ListedTensors, whole_at
 from bundle._formats.npz import MAGIC, MEMBER_SUFFIX
 from bundle._formats.records import ArchiveRecord, Cursor
@@ -24,7 +24,6 @@ from bundle._transfer.fetcher import Fetcher
 from bundle._transfer.pieces import Piece
 
 _MAX_HEADER = 10_000  # NumPy's own limit.
-_MAX_INFLATION = 256  # Masks and sparse arrays deflate far better than weights do.
 
 
 class _Member(NamedTuple):
@@ -36,6 +35,8 @@ class _Member(NamedTuple):
 
 
 class NpzTensors(ListedTensors):
+    _max_inflation = 1032  # The most that deflate can give. Masks and sparse arrays come close to it.
+
     def __init__(self, location: Location) -> None:
         super().__init__(location, file := location.open(), CRC32)
         self._zip: Zip | None = Zip(file, members := members_of(file))
@@ -45,7 +46,6 @@ class NpzTensors(ListedTensors):
         if end.startswith(b"PK\5\6") and len(members) < int.from_bytes(end[10:12], "little"):
             raise file.damaged("its zip directory lists fewer members than it should")
         self._members: dict[str, _Member] = {}
-        self._inflated = sum(record.size for record in self._zip.records.values())
         for name, record in self._zip.records.items():
             self._zip.offset(record)  # The directory has no checksum, so each name is compared with its copy.
             key = name.removesuffix(MEMBER_SUFFIX)
@@ -97,14 +97,6 @@ class NpzTensors(ListedTensors):
         offset = self._while_open(self._zip).offset(record) + len(header)
         self._stored[key] = whole_at(key, dtype, shape, offset, crc=crc)
 
-    def _require(self, pieces: Sequence[Piece]) -> None:
-        super()._require(pieces)
-        if self._inflated > max(SHARING_ALLOWANCE, _MAX_INFLATION * (size := self._file(0).size)):
-            raise UnsupportedError(
-                f"{self.name} would inflate from {size} to {self._inflated} bytes, which is past the limit; "
-                "save it with np.savez, uncompressed"
-            )
-
     def _runs(self, key: str, shapes: Iterator[Shape]) -> Iterator[Array]:
         """Consecutive arrays of the member's values, as they are stored."""
         member = self._members[key]
@@ -127,6 +119,7 @@ class NpzTensors(ListedTensors):
 
     def _decode(self, piece: Piece, fetcher: Fetcher) -> Array:
         is_fortran = self._members[piece.key].is_fortran
+        self._afford(piece.key, self._members[piece.key].record.size, [piece.file])
         (values,) = self._runs(piece.key, iter([piece.shape[::-1] if is_fortran else piece.shape]))
         return self._converted(piece.key, values.T if is_fortran else values)
 

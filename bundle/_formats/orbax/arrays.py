@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
+from operator import gt
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from bundle._formats.extras import library
 from bundle._formats.orbax import MANIFEST
 from bundle._storage import Location
 
+_TRUSTED_SIZE = 64 << 20
 _SLAB_SIZE = 4 << 20
 
 
@@ -56,6 +58,7 @@ class ZarrArrays(Tensors):
                 for name, found in is_new.items()
             }
         self._arrays: dict[str, Any] | None = {}
+        self._plausible: set[str] = set()
         self._infos: dict[str, TensorInfo] = {}
         for name, future in opening.items():
             with self._reporting(f"tensor {name!r}"):
@@ -79,7 +82,23 @@ class ZarrArrays(Tensors):
     def _array(self, key: str) -> Any:
         if self._arrays is None:
             raise ValueError(f"{self.name} is closed")
+        if key not in self._plausible:
+            self._expect_plausible(key, self._arrays[key])
+            self._plausible.add(key)
         return self._arrays[key]
+
+    def _expect_plausible(self, key: str, array: Any) -> None:
+        """The shapes have no checksum, and a damaged one must not decide how much is allocated."""
+        info, chunk = self._infos[key], array.chunk_layout.read_chunk.shape or ()
+        if math.prod(chunk) > _TRUSTED_SIZE and any(map(gt, chunk, info.shape)):
+            raise CorruptError(
+                f"{self.name}: tensor {key!r} has the shape {info.shape}, but chunks of {chunk}"
+            )
+        if info.nbytes > _TRUSTED_SIZE and self._has_every_chunk:
+            with self._reporting(f"tensor {key!r} of shape {info.shape}"):
+                corner = array[tuple(size - 1 for size in info.shape)]
+                if not corner.storage_statistics(query_fully_stored=True).result().fully_stored:
+                    raise ValueError("its last chunk is missing")
 
     def _parts(self, key: str, box: Box | None) -> Iterator[Box]:
         """The box, cut along the edges of the stored chunks."""
@@ -106,6 +125,7 @@ class ZarrArrays(Tensors):
 
     def _read(self, requests: Sequence[Request], threads: int) -> list[Array]:
         arrays, jobs = [], []
+        self.check([key for key, _, _ in requests])
         for key, box, out in requests:
             info = self._infos[key]
             arrays.append(

@@ -4,7 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import filterfalse, repeat
 from typing import Any
+
+import numpy as np
 
 from bundle._core import dtypes, region
 from bundle._core.errors import CorruptError, UnsupportedError
@@ -15,9 +18,10 @@ from bundle._formats.weight_maps import ShardIndex
 from bundle._state import record
 from bundle._state import tree as trees
 from bundle._storage import Location, ReadFile
+from bundle._transfer.catalog import NO_CRC, Catalog, Pieces
 from bundle._transfer.open_files import OpenFiles
 from bundle._transfer.pieces import Piece
-from bundle._transfer.stored import Stored, StoredTensors
+from bundle._transfer.stored import FEW, Stored, StoredTensors
 
 
 class SafetensorsTensors(StoredTensors):
@@ -33,16 +37,17 @@ class SafetensorsTensors(StoredTensors):
             for name in self._shard_names:
                 with suppress(CorruptError, FileNotFoundError):  # Reported by whatever needs that shard.
                     self._header(name)
-            shards = self._index.homes({name: header.tensors for name, header in self._headers.items()})
+            shards = self._index.homes({name: header.rows for name, header in self._headers.items()})
         else:
             self._files.hold(location.name, file)
-            shards = dict.fromkeys(self._header(location.name).tensors, location.name)
+            shards = dict.fromkeys(self._header(location.name).rows, location.name)
         if not self._index:
             _refuse_part_of_rank(location, self._header(location.name).metadata)
         self._omitted = {
             key: what for header in self._headers.values() for key, what in header.omitted.items()
         }
-        self._shards = {key: shards[key] for key in sorted(shards) if key not in self._omitted}
+        keys = sorted(filterfalse(self._omitted.__contains__, shards))
+        self._shards = dict(zip(keys, map(shards.__getitem__, keys), strict=True))
 
     def close(self) -> None:
         self._files = None
@@ -60,12 +65,44 @@ class SafetensorsTensors(StoredTensors):
         return self._headers[name]
 
     def _entry(self, key: str) -> tuple[TensorInfo, int]:
-        tensors = self._header(self._shards[key]).tensors
-        if key not in tensors:
+        header = self._header(self._shards[key])
+        if key not in header.rows:
             raise self._file(self._shards[key]).damaged(f"the index puts tensor {key!r} here, but it is not")
-        return tensors[key]
+        return header.entry(key)
+
+    @cached_property
+    def _listed(self) -> tuple[Mapping[str, int], Catalog]:
+        """The catalog of the shards that could be read, and each key's row. The last row is no tensor."""
+        headers, rows, infos = list(self._headers.items()), dict[str, int](), list[TensorInfo | None]()
+        forms, start = [], 0
+        for name, header in headers:
+            if self._index:
+                rows |= {key: start + at for key, at in header.rows.items() if self._shards.get(key) == name}
+            else:
+                rows = header.rows
+            forms.append(header.forms + len(infos))
+            infos += header.infos
+            start += len(header.forms)
+        numbers = np.concatenate([*forms, [len(infos)]])
+        sizes = np.array([info.nbytes if info else 0 for info in (*infos, None)], np.int64)[numbers]
+        files = np.arange(len(headers) + 1).repeat([*map(len, forms), 1])
+        offsets = np.concatenate([*(header.offsets for _, header in headers), [0]])
+        pieces, counts = (
+            Pieces.whole(files, offsets, sizes, np.full_like(sizes, NO_CRC)),
+            files < len(headers),
+        )
+        names, firsts = [name for name, _ in headers], np.arange(len(sizes))
+        return rows, Catalog([*infos, None], names, pieces, numbers, sizes, firsts, counts.astype(np.int64))
+
+    def _catalog(self, keys: Sequence[str]) -> Catalog:
+        rows, catalog = self._listed
+        return catalog.rows(np.fromiter(map(rows.get, keys, repeat(-1)), np.int64, len(keys)))
 
     def find(self, keys: Sequence[str]) -> list[TensorInfo | None]:
+        if len(keys) > FEW:
+            catalog = self._catalog(keys)
+            if catalog.counts.all():
+                return list(map(catalog.infos.__getitem__, catalog.forms.tolist()))
         return [self._entry(key)[0] if key in self._shards else None for key in keys]
 
     def _locate(self, keys: Sequence[str]) -> list[Stored]:

@@ -5,14 +5,19 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate
+from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
 
+import numpy as np
+
 from bundle._core import dtypes
+from bundle._core.batching import runs_within
 from bundle._core.derived import Derived
 from bundle._core.errors import UnsupportedError
 from bundle._core.parallel import thread_count
 from bundle._core.reporting import listed, notify
-from bundle._core.tensors import Tensors
+from bundle._core.tensors import Tensors, distinct
 from bundle._formats.base import SaveOptions, SavePlan, Writer
 from bundle._formats.safetensors.layout import CODES, FOLDED_FIELD, METADATA_KEY, RECORD_FIELD, ShardFiles
 from bundle._formats.weight_maps import INDEX_SUFFIX, MAX_JSON_SIZE
@@ -21,7 +26,7 @@ from bundle._storage import Location, WriteFile
 from bundle._storage.base import finishing
 from bundle._storage.commit import replacing, stage
 from bundle._storage.commit.staging import Data, Staging
-from bundle._transfer.appender import Appender, one_by_one
+from bundle._transfer.appender import Appender, in_batches
 
 _CONTENT_HASH = re.compile(r"modelspec\.hash_\w+|sshs_\w*hash|(content_|model_)?(hash|checksum|sha256|md5)")
 
@@ -55,19 +60,14 @@ def _plan(tensors: Tensors, target: Location, options: SaveOptions) -> SavePlan:
 
 
 def _plan_shards(tensors: Tensors, limit: int | None) -> list[list[str]]:
-    shards: list[list[str]] = [[]]
-    used = 0
     keys = tensors.keys()
-    for key, info in zip(keys, tensors.infos(keys), strict=True):
-        if key == METADATA_KEY or key.encode(errors="replace").decode() != key:
-            raise ValueError(f"safetensors cannot hold the key {key!r}; rename it")
-        size = info.nbytes
-        if limit and shards[-1] and used + size > limit:
-            shards.append([])
-            used = 0
-        shards[-1].append(key)
-        used += size
-    return shards
+    if METADATA_KEY in tensors or not "".join(keys).isascii():
+        for key in keys:
+            if key == METADATA_KEY or key.encode(errors="replace").decode() != key:
+                raise ValueError(f"safetensors cannot hold the key {key!r}; rename it")
+    if not (limit and keys):
+        return [keys]
+    return [keys[run] for run in runs_within(np.array([info.nbytes for info in tensors.infos(keys)]), limit)]
 
 
 def _write(tensors: Tensors, durable: bool, shards: list[_File], named: Location) -> None:
@@ -117,19 +117,25 @@ def _drop_hidden_shards(staging: Staging) -> None:
 
 
 def _laid_out(tensors: Tensors, keys: Sequence[str], metadata: dict[str, str]) -> _File:
-    infos = dict(zip(keys, tensors.infos(keys), strict=True))
+    infos, forms = distinct(tensors.infos(keys))
     # Widest first, so that every tensor is aligned although the format allows no padding.
-    keys = sorted(keys, key=lambda key: -dtypes.BY_NAME[infos[key].dtype_name].itemsize)
-    # An entry at a time, since a dict of them all would take several times the header's size.
-    text, offset = bytearray(json.dumps({METADATA_KEY: metadata}, separators=(",", ":"))[:-1].encode()), 0
-    for key in keys:
-        info = infos[key]
-        code, shape, size = CODES[info.dtype_name], list(map(int, info.shape)), int(info.nbytes)
+    widths = np.array([dtypes.BY_NAME[info.dtype_name].itemsize for info in infos], np.int64)
+    order = (-widths[forms]).argsort(kind="stable")
+    keys, forms, middles = list(map(keys.__getitem__, order.tolist())), forms[order], []
+    for info in infos:
+        code, shape = CODES[info.dtype_name], list(map(int, info.shape))
         if code == "F4":
             shape[-1:] = [2 * shape[-1]] if shape else [2]
-        fields = f'"dtype":"{code}","shape":{shape},"data_offsets":{[offset, offset + size]}'.replace(" ", "")
-        text += f",{json.dumps(key)}:{{{fields}}}".encode()
-        offset += size
+        middles.append(f':{{"dtype":"{code}","shape":{shape},"data_offsets":['.replace(" ", ""))
+    edges = list(accumulate(map([int(info.nbytes) for info in infos].__getitem__, forms.tolist()), initial=0))
+    # An entry at a time, since a dict of them all would take several times the header's size.
+    text, offset = (
+        bytearray(json.dumps({METADATA_KEY: metadata}, separators=(",", ":"))[:-1].encode()),
+        edges[-1],
+    )
+    columns = map(encode_basestring_ascii, keys), map(middles.__getitem__, forms.tolist()), edges, edges[1:]
+    for name, middle, start, stop in zip(*columns, strict=False):
+        text += f",{name}{middle}{start},{stop}]}}".encode()
     text += b"}" + b" " * (-(len(text) + 1) % 8)
     if len(text) > MAX_JSON_SIZE:
         raise UnsupportedError(
@@ -143,8 +149,12 @@ def _write_file(file: WriteFile, tensors: Tensors, shard: _File) -> None:
     # ext4 writes a file out when it is renamed over another, unless all of its space was reserved.
     file.reserve(0, len(shard.header) + shard.data_size)
     appender.write(shard.header)
-    for info, values, held in one_by_one(tensors, shard.keys):
-        appender.write_tensor(info.nbytes, values, lambda *_: None, held=held)
+    for batch in in_batches(tensors, shard.keys):
+        if batch.is_packable:
+            appender.write(batch.packed().data)
+            continue
+        for info, values in zip(batch.infos, batch.values(), strict=True):
+            appender.write_tensor(info.nbytes, values, lambda *_: None, held=batch.held)
     appender.flush()
 
 

@@ -11,7 +11,7 @@ from bundle._core.checksum import CRC32
 from bundle._core.dtypes import Array
 from bundle._core.errors import CorruptError, UnsupportedError
 from bundle._core.region import Shape
-from bundle._core.tensors import Audit, Context, TensorInfo, Tree
+from bundle._core.tensors import Audit, Context, TensorInfo, Tree, info_of
 from bundle._formats.records import Container
 from bundle._formats.torch import unpickle, views
 from bundle._formats.torch.legacy import LegacyFile
@@ -20,7 +20,6 @@ from bundle._formats.torch.views import View
 from bundle._formats.torch.zip_reader import Archive, parse_record
 from bundle._state import record
 from bundle._state import tree as trees
-from bundle._state.capture import info_of
 from bundle._state.tree import Leaf
 from bundle._storage import Location, ReadFile
 from bundle._transfer.fetcher import Fetcher
@@ -53,7 +52,6 @@ class TorchTensors(StoredTensors):
         self._context = replace(
             own or _foreign_context(root, unpacker), has_code=self._has_code, home=location
         )
-        unpacker.check_size(file)
 
     def _unpack(self, archive: Archive) -> tuple[Unpacker, Any]:
         if archive.find("data.pkl") is None and archive.find(".data/version"):

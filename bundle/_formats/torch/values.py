@@ -6,8 +6,6 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
 from bundle._core.dtypes import Array
-from bundle._core.errors import UnsupportedError
-from bundle._core.tensors import MAX_SHARING, SHARING_ALLOWANCE
 from bundle._formats.torch import numpy_values
 from bundle._formats.torch.dtypes import DTYPE_NAMES
 from bundle._formats.torch.unpickle import PERSISTENT, Call, Global, Parsed, fields_of
@@ -17,7 +15,6 @@ from bundle._state import tree as trees
 from bundle._state.kinds import BY_TAG, Unread
 from bundle._state.record import RECORD_KEY
 from bundle._state.tree import DROP, MAX_DEPTH, PLAIN, KeyMaker, Leaf, Path
-from bundle._storage import ReadFile
 
 # A pickle may refer to one value many times, and so describe a tree far larger than itself.
 _BASE_BUDGET = 8 << 20
@@ -93,13 +90,6 @@ class Unpacker:
         """`folder` holds the records of the pickle's storages."""
         self._folder, self._budget = folder, _BASE_BUDGET + _BUDGET_PER_BYTE * parsed.size
         return self._visit(parsed.value, path)
-
-    def check_size(self, file: ReadFile) -> None:
-        total = sum(tensor.nbytes for tensor in self.tensors.values())
-        if total > SHARING_ALLOWANCE + MAX_SHARING * file.size:
-            raise UnsupportedError(
-                f"{file.name}: its {file.size} bytes describe {total}, which is past the limit"
-            )
 
     def _spend(self, size: int) -> None:
         self._budget -= _NODE_COST + size

@@ -10,6 +10,7 @@ from bundle._core import dtypes, region
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import CorruptError
 from bundle._core.region import Box, Shape
+from bundle._core.tensors import expect_affordable
 from bundle._formats.records import DATA_ALLOWANCE, ArchiveRecord, Container
 from bundle._formats.torch.dtypes import ELEMENTS, STORAGES
 from bundle._formats.torch.unpickle import PERSISTENT, Call, Global, fields_of
@@ -153,7 +154,10 @@ def in_place(container: Container, view: View, key: str) -> Piece | None:
 
 
 def read_view(container: Container, view: View, key: str, big_endian: bool, verified: bool = False) -> Array:
-    """The view's values, in a new row-major array. `verified` says that its storage has been checked."""
+    """The view's values, in new memory, which an expanded axis repeats and is read-only for.
+
+    `verified` says that its storage has been checked.
+    """
     record, (start, size), dtype = locate(container, view, key), view.span, view.dtype
     if not size:
         return np.empty(view.shape, dtype.numpy)
@@ -164,7 +168,11 @@ def read_view(container: Container, view: View, key: str, big_endian: bool, veri
     strides = [
         step * dtype.itemsize if n > 1 else 0 for n, step in zip(view.shape, view.strides, strict=True)
     ]
-    values: Array = np.ndarray(view.shape, dtype.numpy, data, start, strides).copy()
+    shape = [n if step else 1 for n, step in zip(view.shape, strides, strict=True)]
+    expect_affordable(
+        f"{container.file.name}: tensor {key!r}", math.prod(shape) * dtype.itemsize, container.file.size
+    )
+    values: Array = np.ndarray(shape, dtype.numpy, data, start, strides).copy()
     if big_endian == np.little_endian:
         dtypes.swap_bytes(values, dtype)
     if dtype.name == "complex32":  # NumPy sees two halves in one integer, so their sign bits are flipped.
@@ -174,4 +182,4 @@ def read_view(container: Container, view: View, key: str, big_endian: bool, veri
             np.conjugate(values, out=values)
         if view.negated:
             np.negative(values, out=values)
-    return values
+    return values if values.shape == view.shape else np.broadcast_to(values, view.shape)

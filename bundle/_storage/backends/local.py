@@ -8,10 +8,11 @@ import stat
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 
 from bundle._core.errors import OverwrittenError
 from bundle._storage.backends import system
@@ -87,6 +88,23 @@ class _LocalReadFile(ReadFile):
             raise
         finally:
             self._while_open()  # If it was closed meanwhile, the bytes may be another file's.
+
+    def read_each_into(self, offsets: Sequence[int], buffers: Sequence[memoryview]) -> None:
+        """Any read that fails or falls short is made again, in the way that explains it."""
+        with suppress(OSError):
+            counts = (
+                map(os.preadv, repeat(self._descriptor), zip(buffers), offsets)
+                if hasattr(os, "preadv")
+                else ()
+            )
+            if sum(counts) == sum(map(len, buffers)):
+                return
+        super().read_each_into(offsets, buffers)
+
+    def read_small(self, offset: int, size: int) -> bytes:
+        if _IS_WINDOWS or len(data := os.pread(self._descriptor, size, offset)) < size:
+            return self.read(offset, size)
+        return data
 
     def mapped(self) -> memoryview | None:
         if _IS_WINDOWS:  # A mapped file could not be replaced for as long as any of its arrays lives.

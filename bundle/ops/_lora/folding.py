@@ -13,10 +13,9 @@ from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import listed
-from bundle._core.tensors import Context, TensorInfo, Tensors
+from bundle._core.tensors import Context, TensorInfo, Tensors, info_of
 from bundle._formats.weight_maps import read_json
 from bundle._state import record
-from bundle._state.capture import info_of
 from bundle._storage import Location
 from bundle.ops import _roles as roles
 from bundle.ops._configs import config_of, tokens_in

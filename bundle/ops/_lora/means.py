@@ -13,8 +13,7 @@ from bundle._core.derived import Chunk, Derived, Recipe
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import listed
-from bundle._core.tensors import Tensors
-from bundle._state.capture import info_of
+from bundle._core.tensors import Tensors, info_of
 from bundle._state.remap import remap
 from bundle.ops._lora.adapters import LoraAdapter
 from bundle.ops._merging.joining import Recipes, concatenated

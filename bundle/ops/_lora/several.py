@@ -10,9 +10,8 @@ from bundle._core import dtypes
 from bundle._core.derived import Operand, Recipe
 from bundle._core.errors import BundleError
 from bundle._core.source import Source
-from bundle._core.tensors import Tensors
+from bundle._core.tensors import Tensors, info_of
 from bundle._state import record
-from bundle._state.capture import info_of
 from bundle._storage import Options
 from bundle.ops._lora.adapters import open_adapter
 from bundle.ops._lora.folding import folded

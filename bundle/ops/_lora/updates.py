@@ -10,10 +10,10 @@ import numpy as np
 from bundle._core import region
 from bundle._core.derived import Chunk, Operand
 from bundle._core.dtypes import Array
+from bundle._core.floats import convert_into
 from bundle._core.region import Box
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle.ops._lora.adapters import Factors
-from bundle.ops._rounding import round_into
 
 _TILE = 1 << 15
 _NORM_CHUNK = 1 << 18
@@ -30,7 +30,7 @@ class WeightedSum:
             terms = (
                 weight * array.astype(np.float64) for weight, array in zip(self.weights, arrays, strict=True)
             )
-            round_into(np.asarray(sum(terms, next(terms))), result)
+            convert_into(np.asarray(sum(terms, next(terms))), result)
             yield result
 
 
@@ -88,7 +88,7 @@ class Update:
             for part, total in self._sums(box, values, left, right):
                 if self._gains is not None:
                     total *= self._gains[self._outputs(part)]
-                round_into(total, result[region.index(part, box)])
+                convert_into(total, result[region.index(part, box)])
             yield result
 
     def _outputs(self, box: Box) -> tuple[Any, ...]:

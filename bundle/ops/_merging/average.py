@@ -1,21 +1,23 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
 from bundle._checkpoint.load import Input
 from bundle._checkpoint.run.names import numbers_in
 from bundle._core import dtypes, region
-from bundle._core.derived import Chunk, Pointwise, Recipe
+from bundle._core.derived import Bulk, Chunk, Operand, Recipe
 from bundle._core.dtypes import Array, DType
+from bundle._core.finite import runs_not_finite
+from bundle._core.floats import convert_into, converted
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._storage import Options
 from bundle.ops._lora.means import mean_of_adapters
+from bundle.ops._merging import halves
 from bundle.ops._merging.blending import blended, in_shell_order, open_each
-from bundle.ops._rounding import round_into
 
 _WIDE = {"float64": np.longdouble, "complex64": np.complex128, "complex128": np.clongdouble}
 _AT_ONCE, _MAX_GROUPED = 4, 1 << 21  # Inputs whose arrays are held together, if they are no longer than this.
@@ -72,25 +74,35 @@ def _shares(count: int, weights: Sequence[float] | None, ema: float | None) -> l
 class _Means:
     def __init__(self, inputs: Sequence[Tensors], shares: list[float]) -> None:
         # An input of weight zero is left out, or an infinity in it would make a NaN.
-        self._inputs = [tensors for tensors, share in zip(inputs, shares, strict=True) if share]
-        self._functions = {
-            name: _Mean(list(filter(None, shares)), dtype) for name, dtype in dtypes.BY_NAME.items()
-        }
+        inputs, shares = list(compress(inputs, shares)), list(filter(None, shares))
+        self._means = {name: _Mean(inputs, shares, dtype) for name, dtype in dtypes.BY_NAME.items()}
 
-    def __call__(self, key: str, info: TensorInfo) -> Recipe:
-        operands = [(tensors, key) for tensors in self._inputs]
-        return Recipe(info, operands, self._functions[info.dtype_name], stays_finite=True)
+    def __call__(self, key: str, info: TensorInfo) -> Bulk:
+        return self._means[info.dtype_name]
 
 
-class _Mean(Pointwise):
-    def __init__(self, shares: list[float], dtype: DType) -> None:
-        self._shares, self._dtype = shares, dtype
+class _Mean(Bulk):
+    def __init__(self, inputs: Sequence[Tensors], shares: list[float], dtype: DType) -> None:
+        self.inputs, self._shares, self.dtype = inputs, shares, dtype
+
+    def recipe(self, key: str, origin: Operand, info: TensorInfo) -> Recipe:
+        return Recipe(
+            info, [(tensors, key) for tensors in self.inputs], self, stays_finite=True, is_elementwise=True
+        )
+
+    def compute(self, arrays: Sequence[Array], starts: Array) -> tuple[Array, Array]:
+        (result,) = self([Chunk(((0, len(arrays[0])),), iter(arrays), True)])
+        return result, runs_not_finite(result, starts)
 
     def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
         """Takes a few inputs' arrays at a time, so memory does not grow with the number of inputs."""
         sums: Array | None = None
         for box, arrays, _ in chunks:
-            result = np.empty(region.shape_of(box), self._dtype.numpy)
+            result = np.empty(region.shape_of(box), self.dtype.numpy)
+            if self.dtype.name in halves.PRECISION and halves.suits(self._shares):
+                halves.mean_into([array.reshape(-1) for array in arrays], self._shares, result.reshape(-1))
+                yield result
+                continue
             flat, terms = result.reshape(-1), zip(arrays, self._shares, strict=True)
             group = _AT_ONCE if len(flat) <= _MAX_GROUPED else 1
             is_one_group = len(self._shares) <= group
@@ -116,19 +128,19 @@ class _Mean(Pointwise):
 
     def _divide(self, total: Array, out: Array) -> None:
         count = np.sum(self._shares, dtype=total.real.dtype)
-        if (
-            math.frexp(count)[0] == 0.5 and not self._dtype.from_ml_dtypes
-        ):  # Exact, and several times as fast.
+        if math.frexp(count)[0] == 0.5 and self.dtype.itemsize >= 4:  # Exact, and several times as fast.
             np.multiply(total, 1 / count, out=out, casting="same_kind")
         else:
             total /= count
-            round_into(total, out)
+            convert_into(total, out)
 
 
 def _add(terms: list[tuple[Array, float]], total: Array, is_first: bool) -> None:
     for number, (term, share) in enumerate(terms):
+        if share != 1 or term.itemsize < 4:
+            term = converted(term, total.dtype)
         if share != 1:
-            term = term.astype(total.dtype) * share
+            term = term * share
         if number or not is_first:
             total += term
         else:

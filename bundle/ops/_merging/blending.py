@@ -13,12 +13,11 @@ from bundle._checkpoint.model_config import RECOMPUTED
 from bundle._checkpoint.run.names import numbers_in
 from bundle._core import dtypes
 from bundle._core.batching import collector_paused
-from bundle._core.derived import Derived, Operand, Recipe
+from bundle._core.derived import Bulk, Derived, Operand, Origins, Recipe
 from bundle._core.errors import BundleError
 from bundle._core.reporting import bullets, listed
-from bundle._core.tensors import Context, TensorInfo, Tensors
+from bundle._core.tensors import Context, TensorInfo, Tensors, info_of
 from bundle._state import tree as trees
-from bundle._state.capture import info_of
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.remap import remap
 from bundle._storage import Options
@@ -47,7 +46,7 @@ def in_shell_order(inputs: Sequence[Tensors]) -> list[str]:
 
 def blended(
     inputs: Sequence[Tensors],
-    make_recipes: Callable[[Sequence[Tensors]], Callable[[str, TensorInfo], Recipe]],
+    make_recipes: Callable[[Sequence[Tensors]], Callable[[str, TensorInfo], Recipe | Bulk]],
     verb: str,
     widened: bool,
     has_base: bool = False,
@@ -92,7 +91,7 @@ def blended(
         last.context, home=model.home, config=model.config, files={**model.files, **parts}, metrics=metrics
     )
     edit = _Blend(make_recipes(inputs), frozenset(copied), widened)
-    return Derived(inputs, {key: (last, key) for key in last.keys()}, context, edit, risks=risks)
+    return Derived(inputs, Origins.same(last), context, edit, risks=risks)
 
 
 def _without_redundant(inputs: Sequence[Tensors]) -> Sequence[Tensors]:
@@ -124,11 +123,11 @@ def _weights_of_modules(inputs: Sequence[Tensors], model: Context) -> dict[str, 
 
 class _Blend:
     def __init__(
-        self, recipe: Callable[[str, TensorInfo], Recipe], copied: frozenset[str], widened: bool
+        self, recipe: Callable[[str, TensorInfo], Recipe | Bulk], copied: frozenset[str], widened: bool
     ) -> None:
         self._recipe, self._copied, self._widened = recipe, copied, widened
 
-    def __call__(self, key: str, _: Operand, info: TensorInfo) -> Recipe | None:
+    def __call__(self, key: str, _: Operand, info: TensorInfo) -> Recipe | Bulk | None:
         dtype = dtypes.BY_NAME[info.dtype_name]
         if dtype.family not in ("float", "complex") or key in self._copied:
             return None

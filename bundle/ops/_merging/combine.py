@@ -10,10 +10,14 @@ import numpy as np
 
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._core import dtypes
-from bundle._core.derived import Recipe
+from bundle._core.batching import SMALL
+from bundle._core.derived import Bulk, Operand, Recipe
+from bundle._core.dtypes import Array, DType
+from bundle._core.finite import runs_not_finite
+from bundle._core.floats import converted
+from bundle._core.region import Shape
 from bundle._core.source import Source
-from bundle._core.tensors import TensorInfo, Tensors
-from bundle._state.capture import info_of
+from bundle._core.tensors import TensorInfo, Tensors, info_of
 from bundle._storage import Options
 from bundle.ops._merging import methods
 from bundle.ops._merging.blending import blended, in_shell_order, open_each
@@ -55,34 +59,68 @@ class Merging:
     inputs: Sequence[Tensors]
     _last: dict[str, Recipe] = field(default_factory=dict)  # So that a tensor's regions share its passes.
 
-    def __call__(self, key: str, info: TensorInfo) -> Recipe:
+    _bulks: dict[tuple[int, str], "_Merged"] = field(default_factory=dict)  # By a choice's id and a dtype.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_bulks": {}}
+
+    def __call__(self, key: str, info: TensorInfo) -> Recipe | Bulk:
+        choice = self.choices.get(key, self.usual)
+        if info.nbytes <= SMALL and (bulk := self._bulks.get((id(choice), info.dtype_name))):
+            return bulk
+        method, dtype = METHODS[self.method], dtypes.BY_NAME[choice.dtype_name or info.dtype_name]
+        is_copy = self.method == "passthrough" and choice.each[0]["scale"] == 1
+        can_join = method.joins and method.joins(choice.shared) and not is_copy and dtype.family == "float"
+        if not (can_join and info.nbytes <= SMALL and dtypes.BY_NAME[info.dtype_name].itemsize > 1):
+            return self.recipe(key, info_of(dtype, info.shape), is_copy)
+        bulk = self._bulks[id(choice), info.dtype_name] = _Merged(self, choice, dtype)
+        return bulk
+
+    def recipe(self, key: str, info: TensorInfo, is_copy: bool = False) -> Recipe:
         if (known := self._last.get(key)) is not None:
             return known
-        each, shared, dtype_name = self.choices.get(key, self.usual)
+        if is_copy and self.inputs[-1].info(key) == info:
+            return Recipe(info, [(self.inputs[-1], key)])
+        choice = self.choices.get(key, self.usual)
+        has_double = choice.dtype_name and any(own.info(key).dtype_name == "float64" for own in self.inputs)
+        recipe = METHODS[self.method].recipe(self.job(key, info.shape, choice, bool(has_double)), info)
+        self._last = {key: recipe}
+        return recipe
+
+    def job(self, key: str, shape: Shape, choice: Choice, has_double: bool) -> Job:
+        each, shared, dtype_name = choice
         base, models = self.inputs[: -len(each)], self.inputs[-len(each) :]
         terms = [
             Term((model, key), own, at) for at, (model, own) in enumerate(zip(models, each, strict=True))
         ]
         if "lambda" in shared:  # A model of weight zero is left out, or an infinity in it would make a NaN.
             terms = [term for term in terms if term.settings["weight"]]
-        info = info_of(dtypes.BY_NAME[dtype_name], info.shape) if dtype_name else info
-        if self.method == "passthrough" and each[0]["scale"] == 1 and models[0].info(key) == info:
-            return Recipe(info, [(models[0], key)])
-        is_single = dtype_name is not None and all(
-            own.info(key).dtype_name != "float64" for own in self.inputs
-        )
-        job = Job(
-            key,
-            info.shape,
-            (base[0], key) if base else None,
-            terms,
-            shared,
-            np.float32 if is_single else np.float64,
-            self.seed,
-        )
-        recipe = METHODS[self.method].recipe(job, info)
-        self._last = {key: recipe}
-        return recipe
+        dtype = np.float32 if dtype_name and not has_double else np.float64
+        return Job(key, shape, (base[0], key) if base else None, terms, shared, dtype, self.seed)
+
+
+class _Merged(Bulk):
+    """The small tensors of one choice."""
+
+    def __init__(self, merging: Merging, choice: Choice, dtype: DType) -> None:
+        self._merging, self._choice, self.dtype = merging, choice, dtype
+        self.inputs = [tensors for tensors, _ in merging.job("", (), choice, False).operands]
+        self.identity = dtype, *(tuple(own.items()) for own in (choice.shared, *choice.each))
+
+    def recipe(self, key: str, origin: Operand, info: TensorInfo) -> Recipe:
+        return self._merging.recipe(key, info)
+
+    def compute(self, arrays: Sequence[Array], starts: Array) -> tuple[Array, Array]:
+        has_double = any(array.itemsize == 8 for array in arrays)
+        job = self._merging.job("", arrays[0].shape, self._choice, has_double)
+        wide = [converted(array, job.dtype) for array in arrays]
+        job.starts, job.held = starts, dict(zip(job.operands, wide, strict=True))
+        with np.errstate(all="ignore"):
+            (block,) = job.scan()
+            result = converted(
+                METHODS[self._merging.method].prepare(job)(block).reshape(-1), self.dtype.numpy
+            )
+        return result, runs_not_finite(result, starts)
 
 
 def combine(

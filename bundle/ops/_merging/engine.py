@@ -16,14 +16,15 @@ from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Operand, Recipe
 from bundle._core.dtypes import Array
 from bundle._core.errors import UnsupportedError
+from bundle._core.floats import convert_into, converted
 from bundle._core.parallel import stop_if_cancelled
 from bundle._core.region import Box, Shape
 from bundle._core.tensors import TensorInfo
-from bundle.ops._rounding import round_into
 
 Settings = Mapping[str, Any]
 _NONE: Settings = {}
 _BLOCK_BYTES = 1 << 20  # With smaller ones, threads lose more to the GIL than they gain from the cache.
+SMALL_JOB = 1 << 17  # Elements. A job of no more is one block, and no job of several tensors has more.
 LINE = 1 << 18  # Elements. A row that is longer is cut into lines of this length.
 
 
@@ -73,6 +74,9 @@ class Job:
     settings: Settings
     dtype: Any  # What it is computed in.
     seed: int
+    # A job of several small tensors has them end to end, in one block. These give where each starts.
+    starts: Array | None = None
+    held: Mapping[Operand, Array] | None = None
 
     @property
     def operands(self) -> list[Operand]:
@@ -81,6 +85,11 @@ class Job:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def sizes(self) -> Array:
+        """Of each of its tensors."""
+        return np.diff([0] if self.starts is None else self.starts, append=self.size)
 
     def each(self, name: str) -> list[Any]:
         return [term.settings[name] for term in self.terms]
@@ -92,7 +101,10 @@ class Job:
 
     def scan(self, operands: Sequence[Operand] | None = None) -> Iterator[Block]:
         """One pass over the whole tensor."""
-        streams = [tensors.stream(key, LINE) for tensors, key in operands or self.operands]
+        streams = [
+            iter([self.held[operand]]) if self.held else operand[0].stream(operand[1], LINE)
+            for operand in operands or self.operands
+        ]
         for box, *arrays in zip(region.chunks(region.whole(self.shape), LINE), *streams, strict=True):
             stop_if_cancelled()
             yield from (block for _, block in self.blocks(box, arrays))
@@ -109,7 +121,7 @@ class Job:
             for line in range(first - first % LINE, stop, LINE):
                 columns = slice(max(line, first), min(line + LINE, stop))
                 index = slice(row, row + height), slice(columns.start - first, columns.stop - first)
-                values = [matrix[index].astype(self.dtype, copy=False) for matrix in matrices]
+                values = [converted(matrix[index], self.dtype) for matrix in matrices]
                 yield index, Block(values, rows[index[0]], columns, width)
 
 
@@ -121,6 +133,7 @@ class Method(NamedTuple):
     models: tuple[int, float] = (1, math.inf)  # The least and the most of them, besides an origin.
     is_random: bool = False
     needs_lines: bool = False  # Whether its kernel looks along a block's rows.
+    joins: Callable[[Settings], bool] | None = None  # Says whether it takes a job of several tensors.
 
     def recipe(self, job: Job, info: TensorInfo) -> Recipe:
         if dtypes.BY_NAME[info.dtype_name].family == "complex":
@@ -157,7 +170,7 @@ class _Run:
                     if (values.shape, values.dtype) == (matrix.shape, matrix.dtype) and values.flags.owndata:
                         result = values.reshape(result.shape)  # Saves a copy, which is 6% of a slerp.
                     else:
-                        round_into(values, matrix[index])
+                        convert_into(values, matrix[index])
             yield result if lines == box else result[region.index(box, lines)].copy()
 
     def _lines_around(self, box: Box) -> Box:

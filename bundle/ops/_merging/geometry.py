@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bundle._core.dtypes import Array
-from bundle.ops._merging.engine import Block, Job, Kernel
+from bundle.ops._merging.engine import SMALL_JOB, Block, Job, Kernel
 
 _NEARLY_PARALLEL = 0.9995
 _SUMMED = (
@@ -45,10 +45,16 @@ class _Vectors:
             else (math.prod(shape[1:-1]), shape[-1])
         )
         totals = np.zeros((count, count, *sizes))
+        starts = np.zeros(1, int) if job.starts is None else job.starts
+        if is_small := self._axis is None and job.size <= SMALL_JOB:
+            totals = np.zeros((count, count, 1, len(starts)))
         for block in job.scan():
             vectors, index = self._of(block), self._index(block)
             for a, b in combinations_with_replacement(range(count), 2):
-                if self._axis is None:
+                if is_small:  # Summed alike, whether it is alone or among others.
+                    terms = np.multiply(vectors[a], vectors[b], dtype=np.float64).reshape(-1)
+                    totals[a, b] = np.add.reduceat(terms, starts)
+                elif self._axis is None:
                     totals[a, b] += _dot(vectors[a].reshape(-1), vectors[b].reshape(-1))
                 elif self._axis:
                     totals[a, b][index] += np.einsum("ij,ij->i", vectors[a], vectors[b])[:, np.newaxis]
@@ -66,6 +72,11 @@ class _Vectors:
         factors = {
             at: np.atleast_2d(own).astype(self._job.dtype) for at, own in enumerate(weights) if np.any(own)
         }
+
+        if self._job.starts is not None:
+            factors = {
+                at: own.repeat(self._job.sizes, 1) if own.size > 1 else own for at, own in factors.items()
+            }
 
         def kernel(block: Block) -> Array:
             terms = (
@@ -113,10 +124,10 @@ def slerp(job: Job) -> Kernel:
     if t in (0, 1):
         return vectors.summing([1 - t, t])
     cosine = _cosine(products := vectors.products())
-    is_zero = job.settings.get("zero_is_parallel", False) and not (products[0, 0] and products[1, 1])
-    return vectors.summing(
-        _arc(cosine, t, is_zero or not abs(cosine) <= _NEARLY_PARALLEL or not np.isfinite(products).all())
-    )
+    is_straight = ~(abs(cosine) <= _NEARLY_PARALLEL) | ~np.isfinite(products).all(axis=(0, 1))
+    if job.settings.get("zero_is_parallel", False):
+        is_straight |= (products[0, 0] == 0) | (products[1, 1] == 0)
+    return vectors.summing(_arc(cosine, t, is_straight))
 
 
 def nuslerp(job: Job) -> Kernel:

@@ -49,7 +49,7 @@ def with_slices_joined(inputs: Sequence[Tensors]) -> list[Tensors]:
 
     def completed(tensors: Tensors, gaps: set[str]) -> Tensors:
         origins = {key: (whole if key in gaps else tensors, key) for key in tensors.keys()}
-        return Derived([whole, tensors], origins, tensors.context)
+        return _Completed([whole, tensors], origins, tensors.context)
 
     return [completed(t, sliced[t]) if isinstance(t, BundleTensors) and t in sliced else t for t in inputs]
 
@@ -62,7 +62,8 @@ def joined_by_key(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors
     repeated: dict[tuple[Tensors, Tensors], list[str]] = defaultdict(list)
     for tensors in inputs:
         for key in tensors.keys():
-            if (first := origins.setdefault(key, (tensors, key))[0]) is not tensors:
+            first = origins.setdefault(key, (tensors, key))[0]
+            if _copied_from(first, key) != _copied_from(tensors, key):
                 repeated[first, tensors].append(key)
     along: dict[str, int] = {}
     for pattern, axis in axes.items():
@@ -87,6 +88,15 @@ def joined_by_key(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors
         Recipes(recipes) if recipes else None,
         risks=in_shell_order(inputs) if axes else (),
     )
+
+
+def _copied_from(tensors: Tensors, key: str) -> Operand:
+    """Every worker that held a slice of a tensor has been given the same whole one."""
+    return tensors.origin_of(key) if isinstance(tensors, _Completed) else (tensors, key)
+
+
+class _Completed(Derived):
+    """A worker's bundle, with whole tensors in place of its slices."""
 
 
 class Recipes(dict[str, Recipe]):

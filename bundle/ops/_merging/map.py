@@ -13,9 +13,8 @@ from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
 from bundle._core.reporting import bullets, listed
 from bundle._core.source import Source
-from bundle._core.tensors import TensorInfo, Tensors
+from bundle._core.tensors import TensorInfo, Tensors, info_of
 from bundle._state import tree as trees
-from bundle._state.capture import info_of
 from bundle._state.memory import to_array
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._storage import Options

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from bundle.ops._merging import geometry, task_vectors
@@ -10,6 +11,18 @@ from bundle.ops._merging.engine import Method, Settings
 from bundle.ops._merging.task_vectors import Pruning, at_random, band, by_rank, top
 
 _WEIGHT = {"weight": None}
+
+
+def _always(_: Settings) -> bool:
+    return True
+
+
+def _unless_rescaled(settings: Settings) -> bool:
+    return not settings["rescale"]
+
+
+def _unless_by_filter(settings: Settings) -> bool:
+    return not settings["filter_wise"]
 
 
 def _pruned(pruning: Pruning | None, elects: bool, normalize: bool, **each: float) -> Method:
@@ -21,20 +34,30 @@ def _pruned(pruning: Pruning | None, elects: bool, normalize: bool, **each: floa
         {"normalize": normalize, "rescale": is_random, "lambda": 1.0},
         is_random=is_random,
         needs_lines=pruning is by_rank,
+        joins=None if is_random else _unless_rescaled,
     )
 
 
 METHODS = {
-    "linear": Method(geometry.linear, "member", _WEIGHT, {"normalize": True}),
-    "passthrough": Method(geometry.passthrough, "member", {"scale": 1.0}, models=(1, 1)),
-    "slerp": Method(geometry.slerp, "needed", shared={"t": None}, models=(1, 1)),
+    "linear": Method(geometry.linear, "member", _WEIGHT, {"normalize": True}, joins=_always),
+    "passthrough": Method(geometry.passthrough, "member", {"scale": 1.0}, models=(1, 1), joins=_always),
+    "slerp": Method(geometry.slerp, "needed", shared={"t": None}, models=(1, 1), joins=_always),
     "nuslerp": Method(
-        geometry.nuslerp, "optional", _WEIGHT, {"nuslerp_flatten": True, "nuslerp_row_wise": False}, (2, 2)
+        geometry.nuslerp,
+        "optional",
+        _WEIGHT,
+        {"nuslerp_flatten": True, "nuslerp_row_wise": False},
+        (2, 2),
+        joins=itemgetter("nuslerp_flatten"),
     ),
     "multislerp": Method(geometry.multislerp, "optional", _WEIGHT, {"normalize_weights": True}),
     "karcher": Method(geometry.karcher, "member", shared={"max_iter": 10, "tol": 1e-5}),
     "model_stock": Method(
-        geometry.model_stock, "needed", shared={"filter_wise": False}, models=(2, math.inf)
+        geometry.model_stock,
+        "needed",
+        shared={"filter_wise": False},
+        models=(2, math.inf),
+        joins=_unless_by_filter,
     ),
     "task_arithmetic": _pruned(None, elects=False, normalize=False),
     "ties": _pruned(top, elects=True, normalize=True),
@@ -45,9 +68,9 @@ METHODS = {
     "della_linear": _pruned(by_rank, elects=False, normalize=False, epsilon=0.15),
     "della": _pruned(by_rank, elects=True, normalize=True, epsilon=0.15),
     "sce": Method(task_vectors.sce, "needed", shared={"select_topk": 1.0}),
-    "nearswap": Method(task_vectors.nearswap, "needed", shared={"t": None}, models=(1, 1)),
+    "nearswap": Method(task_vectors.nearswap, "needed", shared={"t": None}, models=(1, 1), joins=_always),
     "arcee_fusion": Method(task_vectors.arcee_fusion, "needed", models=(1, 1), needs_lines=True),
-    "ram": Method(task_vectors.ram, "needed", shared={"epsilon": 1e-5}),
+    "ram": Method(task_vectors.ram, "needed", shared={"epsilon": 1e-5}, joins=_always),
 }
 
 

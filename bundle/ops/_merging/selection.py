@@ -1,6 +1,7 @@
 """Chooses among a tensor's elements, by size or by chance, in bounded memory."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +76,25 @@ def cut_at(sizes: Sizes, rank: int, count: int, dtype: Any) -> Cut:
         return Cut(least, np.uint64((wanted << 64) // equal))
     found = [_positions_of(np.flatnonzero(own == least), block) for block, own in sizes()]
     return Cut(least, np.sort(draws(np.concatenate(found)))[wanted - 1])
+
+
+def largest_of_each(starts: Array, ranks: Array, sizes: Array, block: Block) -> Array:
+    """For a block of tensors that lie end to end, what each one's own cut would keep."""
+    flat, stops = sizes.reshape(-1), np.append(starts[1:], sizes.size)
+    bits, is_cut = flat.view(f"i{flat.itemsize}").copy(), (ranks > 0) & (ranks < stops - starts)
+    for start, stop, rank in np.column_stack([starts, stops, ranks])[is_cut].tolist():
+        bits[start:stop].partition(stop - start - rank)
+    least = np.where(
+        is_cut, bits.view(flat.dtype).take(stops - ranks, mode="clip"), np.where(ranks > 0, 0, np.inf)
+    )
+    chosen: Array = ~(flat < least.astype(flat.dtype).repeat(stops - starts))
+    is_tied = is_cut & (least > 0) & (np.add.reduceat(chosen, starts, dtype=int) > ranks)
+    for start, stop, rank in np.column_stack([starts, stops, ranks])[is_tied].tolist():
+        own, alone = sizes[:, start:stop], block._replace(columns=slice(0, stop - start))
+        chosen[start:stop] = cut_at(partial(iter, [(alone, own)]), rank, own.size, own.dtype).keeps(
+            own, alone
+        )
+    return chosen.reshape(sizes.shape)
 
 
 def _kth_largest(sizes: Sizes, rank: int, count: int, dtype: np.dtype[Any]) -> tuple[Any, int, int]:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bundle._core.dtypes import Array
 from bundle.ops._merging.engine import Block, Job, Kernel, Term, difference
-from bundle.ops._merging.selection import Cut, cut_at, draws, kept, short_draws
+from bundle.ops._merging.selection import cut_at, draws, kept, largest_of_each, short_draws
 
 Mask = Callable[[Block, Array], Array]  # Which elements of a model's differences stay.
 Pruning = Callable[[Job, Term], Mask]
@@ -16,24 +17,28 @@ BY_DENSITY = "by density"  # The value of `rescale` for DARE as its paper has it
 _SAMPLE = 1_000_000
 
 
-def _largest(job: Job, term: Term, count: int) -> Cut:
+def _largest(job: Job, term: Term, counts: Array) -> Callable[[Array, Block], Array]:
+    """What keeps that many of each tensor's largest changes."""
+
     def sizes() -> Iterator[tuple[Block, Array]]:
         return ((block, abs(block.changes()[0])) for block in job.scan([job.operands[0], term.operand]))
 
-    return cut_at(sizes, count, job.size, job.dtype)
+    if job.starts is not None:
+        return partial(largest_of_each, job.starts, counts)
+    return cut_at(sizes, int(counts[0]), job.size, job.dtype).keeps
 
 
 def top(job: Job, term: Term) -> Mask:
     density = term.settings["density"]
-    cut = _largest(job, term, max(1, int(density * job.size)) if density else 0)
-    return lambda block, change: cut.keeps(abs(change), block)
+    keeps = _largest(job, term, np.maximum(density > 0, (density * job.sizes).astype(int)))
+    return lambda block, change: keeps(abs(change), block)
 
 
 def band(job: Job, term: Term) -> Mask:
-    count, outliers = (int(term.settings[name] * job.size) for name in ("density", "gamma"))
-    reach = min(job.size, count + outliers)
-    outer, inner = _largest(job, term, reach), _largest(job, term, reach - count)
-    return lambda block, change: outer.keeps(sizes := abs(change), block) & ~inner.keeps(sizes, block)
+    counts, outliers = ((term.settings[name] * job.sizes).astype(int) for name in ("density", "gamma"))
+    reach = np.minimum(job.sizes, counts + outliers)
+    outer, inner = _largest(job, term, reach), _largest(job, term, reach - counts)
+    return lambda block, change: outer(sizes := abs(change), block) & ~inner(sizes, block)
 
 
 def at_random(job: Job, term: Term) -> Mask:

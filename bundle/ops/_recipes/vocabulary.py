@@ -15,9 +15,8 @@ from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
-from bundle._core.tensors import TensorInfo, Tensors
+from bundle._core.tensors import TensorInfo, Tensors, info_of
 from bundle._formats.weight_maps import read_json
-from bundle._state.capture import info_of
 from bundle._storage import Location
 from bundle.ops._configs import tokens_in
 from bundle.ops._merging.joining import Recipes

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -36,6 +37,30 @@ class Rule(NamedTuple):
     @property
     def takes_anything(self) -> bool:
         return bool(_BLANK.fullmatch(self.sources[0]))
+
+
+class Finder:
+    """Finds the first rule that takes a name. It tries only those whose fixed start or end the name has."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules, self._by_text = rules, defaultdict[tuple[int, str], list[int]](list)
+        for number, rule in enumerate(rules):
+            for parts in map(_BLANK.split, rule.sources):
+                start, end = parts[0], parts[-1]
+                self._by_text[(len(start), start) if len(start) >= len(end) else (-len(end), end)].append(
+                    number
+                )
+        self._sizes = {size for size, _ in self._by_text}
+
+    def first(self, spellings: Collection[str]) -> tuple[int, tuple[int, dict[str, str]]] | None:
+        """The rule's number, and its match."""
+        labels = (
+            (size, text[:size] if size >= 0 else text[size:]) for text in spellings for size in self._sizes
+        )
+        for number in sorted({number for label in labels for number in self._by_text.get(label, ())}):
+            if found := next(filter(None, map(self._rules[number].match, spellings)), None):
+                return number, found
+        return None
 
 
 def filled(template: str, blanks: Mapping[str, str]) -> str:

@@ -23,7 +23,7 @@ from bundle._state.record import OBJECT_GRAPH_KEY, RECORD_KEY
 from bundle._state.remap import rekeyed, remap
 from bundle._state.tree import Leaf
 from bundle._storage import Options
-from bundle.ops._translation.rules import Rule, Rules, filled, read_rules
+from bundle.ops._translation.rules import Finder, Rule, Rules, filled, read_rules
 
 
 class _Planned(NamedTuple):
@@ -91,12 +91,11 @@ def translated(tensors: Tensors, rules: list[Rule], reverse: bool) -> Tensors:
 def _uses(rules: list[Rule], names: list[str], subject: str) -> Iterator[tuple[Rule, list[str], list[str]]]:
     """Each use of a rule, with the names that go in and those that come out."""
     groups: dict[tuple[int, tuple[tuple[str, str], ...]], dict[int, str]] = {}
-    untaken = []
+    untaken, finder = [], Finder(rules)
     for name in names:
         # A variable in TensorFlow's object graph goes by its path too.
         spellings = dict.fromkeys([name.removesuffix(GRAPH_ENDING), name])
-        found = ((n, own) for n, rule in enumerate(rules) for text in spellings if (own := rule.match(text)))
-        if (first := next(found, None)) is None:
+        if (first := finder.first(spellings)) is None:
             untaken.append(name)
             continue
         number, (at, blanks) = first
@@ -112,8 +111,9 @@ def _uses(rules: list[Rule], names: list[str], subject: str) -> Iterator[tuple[R
                 hints,
             )
         )
+    last_catch_all = max((number for number in used if rules[number].takes_anything), default=-1)
     for number in idle:
-        if any(rules[later].takes_anything for later in used if later > number):
+        if number < last_catch_all:
             raise rules[number].error(
                 "it matches nothing, so a later rule may have taken what it was meant for"
             )

@@ -43,19 +43,21 @@ def aligned(
     """The saved key for each of the model's keys that has one. The model is looked for among `searched`."""
     keys: dict[Steps, list[str]] = defaultdict(list)
     prefixes: dict[Steps, list[tuple[Steps, str]]] = defaultdict(list)
+    wholes = prefixes.copy()  # Those prefixes that name a whole model.
     for key in saved:
         keys[steps := steps_of(key, adapter)].append(key)
         for depth in range(min(len(steps), _MAX_DEPTH + 1) if key in searched else 0):
             prefixes[steps[depth:]].append((steps[:depth], key))
+            if all(map(_WHOLE.fullmatch, steps[:depth])):
+                wholes[steps[depth:]].append((steps[:depth], key))
     fits, names = Counter[tuple[Steps, Steps]](), Counter[tuple[Steps, Steps]]()
     for steps, shape in wanted.values():
         for depth in range(min(len(steps), 3)):
             if any(map(str.isdigit, steps[:depth])):
                 break
-            for outer, key in prefixes.get(steps[depth:], ()):
-                if not depth or all(map(_WHOLE.fullmatch, outer)):
-                    names[outer, steps[:depth]] += 1
-                    fits[outer, steps[:depth]] += saved[key] == shape
+            for outer, key in (wholes if depth else prefixes).get(steps[depth:], ()):
+                names[outer, steps[:depth]] += 1
+                fits[outer, steps[:depth]] += saved[key] == shape
     most, fitting = max(((count, fits[way]) for way, count in names.items()), default=(0, 0))
     ways = [way for way, count in names.items() if count == most and 2 * fits[way] >= fitting]
 

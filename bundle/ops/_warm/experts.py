@@ -10,8 +10,7 @@ import numpy as np
 from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array
-from bundle._core.tensors import Context, TensorInfo, Tensors
-from bundle._state.capture import info_of
+from bundle._core.tensors import Context, TensorInfo, Tensors, info_of
 from bundle.ops._merging.joining import Recipes
 
 _PART = re.compile(r"(?P<owner>.*\.experts)\.(?P<number>\d+)\.(?P<name>w[123]|(gate|up|down)_proj)\.weight")

@@ -6,11 +6,13 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import filterfalse
 from typing import Any
 
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._checkpoint.save import risks_of_reading
 from bundle._core import dtypes, region
+from bundle._core.batching import collector_paused
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array
 from bundle._core.errors import MismatchError, RiskError
@@ -71,6 +73,7 @@ def warm_start(
         tensors = as_tensors(source, storage_options)
         if not isinstance(source, Mapping):
             closing.enter_context(tensors)
+        closing.enter_context(collector_paused(len(tensors.keys())))
         with listening(on_notice, lambda _: None):  # Whatever stays unfilled here has been judged already.
             plan = _Plan(rename_each([tensors], rename, False)[0] if rename else tensors, model)
             plan.judge(*([own] if isinstance(own, str) else list(own) for own in (fresh, grow)))
@@ -177,18 +180,13 @@ class _Plan:
             )
         if problems or not self._pairs:
             raise self._refusal({self._label(key): why for key, why in problems.items()}, candidates)
-        used = {key: self._saved[key] for key in self._pairs.values()}
-        if codes := [
-            key for key in roles.quantized(self._saved) if key in used and not self._takes_as_is(key)
-        ]:
+        infos, saved = self._model.infos, self._saved
+        cast = {own for key, own in self._pairs.items() if infos[key].dtype_name != saved[own].dtype_name}
+        if codes := [key for key in roles.quantized(saved) if key in cast]:
             raise MismatchError(f"{listed(codes)} are quantized, and mean nothing without their scales")
 
     def _label(self, key: str) -> str:
         return self._labels.get(key, key)
-
-    def _takes_as_is(self, saved: str) -> bool:
-        owners = (key for key, own in self._pairs.items() if own == saved)
-        return all(self._model.infos[key].dtype_name == self._saved[saved].dtype_name for key in owners)
 
     def _refusal(self, problems: Mapping[str, str], unused: list[str]) -> MismatchError:
         resized = [key for key, problem in problems.items() if "shape" in problem]
@@ -203,7 +201,8 @@ class _Plan:
         heading = f"{self._source.name} does not fill {'these' if problems else 'any'} tensors of the model:"
         message = "\n  ".join([bullets(heading, [f"{key} {why}" for key, why in problems.items()]), *advice])
         paths = (
-            [(key,) for key in own] for own in (absent, unused, [k for k in problems if k not in {*absent}])
+            [(key,) for key in own]
+            for own in (absent, unused, list(filterfalse(set(absent).__contains__, problems)))
         )
         return MismatchError(message, *paths)
 

@@ -8,6 +8,7 @@ The top block has one record per data block: a key at or above the block's last,
 
 from bundle._formats.bundle.table.builder import build_table
 from bundle._formats.bundle.table.footer import has_magic
-from bundle._formats.bundle.table.reader import Table
+from bundle._formats.bundle.table.reader import Table, read_all
+from bundle._formats.bundle.table.records import Records
 
-__all__ = ["Table", "build_table", "has_magic"]
+__all__ = ["Records", "Table", "build_table", "has_magic", "read_all"]
