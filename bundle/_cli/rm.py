@@ -6,9 +6,15 @@ from bundle._storage import Options, resolve
 from bundle._training.places import Places
 
 
+def _numbers(_: object, __: object, texts: tuple[str, ...]) -> tuple[int, ...]:
+    if odd := [text for text in texts if not text.isdecimal()]:
+        raise click.BadParameter(f"{odd[0]!r} is not a step's number; `steps` lists those")
+    return tuple(map(int, texts))
+
+
 @click.command()
 @click.argument("run")
-@click.argument("numbers", metavar="STEP...", nargs=-1, required=True, type=click.IntRange(0))
+@click.argument("numbers", metavar="STEP...", nargs=-1, required=True, callback=_numbers)
 @options.storage_options
 def rm(run: str, numbers: tuple[int, ...], storage_options: Options) -> None:
     """Delete steps of a run, by their numbers.

@@ -6,8 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from bundle._checkpoint import folders, state_file
-from bundle._checkpoint.run.ledger import Ledger
-from bundle._checkpoint.run.names import LIGHTNINGS_LAST, Naming, series_and_step
+from bundle._checkpoint.run.ledger import Ledger, is_one_run
+from bundle._checkpoint.run.names import LIGHTNINGS_LAST, Naming, series_and_step, series_of
 from bundle._checkpoint.run.step import Holding, Step
 from bundle._core.errors import BundleError, OverwrittenError
 from bundle._core.reporting import listed, notify
@@ -16,7 +16,7 @@ from bundle._storage import Location
 from bundle._training import foreign_steps
 from bundle._training.place import Place, PlaceChanged
 from bundle._training.places import expect_two_places
-from bundle._training.transfer import Refusal, Transfer, expect_no_rivals, joined
+from bundle._training.transfer import Refusal, Transfer, expect_no_rivals
 
 _MAX_RESTARTS = 20
 
@@ -28,7 +28,7 @@ class Copied(NamedTuple):
 
 
 def copy_run(source: Location, dest: Location) -> Iterator[Copied]:
-    """Gives each step as it is done, the newest first."""
+    """Gives each step as it is done."""
     expect_two_places(source, dest)
     here, there = Place(source), Place(dest)
     holding, done = here.with_steps(), set[int]()
@@ -54,7 +54,9 @@ def _run_of_bundles(transfer: Transfer, here: Place, there: Place) -> Iterator[C
         near, far = here.scan(naming=None), there.scan()
         if far.is_foreign:
             raise Refusal(f"{far.location} holds another trainer's steps; copy to another folder")
-        ledger = Ledger.of(near, far) if _goes_on_from(near, far) else joined(near, far)
+        if not (is_one_run(near, far) or _goes_on_from(near, far)):
+            raise Refusal(f"{far.location} holds another run; copy to another folder")
+        ledger = Ledger.of(near, far)
         expect_no_rivals(ledger, far)
         return ledger
 
@@ -108,16 +110,21 @@ def _copy_bundle(transfer: Transfer, ledger: Ledger, step: Step) -> Copied:
 
 def _foreign_run(here: Place, there: Place) -> Iterator[Copied]:
     near, far = here.scan(naming=Naming.ANY), there.scan(naming=Naming.ANY)
-    if far.steps and not far.is_foreign:
+    series = {series_of(step.name) for step in (*near.steps, *far.steps) if step.name != LIGHTNINGS_LAST}
+    if far.steps and (not far.is_foreign or len(series) > 1):
         raise Refusal(f"{far.location} holds another run; copy to another folder")
-    old_last = next((step.number for step in far.steps if step.name == LIGHTNINGS_LAST), None)
-    plans = {}
-    for step in reversed(near.steps):  # All are compared first, so that a refusal has changed nothing.
-        is_renewed = step.name == LIGHTNINGS_LAST and old_last is not None and old_last < step.number
-        path = near.path(step)
-        plans[step.number] = {step.name: path} if is_renewed else foreign_steps.lacking(path, far.location)
-    for number, files in plans.items():
-        yield _copy_files(near, near.by_number[number], files, far.location)
+    # All are compared first, so that a refusal has changed nothing.
+    steps = [step for step in near.steps if step.name != LIGHTNINGS_LAST]
+    plans = [foreign_steps.lacking(near.path(step), far.location) for step in steps]
+    for step, files in zip(
+        steps, plans, strict=True
+    ):  # The oldest first, so the files' times keep their order.
+        yield _copy_files(near, step, files, far.location)
+    last, newest = near.location / LIGHTNINGS_LAST, near.steps[-1]
+    if last.exists() and not (far.steps and far.steps[-1].number > newest.number):
+        copied = _copy_files(near, newest._replace(name=last.name), {last.name: last}, far.location)
+        if newest.name == last.name or copied.problem:
+            yield copied
     ledger = Ledger.of(near, there.scan(naming=Naming.ANY))
     Transfer(here, there).copy_scores(ledger)
 
@@ -135,7 +142,7 @@ def _copy_files(near: Holding, step: Step, files: dict[str, Location], dest: Loc
 def _other_names(holding: Holding) -> list[str]:
     names = holding.listing.names
     data, found = data_files_among(names), folders.checkpoints_in(holding.location, names)
-    known = {state_file.NAME}
+    known = {state_file.NAME, *[LIGHTNINGS_LAST] * holding.is_foreign}
     for name in (step.name for step in holding.steps):
         known.update(
             [name, f"{name}.index", f"{name}.meta"], data[name], found[name].files if name in found else ()

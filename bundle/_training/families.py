@@ -98,6 +98,10 @@ class Families:
     def _forget(self, family: int) -> None:
         self.last[family] = StepFingerprints(self.last[family].prefix)
 
+    def forget_files(self) -> None:
+        for family in range(len(self.last)):
+            self._forget(family)
+
     def note_changes(self, changed: set[PieceId], infos: Mapping[PieceId, TensorInfo]) -> None:
         small = sorted(
             (own for own in infos if not is_streamed(infos[own])), key=lambda own: infos[own].nbytes

@@ -11,6 +11,7 @@ from bundle._checkpoint.damage import damage_in
 from bundle._checkpoint.load import as_tensors
 from bundle._checkpoint.run.names import TRAINER_STATE
 from bundle._core.errors import BundleError, CorruptError
+from bundle._core.reporting import notify
 from bundle._formats.weight_maps import read_json
 from bundle._storage import Location
 from bundle._storage.commit import stage
@@ -54,6 +55,8 @@ def damage_of(step: Location) -> str | None:
     names = [] if step.exists() else step.names()
     if checksums.NAME in names:
         return "; ".join(checksums.problems_in(step)) or None
+    if problems := folders.gaps(step, names, folders.checkpoints_in(step, names)):
+        return problems[0]
     if names and step.name.startswith("checkpoint-") and not _TRAINERS_FILES.isdisjoint(names):
         try:
             read_json((step / TRAINER_STATE).open())
@@ -78,6 +81,12 @@ def delete(step: Location) -> None:
     else:
         shutil.rmtree(hidden(path, "deleted"), ignore_errors=True)
         shutil.rmtree(path.rename(hidden(path, "deleted")), ignore_errors=True)
+
+
+def remove_if_dangling(link: Location) -> None:
+    if not link.storage.is_store and (path := Path(link.path)).is_symlink() and not path.exists():
+        path.unlink()
+        notify(f"{link} is removed too, since it was a link to a step that is gone")
 
 
 def lacking(step: Location, target: Location) -> dict[str, Location]:

@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from bundle._checkpoint import state_file
+from bundle._checkpoint import folders, state_file
 from bundle._checkpoint.damage import DAMAGE
 from bundle._checkpoint.run import plan, side_files, summary
 from bundle._checkpoint.run.ledger import Ledger
-from bundle._checkpoint.run.names import OWN_SERIES, Naming
+from bundle._checkpoint.run.names import LIGHTNINGS_LAST, OWN_SERIES, Naming
 from bundle._checkpoint.run.plan import Reason
 from bundle._checkpoint.run.policy import Policy
 from bundle._checkpoint.run.scan import Recorded, Scanner
@@ -16,7 +16,7 @@ from bundle._checkpoint.run.step import Holding, Score, Step
 from bundle._checkpoint.state_file import State
 from bundle._core.errors import BundleError
 from bundle._core.parallel import run_off_main_thread
-from bundle._core.reporting import notify
+from bundle._core.reporting import listed, notify
 from bundle._formats.bundle.index import BundleFiles, data_files_among
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._storage.base import Version
@@ -37,7 +37,14 @@ class Place(Scanner):
     def with_steps(self) -> Holding:
         """For a folder that the user has called a run."""
         if not (holding := self.scan(naming=Naming.ANY)).steps:
-            raise BundleError(f"there are no steps in {self.location}")
+            place, names = self.location, holding.listing.names
+            if place.exists() or (place + ".index").exists() or folders.checkpoints_in(place, names):
+                advice = "it is one checkpoint, and a run is the folder that holds such steps"
+            elif inner := folders.folders_of_checkpoints(place, names):
+                advice = f"name one of its folders, such as {listed(inner)}"
+            else:
+                advice = "it holds no checkpoint" if names else "there is no such folder, or it is empty"
+            raise BundleError(f"there are no steps in {place}: {advice}")
         return holding
 
     def size_of(self, name: str) -> int:
@@ -108,11 +115,11 @@ class Place(Scanner):
             elif step.id != (unsure and unsure.id):
                 steps.append(step)
         text, known = summary.encoded(ledger.tip, steps, _scores_in_use(holding))
-        listed = [step for step in ledger.alive if holding.has_sound(step)]
-        times, preserved = _times(listed, lasting, holding.state)
+        sound = [step for step in ledger.alive if holding.has_sound(step)]
+        times, preserved = _times(sound, lasting, holding.state)
         abandoned = {step.number for step in ledger.abandoned if holding.has(step)}
         deleting = {*deleting, *_unfinished(holding)}
-        state = State([step.name for step in listed], abandoned, deleting, times, preserved, text)
+        state = State([step.name for step in sound], abandoned, deleting, times, preserved, text)
         if state != self._recorded.state or state_file.NAME not in holding.listing.names:
             self._recorded = Recorded(state_file.write(self.location, state, holding.listing), state, known)
         self._doubted -= known.steps.keys()
@@ -144,9 +151,11 @@ class Place(Scanner):
                 notify(f"could not delete the old checkpoint {self.location / name}: {error}")
         for step in steps:
             self.forget(step)
-        in_use, listed = _scores_in_use(self.holding_in(rest)), set(holding.listing.names)
-        stale = [name for name in holding.scores if name not in in_use and name in listed]
-        stale += [name for step in steps if (name := f"{step.name}.meta") in listed and is_asked]
+        if holding.is_foreign and LIGHTNINGS_LAST in holding.listing.names:
+            foreign_steps.remove_if_dangling(self.location / LIGHTNINGS_LAST)
+        in_use, present = _scores_in_use(self.holding_in(rest)), set(holding.listing.names)
+        stale = [name for name in holding.scores if name not in in_use and name in present]
+        stale += [name for step in steps if (name := f"{step.name}.meta") in present and is_asked]
         with suppress(OSError):
             run_requests(self.location, [(self.location / name).remove for name in stale])
         return rest
@@ -219,22 +228,22 @@ def _scores_in_use(holding: Holding) -> dict[str, Score]:
     }
 
 
-def _times(listed: Sequence[Step], lasting: Collection[str], old: State) -> tuple[dict[str, float], float]:
+def _times(steps: Sequence[Step], lasting: Collection[str], old: State) -> tuple[dict[str, float], float]:
     """The time of each step, and the time up to which TensorFlow's manager leaves steps alone.
 
     That manager may then delete our ordinary steps, but none that is kept for good, by us or by itself.
     """
     times = {}
-    for step in listed:
+    for step in steps:
         if step.id in lasting:
             continue
-        if step.is_ours and step.serial >= _LEAST_TIME:
+        if step.serial >= _LEAST_TIME and (step.is_ours or step.name not in old.times):
             times[step.name] = step.serial / 1e6
         elif old.times.get(step.name, 0) > old.preserved:
             times[step.name] = old.times[step.name]
-    newest = max(step.serial for step in listed) / 1e6 if listed else 0
+    newest = max(step.serial for step in steps) / 1e6 if steps else 0
     preserved = max(1.0, min([old.preserved or newest, *(seconds - 1 for seconds in times.values())]))
     return {
         step.name: times.get(step.name, preserved + 0.5 * (step.is_ours and step.id not in lasting))
-        for step in listed
+        for step in steps
     }, preserved

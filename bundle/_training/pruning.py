@@ -15,7 +15,7 @@ from bundle._checkpoint.run.step import Holding, Step
 from bundle._core.errors import BundleError
 from bundle._core.reporting import notify
 from bundle._storage import Location
-from bundle._training import foreign_steps
+from bundle._training.foreign_steps import damage_of, files_of
 from bundle._training.place import Place
 from bundle._transfer.divergence import levels_in
 
@@ -43,11 +43,13 @@ def prune_run(folder: Location, keep: int, keep_every: int | None, dry_run: bool
     if keep_every:  # It takes the place of every earlier rule for milestones.
         earlier = tuple((serial, rules._replace(keep_every=None)) for serial, rules in tip.earlier)
         tip = tip._replace(earlier=earlier, kept=frozenset())
+    spared = _written_last(holding, keep) | ({} if keep_every else _preserved(holding))
     steps = [step._replace(is_ours=not step.is_unread) for step in holding.steps]
     holding, examined = replace(holding, steps=steps, tip=tip), set[str]()
     while True:
         ledger = Ledger.of(holding)
         reasons = plan.reasons(ledger, ledger.policy.overridden(options), holding)
+        reasons = {**spared, **reasons}
         doomed = {step.id for step in holding.present if step.id not in reasons}
         relied_on = (step for step in ledger.alive if _RELIED_ON.intersection(reasons.get(step.id, ())))
         step = next((step for step in relied_on if step.id not in examined), None)
@@ -68,9 +70,38 @@ def _with_best(holding: Holding) -> Holding:
     return replace(holding, named_best=next((names for names in named if names is not None), frozenset()))
 
 
+def _written_last(holding: Holding, count: int) -> plan.Reasons:
+    """A second `fit` counts its epochs from 1 again, so its files have low numbers and the latest weights."""
+    if not holding.is_foreign:
+        return {}
+    storage = holding.location.storage
+    times = {
+        step.id: storage.modified([*files_of(holding.path(step)).values()][-1].path) for step in holding.steps
+    }
+    later = sorted((key for key in times if times[key] > times[holding.steps[-1].id]), key=times.__getitem__)
+    return {key: [Reason.WRITTEN_LAST] for key in later[-count:]}
+
+
+def _preserved(holding: Holding) -> plan.Reasons:
+    """What TensorFlow's manager has kept by `keep_checkpoint_every_n_hours`."""
+    state = holding.state
+    theirs = (step for step in holding.steps if not step.is_ours and state.preserved)
+    return {
+        step.id: [Reason.MILESTONE] for step in theirs if state.times.get(step.name, 0) <= state.preserved
+    }
+
+
+def _lacked(holding: Holding, step: Step) -> str | None:
+    """A step that lacks the optimizer which the one before it has cannot be resumed from."""
+    earlier = [other for other in holding.steps if other.number < step.number][-1:]
+    ours, *theirs = (set(holding.path(own).names()) for own in (step, *earlier))
+    lost = sorted(name for names in theirs for name in names - ours if name.startswith("optimizer"))
+    return f"{holding.path(step) / lost[0]} is missing" if lost and ours else None
+
+
 def _examined(holding: Holding, step: Step) -> Holding:
     path = holding.path(step)
-    if damage := holding.damage.get(step.id) or foreign_steps.damage_of(path):
+    if damage := holding.damage.get(step.id) or damage_of(path) or _lacked(holding, step):
         notify(f"step {step.number} is damaged, so it does not count among those to keep: {damage}")
         return replace(holding, damage={**holding.damage, step.id: str(damage)})
     if step.nonfinite is not None:

@@ -14,7 +14,7 @@ from bundle._checkpoint.run.step import Step
 from bundle._checkpoint.save import of_state, plan_save
 from bundle._core import dtypes, region
 from bundle._core.derived import Derived
-from bundle._core.errors import BundleError
+from bundle._core.errors import BundleError, OverwrittenError
 from bundle._core.reporting import listed
 from bundle._core.source import Source
 from bundle._core.tensors import Context, TensorInfo, Tensors, Tree, info_of
@@ -157,13 +157,27 @@ class StepWrite:
             if taken.whole:
                 self._write_whole(taken.whole)
             else:
-                self._write_pieces(ranks.on_first(lambda: self._begin().ticket()))
+                self._write_in_pieces()
         finally:
             self._cleanup.close()
             taken.pieces.clear()  # So that the copies which are not kept are freed now.
             taken.whole = None
         if job.families and job.snapshot:
             job.snapshot.keep_only(job.families.moving)
+
+    def _write_in_pieces(self) -> None:
+        def write() -> None:
+            self._write_pieces(self._ranks.on_first(lambda: self._begin().ticket()))
+
+        try:
+            write()
+        except (FileNotFoundError, OverwrittenError):
+            if not self._job.families:
+                raise
+            # The step that it was building on has been deleted meanwhile, by `prune`, say.
+            self._cleanup.close()
+            self._job.families.forget_files()
+            write()
 
     def _compare(self) -> tuple[set[str], set[str]]:
         pieces = _pieces_of(self._taken.whole, {})[0] if self._taken.whole else self._taken.pieces

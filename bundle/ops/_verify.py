@@ -11,6 +11,7 @@ from bundle._checkpoint import checksums, folders, state_file
 from bundle._checkpoint.identify import Folder, identify
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._checkpoint.run.ledger import Ledger
+from bundle._checkpoint.run.looks import unfinished
 from bundle._checkpoint.run.scan import ledger_at
 from bundle._checkpoint.run_or_model import tagged_step
 from bundle._core.errors import (
@@ -103,6 +104,7 @@ def _of_folder(folder: Location, checks: _Checks) -> Verification | None:
         (run,) = (ledger := ledger_at(folder, listing)).places
         steps = [step.name for step in run.present]
         problems = [run.damage[step.id] for step in run.steps if step.id in run.lost]
+        problems += unfinished([folder / name for name in steps]).values()
     variables = [folders.VARIABLES] if folders.GRAPH in names else []
     roles = [name for name in folders.ROLES if name in names]
     try:

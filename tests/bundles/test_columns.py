@@ -74,7 +74,9 @@ def test_blocks_decode_alike_together_and_one_by_one(seed):
 def test_every_way_to_read_many_agrees(here, seed):
     rng = np.random.default_rng(seed)
     tensors = dict(sorted(many(rng).items(), key=lambda item: item[0].encode(errors="surrogateescape")))
-    save_sliced("m", tensors, rng) if seed % 2 else bundle.save("m", tensors, max_shard_size=2000, split_any_dtype=True)
+    save_sliced("m", tensors, rng) if seed % 2 else bundle.save(
+        "m", tensors, max_shard_size=2000, split_any_dtype=True
+    )
     assert_same(bundle.load("m"), tensors)
     assert_same(bundle.load("m", into={key: np.zeros_like(own) for key, own in tensors.items()}), tensors)
     assert_same(dict(bundle.BundleReader("m")), tensors)

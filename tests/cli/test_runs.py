@@ -12,6 +12,7 @@ import bundle
 from bundle import CheckpointManager
 from bundle._core.reporting import listening, on_notice
 from bundle._training.copying import copy_run
+from bundle._training.incremental import Share
 from tests.support.samples import DATA, files, flip
 from tests.support.simulated import Simulated
 
@@ -167,3 +168,55 @@ def test_a_nightly_check(here, cli):
     for path in Path("all/a/run").glob("ckpt-*"):
         path.unlink()
     assert "is gone" in cli("verify", "all", "--recursive", exits=1).stdout
+
+
+def test_a_live_incremental_run_survives_a_prune(here, cli, monkeypatch):
+    write = Share.write
+    with CheckpointManager("run", incremental=True, blocking=True) as manager:
+        for step in range(1, 7):
+            if step == 6:
+                monkeypatch.setattr(
+                    Share, "write", lambda *given: cli("prune", "run", "--keep", 1) and write(*given)
+                )
+            manager.save(step, {"w": np.full(4, step), "frozen": FROZEN})
+    assert CheckpointManager("run").steps() == [5, 6] and np.array_equal(bundle.load("run")["frozen"], FROZEN)
+
+
+def trainers_run():
+    for step in (2, 4, 6):
+        for name in ("model.safetensors", "optimizer.pt", "training_args.bin"):
+            bundle.save(f"run/checkpoint-{step}/{name}", {"w": np.ones(2)})
+        for name in ("config.json", "trainer_state.json"):
+            Path(f"run/checkpoint-{step}/{name}").write_text("{}")
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors", "optimizer.pt", "trainer_state.json"])
+def test_prune_does_not_rely_on_a_trainers_step_that_lacks_a_file(here, cli, lost):
+    trainers_run(), os.remove(f"run/checkpoint-6/{lost}")
+    cli("verify", "run", exits=int(lost != "optimizer.pt"))
+    assert "step 6 is damaged" in cli("prune", "run", "--keep", 1).stderr
+    assert sorted(os.listdir("run")) == ["checkpoint-4", "checkpoint-6"]
+
+
+def test_prune_keeps_low_numbers_that_were_written_last(here, cli):
+    for time, step in enumerate((3, 4, 5, 1, 2)):
+        bundle.save(name := f"run/step_{step}.pt", {"w": np.ones(2)}), os.utime(name, (time + 1, time + 1))
+    cli("prune", "run", "--keep", 1)
+    assert sorted(os.listdir("run")) == ["step_2.pt", "step_5.pt"]
+
+
+def test_cp_refuses_another_trainers_folder_before_it_writes(here, cli):
+    trainers_run(), bundle.save("other/step_9.pt", {"w": np.ones(2)})
+    assert "another run" in cli("cp", "run", "other", exits=1).stderr and os.listdir("other") == ["step_9.pt"]
+    assert "one checkpoint" in cli("steps", "run/checkpoint-2", exits=1).stderr
+
+
+def test_prune_keeps_what_tensorflow_preserved(here, cli, tf, monkeypatch):
+    now = [1e9]
+    monkeypatch.setattr("time.time", lambda: now[0])
+    manager = tf.train.CheckpointManager(tf.train.Checkpoint(), "run", 2, keep_checkpoint_every_n_hours=3)
+    for _ in range(8):
+        now[0] += 3600
+        manager.save()
+    cli("prune", "run", "--keep", 1)
+    assert list(listed(cli, "run")) == [3, 6, 8]

@@ -1,6 +1,6 @@
 """Opens one step, to learn what it is."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import PureWindowsPath
 from typing import NamedTuple
@@ -91,6 +91,15 @@ def at_foreign(path: Location, number: int, earlier: Look | None) -> Look:
     except (CorruptError, OverwrittenError, FileNotFoundError) as error:
         return Look(None, Step.unread(number, path.name), None, str(error))
     return Look(version, Step(number, path.name, f"0x{digest.hexdigest()}", LONG_AGO + number, metrics={}))
+
+
+def unfinished(paths: Sequence[Location]) -> dict[str, str]:
+    """Describes, by name, each of a Trainer's steps that lacks the last file that the others have."""
+    marks = [path / TRAINER_STATE for path in paths if path.name.startswith("checkpoint-")]
+    lacking = [mark for mark in marks if not mark.exists()]
+    if len(lacking) == len(marks):
+        return {}
+    return {mark.folder.name: f"{mark} is missing, so the step was not finished" for mark in lacking}
 
 
 def named_best(path: Location) -> frozenset[str] | None:

@@ -118,6 +118,11 @@ def lightnings_record(path: Location) -> Mapping[Any, Any]:
     return {}
 
 
+def series_of(name: str) -> str:
+    """What another trainer's steps of one run have in common."""
+    return re.sub(r"[0-9]+", "", _SCORE.sub("", whole_name(name)))
+
+
 def _series(folder: Location, names: list[str], naming: Naming) -> dict[int, str]:
     names = [
         name
@@ -170,5 +175,6 @@ def _keras_epochs(names: list[str], naming: Naming) -> list[str]:
 
 def _several_series(folder: Location, names: Iterable[str]) -> BundleError:
     return BundleError(
-        f"{folder} holds several series of checkpoints; name one of {listed(sorted(names), 20)}"
+        f"{folder} holds several series of checkpoints; name one of {listed(sorted(names), 20)}. To use the "
+        "folder as a run, move out the files of all but one series, such as those that end in -v1.ckpt"
     )

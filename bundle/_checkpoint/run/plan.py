@@ -17,6 +17,7 @@ class Reason(StrEnum):
     MILESTONE = "milestone"
     BEST = "best"
     EARLIER = "earlier options"
+    WRITTEN_LAST = "written last"
     LAST_FINITE = "last finite"
     FOLLOWED = "awaits a follower"
     DAMAGED = "damaged"

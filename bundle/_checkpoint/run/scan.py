@@ -233,6 +233,8 @@ class Scanner:
         if self._is_thorough:
             found = run_requests(self.location, [partial(self.look, step) for step in steps])
             steps = [look.step for look in found]
+            unfinished = looks.unfinished([self.location / step.name for step in steps])
+            found = [look._replace(damage=look.damage or unfinished.get(look.step.name)) for look in found]
             damage = {
                 look.step.id: why for look in found if (why := look.damage or self._damage.get(look.step.id))
             }
