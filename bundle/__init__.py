@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 # Imported on first use: some need their frameworks, and the rest would slow a command that only reads.
-_LAZY_MODULES = ("dcp", "lightning", "ops", "pytorch", "transformers")
+_LAZY_MODULES = ("dcp", "keras", "lightning", "ops", "pytorch", "transformers")
 _LAZY_NAMES = {
     "BundleWriter": "_checkpoint.bundle_writer",
     "CheckpointManager": "_training.manager",
@@ -55,6 +55,7 @@ _LAZY_NAMES = {
 
 if _typing.TYPE_CHECKING:
     from bundle import dcp as dcp
+    from bundle import keras as keras
     from bundle import lightning as lightning
     from bundle import ops as ops
     from bundle import pytorch as pytorch

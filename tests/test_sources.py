@@ -169,6 +169,8 @@ EDITS = {
     "slerp": lambda s: ops.combine([s, other(s)], method="slerp"),
     "lora": with_lora,
     "translate": lambda s: ops.translate(s, [SPLIT, {"from": "b", "to": "c", "transpose": True}]),
+    "update": lambda s: ops.update(s, {"added": np.ones(3, np.float32)}),
+    "partition": lambda s: ops.partition(s, {"w.weight": 7}),
     "union": lambda s: ops.union([s, ops.rename(other(s), {"^": "x"})]),
     "concat": lambda s: ops.concat([other(s), s], {"w.weight": 1, "b": 0}),
 }

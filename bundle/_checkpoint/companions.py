@@ -4,15 +4,18 @@ import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES, stem_of
+from bundle._core.derived import Derived, Recut
 from bundle._core.errors import BundleError
-from bundle._core.reporting import bullets
+from bundle._core.reporting import bullets, listed, risk
 from bundle._core.tensors import Context, Tensors
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.weight_maps import MAX_JSON_SIZE, is_plain_name
-from bundle._state.record import OBJECT_GRAPH_KEY
+from bundle._state.record import OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY
+from bundle._state.remap import rekeyed
 from bundle._storage import Location
 
 FINGERPRINT = "fingerprint.pb"  # A hash of the old weights.
@@ -35,13 +38,19 @@ _CLASS_IN_FILE = re.compile(r'"(\w+)\.\w+"')
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(?:(\w+)|\s+import\s+(\w+))", re.MULTILINE)
 
 
+def saved_model_of(prefix: Location) -> Location | None:
+    """The SavedModel whose variables these are."""
+    is_inside = (prefix.name, prefix.folder.name) == ("variables", "variables")
+    return prefix.folder.folder if is_inside and (prefix.folder.folder / GRAPH).exists() else None
+
+
 def origin(context: Context | None) -> Location | None:
     """The model folder that the tensors came from."""
     home: Location | None = context.home if context else None
     if home is None:
         return None
-    if (home.name, home.folder.name) == ("variables", "variables") and (home.folder.folder / GRAPH).exists():
-        return home.folder.folder
+    if saved_model := saved_model_of(home):
+        return saved_model
     if "*" in home.name:  # verl keeps the config below its ranks' files, and the Trainer above DeepSpeed's.
         places = (
             home.folder,
@@ -108,22 +117,36 @@ def superseded(present: Collection[str], brought: Collection[str]) -> list[str]:
     )
 
 
-def expect_to_fit_graph(tensors: Tensors, saved_model: Location) -> None:
-    """The graph is not edited, so it needs the variables that it was saved with."""
+def for_saved_model(tensors: Tensors, saved_model: Location) -> Tensors:
+    """Its graphs are not edited. So it needs the variables, the slices and the object graph that it has."""
     try:
         with BundleTensors(saved_model / VARIABLES) as old:
             wanted = dict(zip(keys := old.keys(), old.infos(keys), strict=True))
+            graph = {key: old.read_whole([key])[0].item() for key in keys if key == OBJECT_GRAPH_KEY}
     except (BundleError, FileNotFoundError):
-        return  # These may be the weights that mend it.
+        return tensors  # These may be the weights that mend it.
+    keys = [key for key in keys if key not in graph]
     problems = []
-    for (key, info), new in zip(wanted.items(), tensors.find(keys), strict=True):
-        may_grow = key == OBJECT_GRAPH_KEY or key.endswith(("-keys", "-values"))  # A lookup table's halves.
+    for key, info, new in zip(keys, map(wanted.__getitem__, keys), tensors.find(keys), strict=True):
+        may_grow = key.endswith(("-keys", "-values"))  # A lookup table's halves.
         if new is None or new.dtype_name != info.dtype_name or not (may_grow or new.shape == info.shape):
             now = f"{new.dtype_name} {new.shape}" if new else "missing"
             problems.append(f"{key!r} must be {info.dtype_name} {info.shape}, but is {now}")
     if problems:
-        heading = f"{saved_model / GRAPH} could not load these weights; write them to a bundle's prefix:"
+        heading = (
+            f"{saved_model / GRAPH} could not load these weights; use --into, or write to a bundle's prefix:"
+        )
         raise BundleError(bullets(heading, problems))
+    if extra := [
+        key for key in tensors.keys() if key not in wanted and key not in (OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY)
+    ]:
+        risk(f"{saved_model / GRAPH} has no variables for {listed(extra)}; exclude them, or use --into")
+    context = replace(tensors.context, tree=None, variables={})
+    kept = rekeyed(tensors, dict(zip(keys, keys, strict=True)), context, graph)
+    return Derived.of(
+        kept,
+        Recut({key: wanted[key].slices for key in keys if wanted[key].slices != tensors.info(key).slices}),
+    )
 
 
 def tokenizer_files(folder: Location) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from bundle import _formats as formats
-from bundle._checkpoint import model_folder
+from bundle._checkpoint import companions, model_folder
 from bundle._checkpoint.identify import Folder, Found, candidates
 from bundle._checkpoint.model_folder import ModelFolder
 from bundle._core.errors import BundleError
@@ -36,6 +36,8 @@ def destination(path: Location, context: Context | None, format_name: str | None
     folder = None
     if isinstance(old, Folder) and (not path.name or model_folder.is_model(path)):
         folder = ModelFolder(path, context, format_name)
+    elif context and (saved_model := companions.saved_model_of(path)):
+        folder = ModelFolder(saved_model / "", context, format_name)
     elif isinstance(old, Found) and old.format and context and old.location == context.home:
         folder = model_folder.holding(path, context, format_name or old.format.name)
     if folder:

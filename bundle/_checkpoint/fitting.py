@@ -7,9 +7,11 @@ from bundle._core.reporting import listed, notify, risk
 from bundle._core.tensors import Tensors
 from bundle._formats.base import Writer
 from bundle._formats.weight_maps import SHARD
+from bundle._state import tree as trees
 from bundle._state.names import plain_values
-from bundle._state.record import OBJECT_GRAPH_KEY
+from bundle._state.record import OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY
 from bundle._state.remap import remap
+from bundle._state.tree import Leaf
 from bundle._storage import Location
 
 
@@ -17,8 +19,14 @@ def fitted(tensors: Tensors, target: Location, writer: Writer) -> Tensors:
     """The tensors, less whatever the writer cannot hold."""
     context, keys = tensors.context, tensors.keys()
     drops_graph = not writer.keeps_graph and OBJECT_GRAPH_KEY in tensors
-    if drops_graph:
-        keys.remove(OBJECT_GRAPH_KEY)
+    only_for_graph = [OBJECT_GRAPH_KEY] if drops_graph else []
+    if (
+        drops_graph
+        and context.tree
+        and Leaf(SAVE_COUNTER_KEY, "tensorflow") not in trees.leaves(context.tree.root)
+    ):
+        only_for_graph.append(SAVE_COUNTER_KEY)
+    keys = [key for key in keys if key not in only_for_graph] if drops_graph else keys
     names = list(map(attrgetter("dtype_name"), tensors.infos(keys)))
     named = () if set(names).issubset(writer.dtypes) else zip(keys, names, strict=True)
     unheld = {key: f"a tensor of dtype {name}" for key, name in named if name not in writer.dtypes}
@@ -44,7 +52,7 @@ def fitted(tensors: Tensors, target: Location, writer: Writer) -> Tensors:
         notify(f"the safetensors metadata {listed(fields)} is not copied")
     if not (losses or drops_graph):
         return tensors
-    dropped = {*unheld, *values, *omitted, *[OBJECT_GRAPH_KEY] * drops_graph}
+    dropped = {*unheld, *values, *omitted, *only_for_graph}
     return remap(tensors, lambda name: None if name in dropped else name)
 
 

@@ -106,6 +106,13 @@ class ModelFolder:
         names = [GRAPH, *self._old_weights(self._names), *self._brought, *self._superseded(self._folder)]
         return next((self._folder / name for name in names if (self._folder / name).exists()), None)
 
+    def fitted(self, tensors: Tensors) -> Tensors:
+        return (
+            companions.for_saved_model(tensors, self._origin or self._folder)
+            if self._is_saved_model
+            else tensors
+        )
+
     def around(self, plan: SavePlan, options: SaveOptions) -> SavePlan:
         files: dict[str, Content] = {}
         for name, own in self._brought.items():
@@ -116,13 +123,11 @@ class ModelFolder:
                 files[name] = own
             elif not own.is_same_file(self._folder / name):
                 files[name] = own.open()
-        if self._is_saved_model:
-            companions.expect_to_fit_graph(plan.tensors, self._origin or self._folder)
-        elif self._stem == _ADAPTER and plan.shards > 1:
+        if self._stem == _ADAPTER and plan.shards > 1 and not self._is_saved_model:
             raise UnsupportedError(
                 f"{self._folder} would hold an adapter in shards, which peft does not load"
             )
-        else:
+        if not self._is_saved_model:
             self._fit_config(plan.tensors, files)
             self._spare_unread(plan.tensors)
         home, traits = self._home, plan.tensors.traits

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions, SavePlan
 from bundle._state.capture import Captured
 from bundle._state.memory import MemoryTensors, local_parts
+from bundle._state.record import OBJECT_GRAPH_KEY, RECORD_KEY
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.commit.leases import no_more_readable_than
 from bundle._transfer.appender import in_batches
@@ -37,7 +38,7 @@ def save(
     max_shard_size: int | None = None,
     split_any_dtype: bool = False,
     allow_loss: bool = False,
-    object_graph: bool = False,
+    object_graph: bool | None = None,
     block_checksums: bool | None = None,
     executor: "Executor | None" = None,
     storage_options: Options = None,
@@ -54,12 +55,27 @@ def save(
     is_export = model is not None and (not location.name or is_model(location))
     with exported(model) if is_export else nullcontext(of_state(state, object_graph)) as tensors:
         target = destination(location, tensors.context, format)
+        if (
+            object_graph is None
+            and not target.writer.keeps_graph
+            and OBJECT_GRAPH_KEY in tensors
+            and not is_stored(state)
+        ):
+            tensors = of_state(state)
         if object_graph and not target.writer.keeps_graph:
             raise ValueError(f"only a bundle can hold an object graph, and {target.location} is not one")
         plan_save(target, tensors, options).write(target.location)
 
 
-def of_state(state: Any, object_graph: bool = False) -> Tensors:
+def is_stored(state: Any) -> bool:
+    """A source, or a dict of a reader's items. It may be lazy."""
+    return isinstance(state, Source) or (
+        isinstance(state, Mapping) and RECORD_KEY in state and bool(MemoryTensors.flat(state))
+    )
+
+
+def of_state(state: Any, object_graph: bool | None = False, step: int | None = None) -> Tensors:
+    """With None for `object_graph`, it gets one if it holds TensorFlow's objects."""
     if isinstance(state, str | os.PathLike):
         raise TypeError(
             f"the state is the path {os.fspath(state)!r}; to copy that checkpoint, save `bundle.open(path)`"
@@ -67,13 +83,13 @@ def of_state(state: Any, object_graph: bool = False) -> Tensors:
     captured = None
     tensors: Tensors | None = inside(state) if isinstance(state, Source) else MemoryTensors.flat(state)
     if tensors is None:
-        captured = Captured(state, numbers_as_tensors=object_graph)
+        captured = Captured(state, numbers_as_tensors=bool(object_graph))
         tensors = MemoryTensors.nested(captured, local_parts(captured.tensors))
-    if not object_graph:
+    if not (object_graph or (object_graph is None and captured and captured.suits_graph)):
         return tensors
     from bundle._state.graph.graphing import with_object_graph
 
-    return with_object_graph(tensors, captured.links if captured else {})
+    return with_object_graph(tensors, captured.links if captured else {}, step)
 
 
 def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> SavePlan:
@@ -84,6 +100,7 @@ def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> Sa
     reasons: list[str] = []
     with listening(on_risk, reasons.append), collector_paused(len(tensors.keys())):
         tensors = fitted(tensors, target.location, target.writer)
+        tensors = target.folder.fitted(tensors) if target.folder else tensors
         tensors.check(tensors.keys())
         plan = target.writer.plan(tensors, target.location, options)
         plan = target.folder.around(plan, options) if target.folder else plan

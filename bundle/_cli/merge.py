@@ -5,25 +5,14 @@ import click
 
 from bundle._cli import editing, options, output
 from bundle._cli.writing import refuse_existing, write
-from bundle._core.errors import BundleError
+from bundle._core.errors import BundleError, SliceError
 from bundle._core.reporting import without_secrets
+from bundle._formats.bundle.merge_plan import SlicesDifferError
 from bundle._storage import Options, resolve
 from bundle.ops._merging.joining import joined_by_key, with_slices_joined
 from bundle.ops._merging.merge import plan_linking
 
-_COPYING = ("max_shard_size", "split_any_dtype", "scheduler")
-
-
-def _axes(_: object, __: object, texts: tuple[str, ...]) -> dict[str, int]:
-    axes: dict[str, int] = {}
-    for pattern, _, axis in (text.rpartition("=") for text in texts):
-        if not (pattern and axis.removeprefix("-").isdecimal()) or axes.setdefault(pattern, int(axis)) != int(
-            axis
-        ):
-            raise click.BadParameter(
-                "expected PATTERN=AXIS, such as '*.q_proj.weight=0', with one axis for a pattern"
-            )
-    return axes
+_COPYING = ("max_shard_size", "split_any_dtype", "scheduler", "slices", "template")
 
 
 @click.command()
@@ -34,11 +23,14 @@ def _axes(_: object, __: object, texts: tuple[str, ...]) -> dict[str, int]:
     "axes",
     multiple=True,
     metavar="PATTERN=AXIS",
-    callback=_axes,
+    callback=options.numbered_patterns,
     help="Join these tensors along that axis.",
 )
 @click.option("--move", is_flag=True, help="Remove the inputs once DEST is committed.")
 @click.option("--allow-missing", is_flag=True, help="Accept tensors that are not yet fully covered.")
+@click.option(
+    "--prefer-last", is_flag=True, help="Let a later input replace an earlier one's tensor or slice."
+)
 @editing.flags
 @options.writing
 def merge(
@@ -46,14 +38,17 @@ def merge(
     axes: dict[str, int],
     move: bool,
     allow_missing: bool,
+    prefer_last: bool,
     edits: editing.Edits,
     **writing: Any,
 ) -> None:
     """Join checkpoints into one. Bundles go into a bundle by links, with no copying."""
     try:
-        _merge(inputs, axes, move, allow_missing, edits, writing)
+        _merge(inputs, axes, move, allow_missing, prefer_last, edits, writing)
     except BundleError as error:
-        if axes or not _are_alike(inputs, writing["storage_options"]):
+        if isinstance(error, SlicesDifferError):
+            raise SliceError(f"{error}\n  to let a restarted worker's part win, use --prefer-last") from None
+        if axes or isinstance(error, SliceError) or not _are_alike(inputs, writing["storage_options"]):
             raise
         raise BundleError(f"{error}\n  to blend whole models, use `combine` or `average`") from None
 
@@ -70,16 +65,17 @@ def _merge(
     axes: dict[str, int],
     move: bool,
     allow_missing: bool,
+    prefer_last: bool,
     edits: editing.Edits,
     writing: dict[str, Any],
 ) -> None:
     path = resolve(writing["dest"], writing["storage_options"])
     sources = [resolve(given, writing["storage_options"]) for given in inputs]
     is_plain = not (axes or any(edits) or any(writing[name] for name in _COPYING))
-    linking = plan_linking(sources, path, writing["format_name"], move, allow_missing, is_plain)
+    linking = plan_linking(sources, path, writing["format_name"], move, allow_missing, prefer_last, is_plain)
     if linking is None:
-        opened = with_slices_joined(editing.open_each(inputs, writing["storage_options"]))
-        write(edits.of_result(joined_by_key(edits.of_inputs(opened), axes)), **writing)
+        opened = with_slices_joined(editing.open_each(inputs, writing["storage_options"]), prefer_last)
+        write(edits.of_result(joined_by_key(edits.of_inputs(opened), axes, prefer_last)), **writing)
         return
     dest, plan = without_secrets(writing["dest"]), linking.plan
     refuse_existing(linking.target, writing["force"] or plan is None)

@@ -32,6 +32,18 @@ def _storage_options(_: object, __: object, pairs: tuple[str, ...]) -> dict[str,
     return options
 
 
+def numbered_patterns(_: object, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+    numbers: dict[str, int] = {}
+    for pattern, _, text in (text.rpartition("=") for text in texts):
+        if not (pattern and text.removeprefix("-").isdecimal()) or numbers.setdefault(
+            pattern, int(text)
+        ) != int(text):
+            raise click.BadParameter(
+                f"expected {option.metavar}, such as '*.weight=1', with one number for a pattern"
+            )
+    return numbers
+
+
 def _size(_: object, __: object, text: str | None) -> int | None:
     if text is None:
         return None
@@ -72,6 +84,16 @@ format_name = click.option(
     metavar="FORMAT",
     help="bundle, torch, safetensors or npz, whatever DEST's name is.",
 )
+template = click.option(
+    "--into", "template", metavar="TEMPLATE", help="Take this checkpoint's keys, graph and other files."
+)
+slices = click.option(
+    "--slices",
+    multiple=True,
+    metavar="PATTERN=N",
+    callback=numbered_patterns,
+    help="Store these in N slices; 1 joins.",
+)
 include = click.option(
     "--include", multiple=True, metavar="PATTERN", help="Only keys that match, such as 'encoder/*'."
 )
@@ -96,6 +118,8 @@ def writing(command: Callable[..., None]) -> Callable[..., None]:
         split_any_dtype,
         max_shard_size,
         format_name,
+        template,
+        slices,
     ):
         command = option(command)
     return command

@@ -16,6 +16,7 @@ from bundle.ops._verify_tensors import Verification
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("-r", "--recursive", is_flag=True, help="Check the checkpoints in every folder below PATH too.")
 @click.option("--finite", is_flag=True, help="Fail for a tensor that holds a NaN or an infinity.")
+@click.option("--allow-missing", is_flag=True, help="Pass a worker's part, whose slices leave gaps.")
 @options.as_json
 @options.scheduler
 @options.storage_options
@@ -23,6 +24,7 @@ def verify(
     paths: tuple[str, ...],
     recursive: bool,
     finite: bool,
+    allow_missing: bool,
     as_json: bool,
     scheduler: str | None,
     storage_options: Options,
@@ -34,6 +36,7 @@ def verify(
             _verify.verify,
             recursive=recursive,
             finite=finite,
+            allow_missing=allow_missing,
             executor=executor,
             storage_options=storage_options,
         )

@@ -1,8 +1,10 @@
 """What the verbs that write have in common."""
 
 import errno
+from collections.abc import Mapping
 
 from bundle._checkpoint.destination import Destination, destination
+from bundle._checkpoint.load import as_tensors
 from bundle._checkpoint.save import plan_save
 from bundle._cli import options, output
 from bundle._cli.ls import list_tensors
@@ -10,6 +12,8 @@ from bundle._core.reporting import without_secrets
 from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions
 from bundle._storage import Options, resolve
+from bundle.ops._partition import partitioned
+from bundle.ops._serving import into_template
 
 
 def refuse_existing(target: Destination, force: bool) -> None:
@@ -30,11 +34,19 @@ def write(
     split_any_dtype: bool,
     allow_loss: bool,
     scheduler: str | None,
+    slices: Mapping[str, int],
+    template: str | None,
     storage_options: Options,
 ) -> None:
     """Closes the tensors."""
+    if template is not None:
+        tensors = into_template(tensors, as_tensors(template, storage_options))
+    if slices:
+        tensors = partitioned(tensors, slices)
     with tensors:
         target = destination(resolve(dest, storage_options), tensors.context, format_name)
+        if slices and not target.writer.keeps_graph:
+            raise ValueError(f"only a bundle holds slices, and {target.location} is not one")
         refuse_existing(target, force)
         with options.executor_at(scheduler) as executor:
             plan = plan_save(

@@ -8,6 +8,7 @@ leave one out.
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, compress, islice, repeat
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -19,7 +20,7 @@ from bundle._core.batching import ElementStream, batches, collector_paused, runs
 from bundle._core.dtypes import Array, DType
 from bundle._core.finite import level_of
 from bundle._core.ragged import copy_runs, starts_of
-from bundle._core.region import Box
+from bundle._core.region import Box, Spelling
 from bundle._core.reporting import listed, risk
 from bundle._core.tensors import (
     Audit,
@@ -105,6 +106,13 @@ Edit = Callable[[str, Operand, TensorInfo], Recipe | Bulk | None]
 _BY_RECIPE = "by a recipe"
 # None for a copy. A recipe takes too much memory to keep, so it is made again when it is needed.
 _Way = Bulk | str | None
+
+
+class Recut(dict[str, tuple[Spelling, ...]]):
+    """An edit that changes nothing but slices."""
+
+    def __call__(self, key: str, origin: Operand, info: TensorInfo) -> Recipe | None:
+        return Recipe(replace(info, slices=self[key]), [origin]) if key in self else None
 
 
 class _Group(NamedTuple):

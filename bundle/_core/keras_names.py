@@ -1,5 +1,6 @@
 """The names and places that a Keras model's variables have in common with a file's."""
 
+import re
 from collections.abc import Sequence
 
 LEGACY_LAYERS, LEGACY_OPTIMIZER = "model_weights", "optimizer_weights"
@@ -16,7 +17,11 @@ def keys_in_layer(layer: str, paths: Sequence[str]) -> list[str]:
 
 
 def place_of(path: str) -> str:
-    """Keras 2 put an underscore before some attributes, and 2.13 had another name for the list of layers."""
+    """Keras 2 put an underscore before some attributes, and 2.13 had another name for the list of layers.
+
+    On Windows, 2.15 wrote backslashes.
+    """
     return "/".join(
-        step.lstrip("_") for step in path.replace("_layer_checkpoint_dependencies", "layers").split("/")
+        step.lstrip("_")
+        for step in re.split(r"[/\\]", path.replace("_layer_checkpoint_dependencies", "layers"))
     )

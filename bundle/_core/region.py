@@ -7,7 +7,7 @@ A *region* is what a user writes, such as `np.s_[0:4, :]`. A *box* is its resolv
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import accumulate, pairwise, product
 from types import EllipsisType
 from typing import Any, SupportsIndex
 
@@ -15,6 +15,7 @@ from bundle._core.errors import SliceError
 
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]
+Spelling = tuple[slice, ...]  # A stored slice, in which `:` and `0:N` differ.
 _Term = slice | SupportsIndex | EllipsisType
 Region = _Term | Sequence[_Term]
 
@@ -58,6 +59,23 @@ def index(box: Box, within: Box | None = None) -> tuple[Any, ...]:
 
 def relative(box: Box, within: Box) -> Box:
     return tuple([(a - origin, b - origin) for (a, b), (origin, _) in zip(box, within, strict=True)])
+
+
+def spelt_rows(shape: Shape, sizes: Sequence[int]) -> tuple[Spelling, ...]:
+    """Runs of rows, spelt as TensorFlow's partitioned variables ask for them."""
+    rest = [slice(0, size) for size in shape[1:]]
+    return tuple((slice(*span), *rest) for span in pairwise(accumulate(sizes, initial=0)))
+
+
+def box_of(spelling: Spelling, shape: Shape) -> Box:
+    return tuple([axis.indices(size)[:2] for axis, size in zip(spelling, shape, strict=True)])
+
+
+def are_rows_in_order(boxes: Sequence[Box], shape: Shape) -> bool:
+    starts = [0, *(box[0][1] for box in boxes)]
+    return all(
+        box == ((start, box[0][1]), *whole(shape[1:])) for box, start in zip(boxes, starts, strict=False)
+    )
 
 
 def describe(box: Box) -> str:

@@ -76,6 +76,10 @@ class Context:
     carried: Mapping[tuple[Any, ...], Any] = field(default_factory=dict)  # A pickle's unopened objects.
     # For a Keras file, the key of the variable at each place by which Keras finds it.
     places: Mapping[str, str] = field(default_factory=dict)
+    # For a live object's variables: each one's own name and its role, either of which may be empty.
+    # Those of a Keras 3 model are in the order of its `variables`.
+    variables: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    earlier_graph: bytes = b""  # The object graph, before an edit dropped any variable from it.
     main_item: str | None = None  # In an orbax step, the only item that holds tensors.
     transient: frozenset[str] = frozenset()  # A pickled module's buffers that its state dict leaves out.
 

@@ -8,7 +8,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from bundle._core.dtypes import Array, DType
-from bundle._core.region import Box, Shape, index
+from bundle._core.region import Box, Shape, Spelling, index
+from bundle._core.roles import Role
 
 ANY: Any = object()  # In a template: take whatever was saved there, as new objects.
 KEEP: Any = object()  # In a template: what was saved there is not this process's.
@@ -78,6 +79,10 @@ class Live(ABC):
     def links(self) -> Links | None:
         return None
 
+    def roles(self) -> Mapping[int, Role]:
+        """By their `id`, those of its variables that are no weights of a model."""
+        return {}
+
     def members(self) -> Sequence[Any]:
         """The objects in it that must be seen before they run; see `live.watch`."""
         return ()
@@ -102,6 +107,14 @@ class Adapter(ABC):
     @abstractmethod
     def describe(self, tensor: Any) -> tuple[DType, Shape]:
         """Raises UnsupportedTypeError for a tensor that cannot be stored."""
+
+    def label(self, tensor: Any) -> tuple[str, str] | None:
+        """A variable's own name, and its role or "". None for a tensor that has no name."""
+        return None
+
+    def slices(self, tensor: Any) -> tuple[Spelling, ...]:
+        """Those in which it is to be stored."""
+        return ()
 
     def describe_all(self, tensors: Sequence[Any]) -> tuple[str, list[DType], list[Shape]] | None:
         """Their kind, dtypes and shapes, a column at a time. None unless all are ordinary ones."""

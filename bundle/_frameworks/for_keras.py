@@ -1,5 +1,6 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -7,9 +8,11 @@ import keras
 
 from bundle._core.dtypes import Array, DType
 from bundle._core.region import Shape
+from bundle._core.roles import Role
 from bundle._frameworks import adapter
 from bundle._frameworks.base import ANY, Adapter, Links, Live, LocalShard
-from bundle._frameworks.keras_files import template_for
+from bundle._frameworks.keras_files import clear_lora, template_for
+from bundle._frameworks.keras_roles import training_roles
 
 _LEARNED = ".LEARNED"
 
@@ -18,7 +21,11 @@ def _build_optimizer(model: Any) -> None:
     """Keras puts that off until the first step, and until then the optimizer has nothing to restore."""
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and model.built and not optimizer.built:
-        optimizer.build(model.trainable_variables)
+        strategy = getattr(
+            model, "_distribute_strategy", None
+        )  # Its slots must be mirrored as the weights are.
+        with strategy.scope() if strategy else nullcontext():
+            optimizer.build(model.trainable_variables)
 
 
 class _Variables(Live):
@@ -57,7 +64,7 @@ class _Object(Live):
 
     def __init__(self, inner: Live, layers: list[Any]) -> None:
         super().__init__(inner.value)
-        self._inner, self._layers = inner, layers
+        self._inner, self._layers, self._is_from_file = inner, layers, False
         self._learners = [
             own for own in layers if hasattr(own, "lookup_table") or hasattr(own, "bin_boundaries")
         ]
@@ -71,6 +78,7 @@ class _Object(Live):
         if self.places is not None and isinstance(self.value, keras.Layer) and not _is_ours(saved()):
             _build_optimizer(self.value)
             self._inner = _Variables(self.value)
+            self._is_from_file = bool(self.places)
             return template_for(self.value, self.places)
         is_saved = isinstance(saved(), Mapping) and _LEARNED in saved()
         wanted = {str(at): ANY for at, layer in enumerate(self._learners) if is_saved or not _learned(layer)}
@@ -78,6 +86,8 @@ class _Object(Live):
 
     def put(self, state: Any) -> Any:
         self._inner.put(state)
+        if self._is_from_file:
+            clear_lora(self.value)
         for at, learned in state.get(_LEARNED, {}).items():
             layer = self._learners[int(at)]
             if learned is ANY or not learned:
@@ -95,8 +105,21 @@ class _Object(Live):
             self.value.train_function = self.value.test_function = self.value.predict_function = None
         return self.value
 
+    def roles(self) -> Mapping[int, Role]:
+        model = self.value
+        own = {id(variable): _role_of(variable) for variable in model.variables}
+        return own | training_roles(
+            [model, getattr(model, "optimizer", None), *getattr(model, "metrics", ())]
+        )
+
     def links(self) -> Links | None:
         return self._inner.links()
+
+
+def _role_of(variable: Any) -> Role:
+    if variable.name == "seed_generator_state":
+        return Role.SEED
+    return Role.STATISTIC if variable.name.startswith("moving_") else Role.WEIGHT
 
 
 def _is_ours(saved: Any) -> bool:
@@ -139,6 +162,9 @@ class _Keras(Adapter):
 
     def describe(self, tensor: Any) -> tuple[DType, Shape]:
         return self._backend.describe(tensor.value)
+
+    def label(self, tensor: Any) -> tuple[str, str] | None:
+        return tensor.path, _role_of(tensor)
 
     def to_numpy(self, tensor: Any) -> Array:
         return self._backend.to_numpy(tensor.value)

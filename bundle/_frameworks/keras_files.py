@@ -1,6 +1,7 @@
 """A Keras model as a template for a flat checkpoint: one of Keras' own files, or keys such as head/kernel."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import reduce
 from typing import Any
 
@@ -38,6 +39,17 @@ def template_for(model: Any, places: Mapping[str, str]) -> dict[str, Any]:
     elif saved and wanted:
         notify(f"the optimizer has {len(wanted)} variables, but {len(saved)} were saved, so it starts afresh")
     return _with_counters(template)
+
+
+def _with_lora(model: Any) -> list[Any]:
+    return [layer for layer in model._flatten_layers() if getattr(layer, "lora_enabled", False)]
+
+
+def clear_lora(model: Any) -> None:
+    """Keras' files hold each kernel with its update added, so the update starts again from nothing."""
+    for variable in (variable for layer in _with_lora(model) for variable in layer.weights):
+        if variable.name in ("lora_kernel_b", "lora_embeddings_b"):
+            variable.assign(keras.ops.zeros_like(variable))
 
 
 def _with_counters(template: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +104,11 @@ def _by_place(model: Any) -> dict[str, Any]:
         return groups.setdefault(path, {})
 
     members = {"__init__": lambda _: None, "__bool__": lambda _: True, "make": make}
-    saving_lib._save_state(model, type("Noting", (saving_lib.H5IOStore,), members)(), None, "", set())
+    with ExitStack() as undoing:
+        for layer in _with_lora(model):  # It would store a sum, and not its own kernel.
+            undoing.callback(vars(layer).update, lora_enabled=True)
+            vars(layer)["lora_enabled"] = False
+        saving_lib._save_state(model, type("Noting", (saving_lib.H5IOStore,), members)(), None, "", set())
     for path in groups:  # An optimizer stores copies of its variables.
         if isinstance(
             owner := reduce(lambda own, name: getattr(own, name, None), path.split("/"), model),

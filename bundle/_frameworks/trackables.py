@@ -5,7 +5,7 @@ by attribute, and then by what follows the attribute's name in the tensor's key.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,8 +17,10 @@ from tensorflow.python.training.saving.saveable_object_util import trackable_has
 
 from bundle._core import dtypes
 from bundle._core.errors import UnsupportedTypeError
+from bundle._core.roles import Role
 from bundle._frameworks import adapter, adapter_for
 from bundle._frameworks.base import ANY, ATTRIBUTES_KEY, UNTRACKED_KEY, Links, Live, Misfit
+from bundle._frameworks.keras_roles import training_roles
 
 Path = tuple[str, ...]
 
@@ -65,6 +67,10 @@ class Trackable(Live):
 
     def template(self, saved: Callable[[], Any]) -> Any:
         """A table's size is whatever was saved."""
+        checkpoints = [member for member in self._walk[0].values() if isinstance(member, tf.train.Checkpoint)]
+        for checkpoint in checkpoints if "save_counter" in _names_in(saved()) else checkpoints[:1]:
+            _ = checkpoint.save_counter  # This makes it, as TensorFlow's own restore does.
+        del self._walk
         tree = self._tree(lambda member: _attributes(member, _Unsized))
         return tree | ({UNTRACKED_KEY: self._untracked} if self._untracked else {})
 
@@ -77,8 +83,11 @@ class Trackable(Live):
                 legacy = get_saveable_name(member)
                 tensors = node[legacy] if legacy else node
                 if not any(isinstance(tensor, _Unsized) for tensor in tensors.values()):
-                    member._restore_from_tensors(tensors)
+                    _restore(member, tensors)
         return self.value
+
+    def roles(self) -> Mapping[int, Role]:
+        return training_roles(self._walk[0].values())
 
     def links(self) -> Links | None:
         members, edges = self._walk
@@ -105,6 +114,19 @@ class _Unsized(Live):
         for element in state.flat:
             message.variant_val.add().ParseFromString(element)
         return tf.io.parse_tensor(message.SerializeToString(), tf.variant)
+
+
+def _names_in(saved: Any) -> set[Any]:
+    inner = saved.values() if isinstance(saved, Mapping) else ()
+    return {name for own in inner for name in _names_in(own)}.union(saved if inner else ())
+
+
+def _restore(member: Any, tensors: Mapping[str, Any]) -> None:
+    if isinstance(member, tf.train.experimental.PythonState):
+        (text,) = tensors.values()
+        member.deserialize(text.numpy())
+    else:
+        member._restore_from_tensors(tensors)
 
 
 def _put(root: dict[str, Any], path: Path, value: Any) -> None:

@@ -2,6 +2,8 @@
 
 import copy
 import re
+import sys
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from bundle._core.batching import collector_paused
 from bundle._core.errors import UnsupportedTypeError
 from bundle._core.region import MAX_RANK
+from bundle._core.roles import Role
 from bundle._core.tensors import TensorInfo, info_of
 from bundle._frameworks import Adapter, adapter, adapter_for, in_use
 from bundle._frameworks.base import Links, Live, Named
@@ -47,6 +50,8 @@ class Captured:
     def __init__(self, state: Any, numbers_as_tensors: bool = False, at: Path = ()) -> None:
         self.tensors: dict[str, Any] = {}
         self.infos: dict[str, TensorInfo] = {}
+        self.variables: dict[str, tuple[str, str]] = {}  # See `Context.variables`.
+        self._roles: dict[int, Role] = {}
         self.links: dict[Path, Links] = {}
         self.ranked: set[Path] = set()  # The paths of what is kept for each rank.
         self._buffers: set[Path] = set()
@@ -56,6 +61,17 @@ class Captured:
         self._ancestors: set[int] = set()
         with collector_paused(len(state) if isinstance(state, dict) else 0):
             self.root = self._visit(state, at)
+        ranks = {number: rank for rank, number in enumerate(self._roles)}
+        in_order = sorted(self.variables, key=lambda key: ranks.get(id(self.tensors[key]), len(ranks)))
+        self.variables = {key: self.variables[key] for key in in_order}
+
+    @property
+    def suits_graph(self) -> bool:
+        """Whether it holds TensorFlow's own objects, under names at its top."""
+        tensorflow = sys.modules.get("tensorflow")
+        trackable = tensorflow.__internal__.tracking.Trackable if tensorflow and self.variables else ()
+        are_variables = (isinstance(self.tensors[key], trackable) for key in self.variables)
+        return isinstance(self.root, dict) and bool(self.tensors) and (bool(self.links) or any(are_variables))
 
     def buffers(self) -> set[str]:
         """The keys of a model's buffers: by the module's word, or else by their names."""
@@ -70,6 +86,10 @@ class Captured:
         if len(info.shape) > MAX_RANK:
             raise ValueError(f"cannot save {where(path)}: it has more than {MAX_RANK} axes")
         key = self._make_key(path)
+        if slices := found.slices(tensor):
+            info = replace(info, slices=slices)
+        if label := found.label(tensor):
+            self.variables[key] = label[0], self._roles.get(id(tensor), label[1])
         self.tensors[key], self.infos[key] = tensor, info
         return tuple.__new__(Leaf, (key, kind))  # Several times as fast as its own constructor.
 
@@ -124,6 +144,7 @@ class Captured:
         except Exception as error:
             error.add_note(f"while taking the state of {where(path)}")
             raise
+        self._roles |= live.roles()
         if links := live.links():
             self.links[path] = links
         return self._visit(state, path)

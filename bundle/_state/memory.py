@@ -186,7 +186,9 @@ class MemoryTensors(Tensors):
         infos = {
             key: info if info.nbytes else _sized(key, tensors[key], info) for key, info in state.infos.items()
         }
-        return cls(tensors, Tree(state.root), infos)
+        made = cls(tensors, Tree(state.root), infos)
+        made._context = replace(made.context, variables=state.variables)
+        return made
 
     @property
     def context(self) -> Context:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from bundle._core.batching import collector_paused
 from bundle._core.errors import CorruptError, UnsupportedError
 from bundle._core.reporting import listed
+from bundle._core.roles import Role
 from bundle._core.tensors import Context, Tree
 from bundle._state import tree as trees
 from bundle._state.kinds import BY_TAG, kind_of
@@ -19,7 +20,9 @@ RANKS_KEY = "_TENSORBUNDLE_RANKS"  # At the top of a tree: what differed between
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 ATTRIBUTES, VARIABLE = "/.ATTRIBUTES/", "VARIABLE_VALUE"  # Together they end a variable's key in that graph.
 
+SAVE_COUNTER_KEY = "save_counter" + ATTRIBUTES + VARIABLE  # A step that has a graph gives its number here.
 LATEST_VERSION = 2
+_VARIABLES = "variables.v1"
 _KINDS_OF_VERSION_2 = (BYTES, "jax:weak")
 _MALFORMED = (
     ValueError,
@@ -38,6 +41,7 @@ class Record(NamedTuple):
     metrics: Mapping[str, float] = {}
     is_step: bool = False  # Whether a manager wrote it, and so may delete it.
     folded: tuple[str, ...] = ()
+    variables: Mapping[str, tuple[str, str]] = {}
 
 
 def of_context(context: Context, has_ties: bool = False, is_step: bool = False) -> bytes:
@@ -69,6 +73,8 @@ def encode(record: Record, has_ties: bool = False) -> bytes:
         document["metrics" if record.is_step else "copied_metrics"] = encoded(dict(record.metrics))
     if record.folded:
         document["folded"] = list(record.folded)
+    if record.variables:
+        document[_VARIABLES] = record.variables
     text = json.dumps({"version": version, **document}, ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="surrogatepass")
 
@@ -89,6 +95,10 @@ def decode(data: bytes, where: str) -> Record:
                 metrics,
                 "metrics" in document,
                 tuple(map(str, document.get("folded", ()))),
+                {
+                    key: (str(name), role and Role(role))
+                    for key, (name, role) in document.get(_VARIABLES, {}).items()
+                },
             )
     except _MALFORMED as error:
         raise CorruptError(f"{where}: the nested-state record {RECORD_KEY!r} is malformed: {error}") from None
@@ -99,7 +109,9 @@ def reconcile(root: Any, keys: Collection[str], where: str) -> Tree:
     mentioned = {leaf.key for leaf in trees.leaves(root)}
     if missing := sorted(mentioned.difference(keys)):
         raise CorruptError(f"{where}: its nested state names tensors that it lacks: {listed(missing)}")
-    if extra := [key for key in keys if key not in mentioned and key != OBJECT_GRAPH_KEY]:
+    if extra := [
+        key for key in keys if key not in mentioned and key not in (OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY)
+    ]:
         if not isinstance(root, Mapping) or any(key in root for key in extra):
             raise CorruptError(f"{where}: its nested state has no place for the tensors {listed(extra)}")
         root = trees.rebuild(root, [*root.items(), *((key, Leaf(key)) for key in extra)])

@@ -1,24 +1,24 @@
 """The one edit that drops and renames. It keeps the tree, the graph and the unread values true."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bundle._core.derived import Derived, Origins
-from bundle._core.reporting import notify
 from bundle._core.tensors import Context, Tensors, Traits, Tree
 from bundle._state import tree as trees
 from bundle._state.graph import object_graph
+from bundle._state.graph.editing import Editor
 from bundle._state.memory import MemoryTensors
 from bundle._state.moving import moved
-from bundle._state.names import GRAPH_ENDING, Names
+from bundle._state.names import Names
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.tree import DROP, Leaf, Path
 
 
-class _Strings(MemoryTensors):
+class Constants(MemoryTensors):
     traits = Traits(is_portable=True, is_resident=True)
 
 
@@ -30,7 +30,7 @@ def rekeyed(
     omitted: Mapping[str, str] | None = None,
 ) -> Derived:
     """Some of the tensors under new keys, and new scalar strings."""
-    added = _Strings({key: np.array(value, object) for key, value in strings.items()})
+    added = Constants({key: np.array(value, object) for key, value in strings.items()})
     names = {**origins, **{key: key for key in strings}}
     return Derived(
         [added, tensors], Origins(tensors, names, dict.fromkeys(strings, added)), context, None, omitted
@@ -42,10 +42,12 @@ def remap(
     rename: Callable[[str], str | None],
     moves: bool = True,
     dropped_nodes: Collection[int] = (),
+    new_paths: Sequence[tuple[str, str]] = (),
 ) -> Derived:
     """Gives every value the name that `rename` returns for it, and drops it for None.
 
     If `moves`, a renamed value also goes to the place in the tree that its new name spells.
+    `new_paths` pairs old paths in the object graph with further ones that are to lead to the same variables.
     """
     renames = {key: new for key in tensors.keys() if (new := rename(key)) is not None}
     origins = dict(zip(renames.values(), renames, strict=True))
@@ -53,11 +55,16 @@ def remap(
         old, new = next((old, new) for old, new in renames.items() if origins[new] != old)
         raise ValueError(f"{old!r} and {origins[new]!r} would both be renamed to {new!r}")
     graph = object_graph.read(tensors) if OBJECT_GRAPH_KEY in renames else None
+    earlier = tensors.context.earlier_graph or (graph.SerializeToString() if graph else b"")
+    if graph and new_paths:
+        (editor := Editor(graph)).move(new_paths)
+        graph = editor.finished()
     keys = [key for key in tensors.keys() if key != OBJECT_GRAPH_KEY] if graph else []
     strings = {OBJECT_GRAPH_KEY: object_graph.rewritten(graph, keys, renames, dropped_nodes)} if graph else {}
     labels = {old: new for old in tensors.omitted if (new := rename(old)) is not None}
     omitted = {new: tensors.omitted[old] for old, new in labels.items()}
-    context = tensors.context
+    variables = {renames[key]: own for key, own in tensors.context.variables.items() if key in renames}
+    context = replace(tensors.context, variables=variables, earlier_graph=earlier)
     if context.tree is None:
         kept_places = {place: renames[key] for place, key in context.places.items() if key in renames}
         context = replace(context, places=kept_places)
@@ -91,15 +98,3 @@ def remap(
         context, tree=Tree(root), separator=names.separator, carried=carried, transient=transient
     )
     return rekeyed(tensors, origins, context, strings, omitted)
-
-
-def restorable(tensors: Tensors) -> Tensors:
-    """Puts "/.ATTRIBUTES/..." back on any key that a renaming took it from, since TensorFlow needs it."""
-    renames = object_graph.missing_endings(tensors)
-    if not renames:
-        return tensors
-    notify(
-        f"{len(renames)} keys keep an ending such as {GRAPH_ENDING}, which TensorFlow needs to restore "
-        f"them; exclude {OBJECT_GRAPH_KEY} to drop the graph and the endings"
-    )
-    return remap(tensors, lambda name: renames.get(name, name), moves=False)

@@ -13,7 +13,7 @@ from bundle._state import record
 from bundle._state import tree as trees
 from bundle._state.hashing import digest, run_length
 from bundle._state.memory import chunks_of, describe
-from bundle._state.record import OBJECT_GRAPH_KEY, RANKS_KEY, Record
+from bundle._state.record import OBJECT_GRAPH_KEY, RANKS_KEY, SAVE_COUNTER_KEY, Record
 from bundle._state.tree import Leaf, Path
 from bundle._storage import Location
 from bundle._training.families import Elsewhere, PieceId, boxes_of
@@ -67,7 +67,7 @@ def change_of(
     except (*DAMAGE, OverwrittenError):
         return Change.WEIGHTS
     new, ranked = context.tree, {*ranked, (RANKS_KEY,)}
-    incidental, values = {OBJECT_GRAPH_KEY}, list[dict[Path, bytes]]()
+    incidental, values = {OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY}, list[dict[Path, bytes]]()
     for tree in (old, new):
         values.append({})
         for path, value in trees.terminals(tree.root) if tree else ():

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from bundle._checkpoint.run.names import OWN_SERIES
 from bundle._checkpoint.run.policy import Policy, checked_options
+from bundle._checkpoint.save import is_stored
 from bundle._core.errors import BundleError
 from bundle._core.reporting import listening, notify
 from bundle._frameworks import adapter_for
@@ -30,7 +31,7 @@ from bundle._training.places import Places
 from bundle._training.reading import Reading
 from bundle._training.schedule import SaveTrigger, Schedule
 from bundle._training.snapshot import Snapshot
-from bundle._training.step_writer import SaveJob, StepWrite, is_stored, mean_metrics
+from bundle._training.step_writer import SaveJob, StepWrite, mean_metrics
 
 
 class _Recorded:
@@ -71,7 +72,7 @@ class CheckpointManager:
         keep_finite: bool = _RECORDED,
         incremental: bool = False,
         blocking: bool = False,
-        object_graph: bool = False,
+        object_graph: bool | None = None,
         distributed: bool = True,
         mirror: PathLike | None = None,
         on_commit: Callable[[Commit], object] | None = None,

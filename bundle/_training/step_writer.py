@@ -11,12 +11,11 @@ import numpy as np
 from bundle._checkpoint.destination import Destination
 from bundle._checkpoint.run.note import note_of
 from bundle._checkpoint.run.step import Step
-from bundle._checkpoint.save import of_state, plan_save
+from bundle._checkpoint.save import is_stored, of_state, plan_save
 from bundle._core import dtypes, region
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, OverwrittenError
 from bundle._core.reporting import listed
-from bundle._core.source import Source
 from bundle._core.tensors import Context, TensorInfo, Tensors, Tree, info_of
 from bundle._formats.base import SaveOptions
 from bundle._formats.bundle import FORMAT as BUNDLE
@@ -30,7 +29,7 @@ from bundle._state.capture import Captured
 from bundle._state.graph.graphing import with_object_graph
 from bundle._state.hashing import digests
 from bundle._state.memory import MemoryTensors, identity, local_parts
-from bundle._state.record import RECORD_KEY, Record
+from bundle._state.record import Record
 from bundle._state.ties import find_ties
 from bundle._state.tree import Path
 from bundle._storage import Location
@@ -55,14 +54,7 @@ class SaveJob(NamedTuple):
     snapshot: Snapshot | None  # None to write from the caller's own tensors.
     families: Families | None  # For an incremental step.
     finds_levels: bool
-    object_graph: bool
-
-
-def is_stored(state: Any) -> bool:
-    """A source, or a dict of a reader's items. It may be lazy, so it is written before `save` returns."""
-    return isinstance(state, Source) or (
-        isinstance(state, Mapping) and RECORD_KEY in state and bool(MemoryTensors.flat(state))
-    )
+    object_graph: bool | None  # None for one if the state holds TensorFlow's objects.
 
 
 def mean_metrics(reports: Collection[Mapping[str, float]]) -> dict[str, float]:
@@ -104,16 +96,17 @@ class StepWrite:
     def _take_alone(self, state: Any) -> _Taken:
         job, taken = self._job, _Taken(self._keeper.admit(self._job.step))
         if is_stored(state):
-            self._job, tensors = job._replace(finds_levels=False), of_state(state, job.object_graph)
+            self._job, tensors = job._replace(finds_levels=False), of_state(state, job.object_graph, job.step)
         else:
-            captured = Captured(state, numbers_as_tensors=job.object_graph)
+            captured = Captured(state, numbers_as_tensors=bool(job.object_graph))
             _check_dtypes(captured)
             local, taken.ranked = local_parts(captured.tensors), captured.ranked
             is_copied = job.snapshot and not job.families
             tensors = MemoryTensors.nested(
                 captured, _copied(job, local, captured.infos) if is_copied else local
             )
-            tensors = with_object_graph(tensors, captured.links) if job.object_graph else tensors
+            if job.object_graph or (job.object_graph is None and captured.suits_graph):
+                tensors = with_object_graph(tensors, captured.links, job.step)
         taken.context, taken.metrics = tensors.context, job.metrics or tensors.context.metrics
         if not job.families:
             taken.whole = tensors
@@ -137,7 +130,10 @@ class StepWrite:
             again = self._keeper.admit(job.step)
             roots = {tree: record.decode(tree, "the state").root for tree in {r.tree for r in reports}}
             root, tasks = differences.joined([roots[r.tree] for r in reports], [r.holding for r in reports])
-            taken.context, taken.metrics = Context(Tree(root)), mean_metrics([r.metrics for r in reports])
+            taken.context, taken.metrics = (
+                Context(Tree(root), variables=states[0].variables),
+                mean_metrics([r.metrics for r in reports]),
+            )
             taken.ranked = {path for report in reports for path in report.holding.ranked}
             return again, tasks
 

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from bundle._checkpoint.checksums import measured
 from bundle._checkpoint.companions import origin, text_of
-from bundle._checkpoint.folders import CONFIG
+from bundle._checkpoint.folders import CONFIG, GRAPH
 from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors
 from bundle._formats.weight_maps import read_json
@@ -112,3 +113,22 @@ def _member(text: str, name: str) -> Any:
     """Parses only that member, since the whole of a large tokenizer takes hundreds of megabytes."""
     match = re.search(rf'"{name}":\s*(?=[\[{{])', text)
     return match and json.JSONDecoder().raw_decode(text, match.end())[0]
+
+
+def asset_risks(inputs: Sequence[Tensors]) -> list[str]:
+    """A SavedModel's vocabulary files say what its rows mean."""
+    folders = [own for tensors in inputs if (own := origin(tensors.context)) and (own / GRAPH).exists()]
+    assets = [
+        {name: measured(own / "assets" / name) for name in (own / "assets").names()}
+        for own in folders
+        if folders[1:]
+    ]
+    return [
+        f"the assets {listed(names)} differ between {folders[0]} and {folder}, so their rows may too"
+        for folder, own in zip(folders[1:], assets[1:], strict=True)
+        if (
+            names := sorted(
+                name for name in own.keys() | assets[0].keys() if own.get(name) != assets[0].get(name)
+            )
+        )
+    ]

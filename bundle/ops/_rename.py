@@ -8,13 +8,12 @@ from bundle._core.reporting import notify
 from bundle._core.source import Source
 from bundle._core.tensors import Tensors
 from bundle._state.graph import object_graph
+from bundle._state.graph.variables import Variables
 from bundle._state.names import GRAPH_ENDING
-from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, RECORD_KEY, VARIABLE
+from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, RECORD_KEY
 from bundle._state.remap import remap
 from bundle._storage import Options
 from bundle.ops._modules import as_state_dicts
-
-_UNNAMED = re.compile(r"((.*/)?[Vv]ariable(_\d+)?)?")
 
 
 def rename(
@@ -57,7 +56,14 @@ def rename_each(
             raise ValueError(f"{given!r} would be renamed to {name!r}, which is reserved")
         return name
 
-    renamed = [remap(_readable(t) if readable else t, apply) for t in inputs]
+    def with_paths(tensors: Tensors) -> Tensors:
+        variables = Variables(tensors)
+        paths = (
+            [path for key in variables.known() for path in variables.paths(key)] if variables.graph else []
+        )
+        return remap(tensors, apply, new_paths=[(old, new) for old in paths if (new := apply(old)) != old])
+
+    renamed = [remap(_readable(tensors), apply) if readable else with_paths(tensors) for tensors in inputs]
     if unused:
         raise ValueError(f"the pattern {next(iter(unused))!r} matches nothing in {inputs[-1].name}")
     return list(renamed)
@@ -72,21 +78,18 @@ def _readable(tensors: Tensors) -> Tensors:
 
 def _readable_names(tensors: Tensors) -> dict[str, str]:
     """A variable's own name if that tells it apart, and otherwise its path."""
-    graph = object_graph.read(tensors)
-    if graph is None:
+    object_graph.read(tensors)
+    variables = Variables(tensors)
+    if not (variables.graph or tensors.context.variables):
         notify(f"{tensors.name} has no object graph and no pickled module, so its names stay as they are")
         return {}
-    attributes = [attribute for node in graph.nodes for attribute in node.attributes]
-    paths = {attribute.checkpoint_key: _plain_path(attribute.checkpoint_key) for attribute in attributes}
-    uses = Counter(attribute.full_name for attribute in attributes if attribute.name == VARIABLE)
-    owners = {path: key for key, path in paths.items()}
-    owned, names = object_graph.keys_by_attribute(graph, tensors.keys()), {}
-    for attribute in attributes:
-        prefix, name = attribute.checkpoint_key, attribute.full_name
-        is_telling = uses[name] == 1 and owners.get(name, prefix) == prefix and not _UNNAMED.fullmatch(name)
-        new = name if attribute.name == VARIABLE and is_telling else paths[prefix]
-        names.update({key: new + key.removeprefix(prefix) for key in owned[prefix]})
-    return names
+    paths = {key: _plain_path(key) for key in variables.known()}
+    owners, uses = {path: key for key, path in paths.items()}, Counter(map(variables.name, paths))
+    names = {key: variables.name(key) for key in paths}
+    return {
+        key: name if name and uses[name] == 1 and owners.get(name, key) == key else paths[key]
+        for key, name in names.items()
+    }
 
 
 def _plain_path(key: str) -> str:

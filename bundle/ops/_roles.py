@@ -6,10 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from bundle._core import dtypes
 from bundle._core.tensors import TensorInfo
-from bundle._state.record import ATTRIBUTES
+from bundle._state.graph.variables import is_step_count, is_table_half
 
-_COUNTER = re.compile(r"(?:.*[/.])?(?:step|global_step|_?iterations|iter)(?:/\.ATTRIBUTES/\w+)?")
-_TABLE_HALF = re.compile(rf".*(?:{re.escape(ATTRIBUTES)}table/?|[Tt]able\w*)-(?:keys|values)")
 _SCALE = re.compile(
     r"(?P<owner>.*?)[./_](?:(?:weight_)?(?:scale|scales|scale_inv|zero_point)|q?zeros|SCB|absmax|quant_map|quant_state.*)"
 )
@@ -28,12 +26,12 @@ _LORA_FACTOR = re.compile(r"(?:^|[./_])lora[._](?:A|B|a|b|up|down|embedding_[AB]
 
 def table_halves(keys: Iterable[str]) -> set[str]:
     """A lookup table's values mean something only beside its own keys."""
-    return {key for key in keys if "-" in key and _TABLE_HALF.fullmatch(key)}
+    return {key for key in keys if is_table_half(key)}
 
 
 def is_counter(key: str, info: TensorInfo) -> bool:
     """torch's optimizers count their steps in floating point."""
-    return not info.shape and _COUNTER.fullmatch(key) is not None
+    return not info.shape and is_step_count(key)
 
 
 def quantized(infos: Mapping[str, TensorInfo]) -> list[str]:

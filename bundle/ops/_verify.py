@@ -14,6 +14,9 @@ from bundle._checkpoint.run.ledger import Ledger
 from bundle._checkpoint.run.looks import unfinished
 from bundle._checkpoint.run.scan import ledger_at
 from bundle._checkpoint.run_or_model import tagged_step
+from bundle._core import region
+from bundle._core.derived import Derived, Origins, Recipe
+from bundle._core.dtypes import BY_NAME
 from bundle._core.errors import (
     BundleError,
     CorruptError,
@@ -22,9 +25,12 @@ from bundle._core.errors import (
 )
 from bundle._core.finite import NAN
 from bundle._core.reporting import listed, listening, on_notice
-from bundle._core.tensors import Tensors
+from bundle._core.tensors import Context, Tensors, info_of
+from bundle._core.window import Window
+from bundle._formats.bundle.reader import BundleTensors
 from bundle._storage import Location, Options, resolve
 from bundle._transfer.divergence import levels_in, mask_digest
+from bundle.ops._merging.joining import Recipes
 from bundle.ops._verify_tensors import Verification, verified
 
 if TYPE_CHECKING:
@@ -35,6 +41,7 @@ class _Checks(NamedTuple):
     executor: "Executor | None"
     is_recursive: bool
     is_finite: bool
+    allows_gaps: bool
     entered: set[str]  # The folders that have been checked, since links can lead to one twice.
 
 
@@ -49,6 +56,7 @@ def verify(
     *,
     recursive: bool = False,
     finite: bool = False,
+    allow_missing: bool = False,
     executor: "Executor | None" = None,
     storage_options: Options = None,
 ) -> Verification:
@@ -56,8 +64,9 @@ def verify(
 
     In a folder, every checkpoint is checked, and with `recursive` every folder below it. With `finite`, a
     tensor that holds a NaN or an infinity is bad too.
+    `allow_missing` passes a worker's part, whose slices leave gaps.
     """
-    checks = _Checks(executor, recursive, finite, set())
+    checks = _Checks(executor, recursive, finite, allow_missing, set())
     if isinstance(source, Mapping):
         return _at(partial(as_tensors, source), checks, "")
     return _of_path(resolve(source, storage_options), checks)
@@ -83,6 +92,7 @@ def _at(open_it: Callable[[], Tensors], checks: _Checks, where: str) -> Verifica
     except CorruptError as error:
         return Verification(problems=[str(error)])
     with tensors if where else nullcontext():  # What the caller opened stays open.
+        tensors = _in_slices(tensors) if checks.allows_gaps else tensors
         report = verified(tensors, checks.executor, notes)
         for key, level in levels_in(tensors).items() if checks.is_finite and report.ok else ():
             if level != NAN and not tensors.infos([key])[0].shape:
@@ -92,6 +102,20 @@ def _at(open_it: Callable[[], Tensors], checks: _Checks, where: str) -> Verifica
             message.mask = None if level == NAN else mask_digest(tensors, key)
             report.bad_tensors[key] = message
     return report
+
+
+def _in_slices(tensors: Tensors) -> Tensors:
+    """Each slice of a tensor that has gaps becomes a tensor of its own."""
+    if not isinstance(tensors, BundleTensors):
+        return tensors
+    origins, recipes = dict(Origins.same(tensors)), Recipes()
+    for key in tensors.sliced_with_gaps():
+        info, origin = tensors.info(key), origins.pop(key)
+        for box in (region.box_of(spelling, info.shape) for spelling in info.slices):
+            part = info_of(BY_NAME[info.dtype_name], region.shape_of(box))
+            origins[name := key + region.describe(box)] = origin
+            recipes[name] = Recipe(part, [origin], window=Window(tuple(range(len(box))), box))
+    return Derived([tensors], origins, Context(), recipes) if recipes else tensors
 
 
 def _of_folder(folder: Location, checks: _Checks) -> Verification | None:

@@ -13,17 +13,17 @@ from bundle._storage.base import Version
 from bundle._storage.stream import StreamReadFile
 
 
-def joined(prefixes: Sequence[Location], keys: set[str]) -> BundleTensors:
+def joined(prefixes: Sequence[Location], keys: set[str], prefer_last: bool) -> BundleTensors:
     """Holds only the tensors with these keys, which must be sliced."""
-    storage = _Joined(prefixes, keys)
+    storage = _Joined(prefixes, keys, prefer_last)
     return BundleTensors(Location(storage, storage.prefix))
 
 
 class _Joined(Storage):
     """Holds the merged index, and gives the inputs' data files under the names that it has for them."""
 
-    def __init__(self, prefixes: Sequence[Location], keys: set[str]) -> None:
-        plan = MergePlan.of_bundles(prefixes, False, set(map(encode_key, keys)))
+    def __init__(self, prefixes: Sequence[Location], keys: set[str], prefer_last: bool) -> None:
+        plan = MergePlan.of_bundles(prefixes, False, prefer_last, set(map(encode_key, keys)))
         self.prefix, count = " + ".join(map(str, prefixes[:3])), len(plan.data)
         self._versions = {prefix.path: version for prefix, version in plan.bundles}
         self._index = plan.index(max(count, 1))

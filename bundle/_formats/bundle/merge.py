@@ -16,14 +16,16 @@ from bundle._storage import Location
 from bundle._storage.commit.leases import no_more_readable_than
 
 
-def plan_merge(prefixes: Sequence[Location], allow_missing: bool) -> tuple[MergePlan, Context]:
+def plan_merge(
+    prefixes: Sequence[Location], allow_missing: bool, prefer_last: bool
+) -> tuple[MergePlan, Context]:
     """Returns the checked plan, and the inputs' nested state and metrics, joined."""
-    plan = MergePlan.of_bundles(prefixes, allow_missing)
+    plan = MergePlan.of_bundles(prefixes, allow_missing, prefer_last)
     if not plan.recorded:
         return plan, Context()
     if plan.big_endian:
         raise UnsupportedError(f"{plan.recorded[0]} is big-endian and holds nested state; convert it first")
-    folded: dict[str, None] = {}
+    folded, variables = dict[str, None](), dict[str, tuple[str, str]]()
     root, holders, metrics = None, dict[trees.Path, Location](), list[Mapping[str, float]]()
     for prefix in plan.recorded:
         with BundleTensors(prefix) as tensors:
@@ -35,12 +37,15 @@ def plan_merge(prefixes: Sequence[Location], allow_missing: bool) -> tuple[Merge
 
         root = trees.union(root, own.root, conflict) if metrics else own.root
         metrics.append(own.metrics)
+        variables |= own.variables
         folded |= dict.fromkeys(own.folded)
         for path, _ in trees.terminals(own.root):
             holders.setdefault(path, prefix)
     awaited = [leaf.key for leaf in trees.leaves(root) if allow_missing]
     record.reconcile(root, {*plan.tensor_keys(), *awaited}, "the merged bundle")
-    return plan, Context(Tree(root), metrics=record.common_metrics(metrics), folded=tuple(folded))
+    return plan, Context(
+        Tree(root), metrics=record.common_metrics(metrics), folded=tuple(folded), variables=variables
+    )
 
 
 def commit_merge(plan: MergePlan, context: Context, target: Location, move: bool, durable: bool) -> None:

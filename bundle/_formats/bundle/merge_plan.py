@@ -4,6 +4,7 @@ All the inputs' entries go through each step together, in columns. Only an entry
 looked at by itself, to accept it or to say what is wrong.
 """
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from bundle._formats.bundle.index import Index, data_file
 from bundle._formats.bundle.listing import decoded_keys
 from bundle._formats.bundle.table import Records, build_table, read_all, varint
 from bundle._protos import bundle_pb as pb
-from bundle._state.record import RECORD_KEY
+from bundle._state.record import OBJECT_GRAPH_KEY, RECORD_KEY, SAVE_COUNTER_KEY
 from bundle._storage import Location
 from bundle._storage.base import Version
 from bundle._storage.commit.staging import Data, run_requests
@@ -33,6 +34,14 @@ _RECORD_NAME = RECORD_KEY.encode()
 
 class WholeAndSlicedError(SliceError):
     """Only a merge that reads the two could tell whether they are equal."""
+
+
+class SlicesDifferError(SliceError):
+    """Two inputs hold one slice, with other values."""
+
+
+class GraphsDifferError(BundleError):
+    """Only a merge that reads the object graphs could join them."""
 
 
 class MergeInput(NamedTuple):
@@ -58,7 +67,12 @@ class MergePlan:
     """Follows MergeV2Checkpoints: a data file takes the next number when a new key first refers to it."""
 
     def __init__(
-        self, inputs: Sequence[MergeInput], records: Records, counts: Array, allow_missing: bool
+        self,
+        inputs: Sequence[MergeInput],
+        records: Records,
+        counts: Array,
+        allow_missing: bool = False,
+        prefer_last: bool = False,
     ) -> None:
         """`records` has each input's in turn, in key order, and `counts` says how many."""
         self.bundles: list[tuple[Location, Version]] = []
@@ -75,8 +89,11 @@ class MergePlan:
         is_new = np.ones(len(order), bool)
         is_new[1:] = words[1:] != words[:-1]
         self._kept, self._firsts = order[is_new], np.empty_like(order)
+        if prefer_last:  # A parent's first row still stands for it, since that decides nothing.
+            lasts = order[np.roll(is_new, -1)]
+            self._kept = np.where(self._entries.is_parent[self._kept], self._kept, lasts)
         self._firsts[order] = self._kept[is_new.cumsum() - 1]
-        self._check_repeats()
+        self._check_repeats(prefer_last)
         self.data, self._numbers = self._numbered_files()
         self._slices = self._joined_slices()
         self._check_coverage(allow_missing)
@@ -88,12 +105,15 @@ class MergePlan:
             [source for source, _ in parts],
             records,
             np.array([len(own.keys) for _, own in parts], int),
-            False,
         )
 
     @classmethod
     def of_bundles(
-        cls, prefixes: Sequence[Location], allow_missing: bool, only_sliced: set[bytes] | None = None
+        cls,
+        prefixes: Sequence[Location],
+        allow_missing: bool,
+        prefer_last: bool,
+        only_sliced: set[bytes] | None = None,
     ) -> "MergePlan":
         indexes = [Index(prefix) for prefix in dict.fromkeys(prefixes)]
         records, counts = read_all([index.table for index in indexes])
@@ -120,7 +140,7 @@ class MergePlan:
             MergeInput(str(index.prefix), _Shards(index), at in has_record)
             for at, index in enumerate(indexes)
         ]
-        plan = cls(inputs, records.rows(is_taken), counts, allow_missing)
+        plan = cls(inputs, records.rows(is_taken), counts, allow_missing, prefer_last)
         plan.bundles = [(index.prefix, index.file.version) for index in indexes]
         plan.watched = [(index.location, index.file.version) for index in indexes]
         plan.recorded = [indexes[at].prefix for at in sorted(has_record)]
@@ -154,7 +174,7 @@ class MergePlan:
                 raise UnsupportedError(f"{self._input(row).name}: tensor {key!r} is too large to merge")
         return found
 
-    def _check_repeats(self) -> None:
+    def _check_repeats(self, prefer_last: bool) -> None:
         found, firsts = self._entries, self._firsts
         is_like_parent = (
             found.is_parent & found.is_parent[firsts] & (found.form_numbers == found.form_numbers[firsts])
@@ -169,7 +189,8 @@ class MergePlan:
                 )
             ours, theirs = self._form(first).info, self._form(row).info
             if not found.is_parent[row]:
-                self._expect_equal(first, row)
+                if not prefer_last or self._key(row) == OBJECT_GRAPH_KEY:
+                    self._expect_equal(first, row)
             elif ours != theirs:
                 raise SliceError(
                     f"tensor {self._key(row)!r} is {ours.dtype_name} {ours.shape} in "
@@ -191,7 +212,8 @@ class MergePlan:
             equal = all(one.read(start + at, n) == other.read(other_start + at, n) for at, n in spans)
         if not equal:
             forms = f": {ours.dtype_name} {ours.shape} and {theirs.dtype_name} {theirs.shape}"
-            error = SliceError if self._key(row).startswith("\0") else BundleError
+            error = SlicesDifferError if self._key(row).startswith("\0") else BundleError
+            error = GraphsDifferError if self._key(row) in (OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY) else error
             holders = f"{self._input(first).name} and {self._input(row).name}"
             raise error(f"{self._subject(row)} differs between {holders}{forms if ours != theirs else ''}")
 
@@ -256,6 +278,7 @@ class MergePlan:
         return SliceError(
             f"tensor {self._key(parents[0])!r} of shape {layout.shape}: no input covers "
             f"{region.describe(layout.gap or ())}; there are {', '.join(held[:8])}{more}"
+            + _absent_part([source.name for source in self._inputs], layout)
         )
 
     def _subject(self, row: int) -> str:
@@ -317,6 +340,24 @@ class MergePlan:
         for (file, version), now in zip(self.watched, found, strict=True):
             if now != version:
                 raise OverwrittenError(f"{file} changed as its data was being linked; try again")
+
+
+def _absent_part(names: Sequence[str], layout: Layout) -> str:
+    """Says which input is missing, if their names differ only in a number."""
+    parts = [re.split(r"(\d{1,9})", name) for name in names]
+    varying = [at for at, own in enumerate(zip(*parts, strict=False)) if len(set(own)) > 1]
+    if not (len(varying) == 1 and varying[0] % 2 and len(set(map(len, parts))) == 1):
+        return ""
+    (at,), like = varying, parts[0]
+    numbers = {int(own[at]) for own in parts}
+    absent = next((number + 1 for number in sorted(numbers)[:-1] if number + 1 not in numbers), None)
+    if absent is None:
+        is_at_start = layout.gap is not None and not any(start for start, _ in layout.gap)
+        absent = min(numbers) - 1 if is_at_start and min(numbers) else max(numbers) + 1
+    width = min(len(own[at]) for own in parts)
+    return (
+        f". By the inputs' numbers, {''.join([*like[:at], f'{absent:0{width}}', *like[at + 1 :]])} is missing"
+    )
 
 
 def _unsound(found: Entries) -> Array:

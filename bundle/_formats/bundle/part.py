@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
-from operator import iadd
+from itertools import groupby
+from operator import attrgetter, iadd
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bundle._core import dtypes, region
-from bundle._core.batching import SMALL
+from bundle._core.batching import SMALL, ElementStream
 from bundle._core.checksum import CRC32C, crc32c, mask
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import SliceError
 from bundle._core.parallel import run_all, thread_count
 from bundle._core.ragged import Ragged, starts_of
-from bundle._core.region import Region, Shape
+from bundle._core.region import Box, Region, Shape
 from bundle._core.tensors import Tensors, distinct
+from bundle._core.window import sorted_into
 from bundle._formats.bundle import columns, entries, payloads, slice_key, slicing
 from bundle._formats.bundle.slicing import Slice, Sliced
 from bundle._formats.bundle.table import Records
@@ -108,6 +110,23 @@ class Part:
         return name
 
     def add_tensors(self, tensors: Tensors, keys: Sequence[str]) -> None:
+        """Each keeps the slices that its info gives."""
+        infos = tensors.infos(keys)
+        if not any(map(attrgetter("slices"), infos)):
+            self._add_whole(tensors, keys)
+            return
+        for is_sliced, pairs in groupby(zip(keys, infos, strict=True), lambda pair: bool(pair[1].slices)):
+            (self._add_sliced if is_sliced else self._add_whole)(tensors, [key for key, _ in pairs])
+
+    def _add_sliced(self, tensors: Tensors, keys: Sequence[str]) -> None:
+        for batch in in_batches(tensors, keys):
+            for key, info, values in zip(batch.keys, batch.infos, batch.values(), strict=True):
+                parts = [slicing.of_region(key, info.shape, spelling) for spelling in info.slices]
+                for where, own in zip(parts, _cut(tensors, key, values, [p.box for p in parts]), strict=True):
+                    self.add_slice(key, dtypes.BY_NAME[info.dtype_name], where, own)
+                    self.appender.settle()  # The next slice may draw on the same stream.
+
+    def _add_whole(self, tensors: Tensors, keys: Sequence[str]) -> None:
         for batch in in_batches(tensors, keys):
             if not (batch.is_packable and self._add_together(batch)):
                 for key, info, values in zip(batch.keys, batch.infos, batch.values(), strict=True):
@@ -247,3 +266,13 @@ class Part:
             (names, forms, *numbers), self._rows = zip(*self._rows, strict=True), []
             encoded = columns.encode(Ragged.of(forms), *np.array(numbers, np.int64))
             self._encoded.append(Records(Ragged.of(names), encoded))
+
+
+def _cut(tensors: Tensors, key: str, values: Values, boxes: Sequence[Box]) -> Iterator[Values]:
+    """Each box of a tensor, in turn and in bounded memory."""
+    if not isinstance(values, Iterator):
+        return (values[region.index(box)] for box in boxes)
+    info = tensors.info(key)
+    if region.are_rows_in_order(boxes, info.shape):
+        return map(ElementStream(values).take, map(region.volume, boxes))
+    return sorted_into(values, info, tensors.chunk_count(info), boxes)

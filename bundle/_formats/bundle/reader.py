@@ -245,7 +245,9 @@ class BundleTensors(StoredTensors):
         if (found := self.record) is None:
             return Context(home=self.location)
         tree = record.reconcile(found.root, self.keys(), self.name)
-        return Context(tree, metrics=found.metrics, folded=found.folded, home=self.location)
+        return Context(
+            tree, metrics=found.metrics, folded=found.folded, variables=found.variables, home=self.location
+        )
 
 
 def _open(prefix: Location) -> tuple[Index, OpenFiles]:

@@ -4,7 +4,7 @@ from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions, SavePlan, Writer
 from bundle._formats.bundle import entries, sharding
 from bundle._formats.bundle.transaction import Transaction
-from bundle._state.remap import restorable
+from bundle._state.graph.completion import restorable
 from bundle._state.ties import ties_among
 from bundle._storage import Location
 

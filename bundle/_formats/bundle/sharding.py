@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from bundle._core import dtypes, region
 from bundle._core.batching import ElementStream
-from bundle._core.region import Box
+from bundle._core.region import Box, Spelling
 from bundle._core.reporting import listed, notify
 from bundle._core.tasks import run_tasks, task_size
 from bundle._core.tensors import TensorInfo, Tensors
@@ -27,6 +27,7 @@ class Item(NamedTuple):
     key: str
     box: Box | None  # None for the whole tensor.
     nbytes: int
+    spelling: Spelling | None = None  # Of a slice that the tensor had already.
 
 
 ShardItems = list[Item]
@@ -49,7 +50,10 @@ def plan_shards(
     for key, info in infos.items():
         items = [Item(key, None, info.nbytes)]
         if limit and info.nbytes > limit and info.shape:
-            if split_any_dtype or _tensorflow_joins(info):
+            may_split, own = split_any_dtype or _tensorflow_joins(info), _own_slices(key, info)
+            if own and not (may_split and max(item.nbytes for item in own) > limit):
+                items = own
+            elif may_split:
                 items = _split(key, info, limit)
             else:
                 kept_whole.append(key)
@@ -85,6 +89,16 @@ def _tensorflow_joins(info: TensorInfo) -> bool:
 def _itemsize(info: TensorInfo) -> int:
     """For strings, the mean."""
     return -(-info.nbytes // max(1, math.prod(info.shape)))
+
+
+def _own_slices(key: str, info: TensorInfo) -> list[Item]:
+    """None of them, unless they are runs of rows in order."""
+    boxes = [region.box_of(spelling, info.shape) for spelling in info.slices]
+    items = (
+        Item(key, box, region.volume(box) * _itemsize(info), own)
+        for box, own in zip(boxes, info.slices, strict=True)
+    )
+    return list(items) if region.are_rows_in_order(boxes, info.shape) else []
 
 
 def _split(key: str, info: TensorInfo, limit: int) -> list[Item]:
@@ -136,14 +150,17 @@ def _write_group(
                 if is_whole:
                     part.add_tensors(tensors, [item.key for item in run])
                     continue
-                for key, box, _ in run:
+                for key, box, _, spelling in run:
                     assert box is not None
                     if key not in streams:
                         streams = {key: ElementStream.of(tensors, key)}
                     info, chunks = tensors.info(key), streams[key].take(region.volume(box))
-                    part.add_slice(
-                        key, dtypes.BY_NAME[info.dtype_name], slicing.of_box(info.shape, box), chunks
+                    where = (
+                        slicing.of_region(key, info.shape, spelling)
+                        if spelling
+                        else slicing.of_box(info.shape, box)
                     )
+                    part.add_slice(key, dtypes.BY_NAME[info.dtype_name], where, chunks)
                     part.appender.settle()  # The next slice draws on the same stream.
             held = {item.key for item in shard}
             part.add_twins({key: first for key, first in twins.items() if first in held})

@@ -135,7 +135,9 @@ class Transaction:
         if not (context.tree or metrics or context.folded or self.as_step or has_ties):
             return None
         root = context.tree.root if context.tree else {key: Leaf(key, context.kind) for key in keys()}
-        return record.encode(Record(root, metrics, self.as_step is not None, context.folded), has_ties)
+        return record.encode(
+            Record(root, metrics, self.as_step is not None, context.folded, context.variables), has_ties
+        )
 
     def _at(self, path: str) -> Location:
         return Location(self.prefix.storage, path)

@@ -89,7 +89,15 @@ class KerasTensors(ListedTensors):
         try:
             with self._h5py.File(Stream(file), "r") as h5:
                 yield h5
-        except (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError) as error:
+        except (
+            OSError,
+            RuntimeError,
+            LookupError,
+            ValueError,
+            TypeError,
+            OverflowError,
+            SystemError,
+        ) as error:
             if getattr(error, "errno", None):
                 raise
             raise file.damaged(f"its HDF5 is malformed or cut short ({error})") from None

@@ -79,7 +79,7 @@ class TorchTensors(StoredTensors):
         found = self._container.find(STATE_RECORD)
         if found is None:
             return None
-        root, metrics, _, folded = record.decode(bytes(self._container.read(found)), self.name)
+        root, metrics, _, folded, _ = record.decode(bytes(self._container.read(found)), self.name)
         ours, theirs = trees.leaves(root), trees.leaves(pickled)
         if len(ours) != len(theirs):
             raise CorruptError(f"{self.name}: the record {STATE_RECORD!r} does not describe its pickle")

@@ -5,24 +5,32 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from bundle._core.derived import Derived, Origins
 from bundle._core.tensors import Tensors, Tree
 from bundle._frameworks.base import ATTRIBUTES_KEY, UNTRACKED_KEY, Links
 from bundle._protos import checkpoint_pb as pb
 from bundle._state import tree as trees
+from bundle._state.graph import object_graph
+from bundle._state.graph.completion import with_nodes
 from bundle._state.graph.object_graph import escape
-from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, VARIABLE
-from bundle._state.remap import rekeyed
+from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY, VARIABLE
+from bundle._state.remap import Constants, rekeyed
 from bundle._state.tree import Leaf, Path
 
 
-def with_object_graph(tensors: Tensors, links: Mapping[Path, Links] = {}) -> Tensors:
+def with_object_graph(tensors: Tensors, links: Mapping[Path, Links] = {}, step: int | None = None) -> Tensors:
     """The tensors under TF2's keys, with a graph in the shape of the tree.
 
     `links` gives the TensorFlow objects in the state. Each of their members is one node, however many
-    paths lead to it, as TensorFlow requires.
+    paths lead to it, as TensorFlow requires. `step` becomes the `save_counter`, from which its manager
+    numbers its own next step.
     """
     if OBJECT_GRAPH_KEY in tensors:
-        return tensors
+        known = object_graph.read_if_sound(tensors)
+        added = () if tensors.context.tree else tensors.keys()
+        return _counted(with_nodes(tensors, [known], added), step) if known else tensors
     root = trees.root_of(tensors)
     if trees.children(root) is None:
         raise ValueError("an object graph needs a dict of named values at the top")
@@ -32,7 +40,7 @@ def with_object_graph(tensors: Tensors, links: Mapping[Path, Links] = {}) -> Ten
     }
     attributes: dict[Hashable, list[pb.Attribute]] = {}
     homes: dict[Hashable, Path] = {}
-    keys: dict[str, str] = {}
+    keys, names = dict[str, str](), tensors.context.variables
     origins: dict[str, str] = {}
     for path, value in _breadth_first(root):
         node = members.get(path, path)
@@ -45,7 +53,8 @@ def with_object_graph(tensors: Tensors, links: Mapping[Path, Links] = {}) -> Ten
         attributes[node] = []
         for name, held in own.items():
             prefix = "/".join(escape(str(step)) for step in home) + ATTRIBUTES + escape(name)
-            full_name = trees.label(home) if name == VARIABLE else ""
+            own_name = names[held.key][0] if type(held) is Leaf and held.key in names else ""
+            full_name = own_name or trees.label(home) if name == VARIABLE else ""
             attributes[node].append(pb.Attribute(name=name, full_name=full_name, checkpoint_key=prefix))
             for suffix, leaf in held.items() if isinstance(held, dict) else [("", held)]:
                 keys[leaf.key] = prefix + suffix
@@ -62,7 +71,18 @@ def with_object_graph(tensors: Tensors, links: Mapping[Path, Links] = {}) -> Ten
             keys[leaf.key] = origins[leaf.key] = leaf.key
     tree = Tree(trees.map_leaves(root, lambda leaf: Leaf(keys[leaf.key], leaf.kind)))
     graph = _graph(members.get((), ()), edges, attributes).SerializeToString()
-    return rekeyed(tensors, origins, replace(tensors.context, tree=tree), {OBJECT_GRAPH_KEY: graph})
+    context = replace(tensors.context, tree=tree, variables={keys[key]: own for key, own in names.items()})
+    return _counted(rekeyed(tensors, origins, context, {OBJECT_GRAPH_KEY: graph}), step)
+
+
+def _counted(tensors: Tensors, step: int | None) -> Tensors:
+    (old,) = tensors.find([SAVE_COUNTER_KEY])
+    if step is None or (old and (old.dtype_name, old.shape) != ("int64", ())):
+        return tensors
+    counter, names = Constants({SAVE_COUNTER_KEY: np.array(step, np.int64)}), Origins.same(tensors).names
+    origins = Origins(tensors, {**names, SAVE_COUNTER_KEY: SAVE_COUNTER_KEY}, {SAVE_COUNTER_KEY: counter})
+    counted, graph = Derived([counter, tensors], origins, tensors.context), object_graph.read(tensors)
+    return with_nodes(counted, [graph], [SAVE_COUNTER_KEY]) if graph else tensors
 
 
 def _tracked(value: Any) -> trees.Items:

@@ -50,6 +50,14 @@ def read(tensors: Tensors) -> pb.ObjectGraph | None:
     return graph
 
 
+def read_if_sound(tensors: Tensors) -> pb.ObjectGraph | None:
+    """For work that can do without it. A plain copy of a bundle is not the place to judge its graph."""
+    try:
+        return read(tensors)
+    except _NotAGraphError:
+        return None
+
+
 def keys_by_attribute(graph: pb.ObjectGraph, keys: Iterable[str]) -> dict[str, list[str]]:
     """The tensors of each `checkpoint_key`. A table's, for one, is only the prefix of its two tensors."""
     unclaimed = set(keys)
@@ -57,7 +65,8 @@ def keys_by_attribute(graph: pb.ObjectGraph, keys: Iterable[str]) -> dict[str, l
     prefixes = {attribute.checkpoint_key for node in graph.nodes for attribute in node.attributes}
     for prefix in sorted(prefixes, key=len, reverse=True):
         start = stop = bisect_left(ordered, prefix)
-        while stop < len(ordered) and ordered[stop].startswith(prefix):
+        is_exact = prefix in unclaimed and ATTRIBUTES not in prefix  # A name such as `w` does not claim `w2`.
+        while stop < len(ordered) and ordered[stop].startswith(prefix) and not (is_exact and stop > start):
             stop += 1
         found[prefix] = [key for key in ordered[start:stop] if key in unclaimed]
         unclaimed.difference_update(found[prefix])
@@ -80,11 +89,7 @@ def shortest_paths(
 
 def missing_endings(tensors: Tensors) -> dict[str, str]:
     """The key that TensorFlow needs, for each variable whose key lacks "/.ATTRIBUTES/..."."""
-    try:
-        graph = read(tensors)
-    except _NotAGraphError:
-        return {}  # Not ours to judge in a plain copy.
-    if graph is None:
+    if (graph := read_if_sound(tensors)) is None:
         return {}
     owned = keys_by_attribute(graph, tensors.keys())
     renames: dict[str, str] = {}
@@ -152,10 +157,7 @@ class Walker:
 
     @classmethod
     def of(cls, tensors: Tensors) -> "Walker | None":
-        try:
-            graph = read(tensors)
-        except _NotAGraphError:
-            return None
+        graph = read_if_sound(tensors)
         return cls(graph, tensors.keys()) if graph else None
 
     def at(self, path: trees.Path) -> Any:

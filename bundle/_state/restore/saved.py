@@ -9,11 +9,10 @@ from bundle._core.tensors import Tensors
 from bundle._frameworks.base import UNTRACKED_KEY
 from bundle._state import tree as trees
 from bundle._state.graph import object_graph
-from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, VARIABLE
+from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY, VARIABLE
 from bundle._state.tree import Leaf, Path
 
 ABSENT: Any = object()
-_SAVE_COUNTER = "save_counter" + ATTRIBUTES + VARIABLE  # tf.train.Checkpoint adds it unasked.
 
 
 class Folder:
@@ -93,8 +92,8 @@ class Saved:
         """In a checkpoint with no tree, what the template took no account of."""
         if used.issuperset(self._labels.values()):
             return []
-        return [label for label, key in self._labels.items() if key not in used and key != _SAVE_COUNTER]
+        return [label for label, key in self._labels.items() if key not in used and key != SAVE_COUNTER_KEY]
 
     def may_lack(self, key: Any) -> bool:
-        """TensorFlow saves nothing that it does not track."""
-        return self.is_flat and key == UNTRACKED_KEY
+        """TensorFlow saves nothing that it does not track, and makes its `save_counter` only on first use."""
+        return key == "save_counter" or (self.is_flat and key == UNTRACKED_KEY)

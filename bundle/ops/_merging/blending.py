@@ -16,13 +16,15 @@ from bundle._core.batching import collector_paused
 from bundle._core.derived import Bulk, Derived, Operand, Origins, Recipe
 from bundle._core.errors import BundleError
 from bundle._core.reporting import bullets, listed
+from bundle._core.roles import Role
 from bundle._core.tensors import Context, TensorInfo, Tensors, info_of
 from bundle._state import tree as trees
+from bundle._state.graph.variables import Variables
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.remap import remap
 from bundle._storage import Options
 from bundle.ops import _roles as roles
-from bundle.ops._configs import config_of, config_risks, tokenizer_risks
+from bundle.ops._configs import asset_risks, config_of, config_risks, tokenizer_risks
 from bundle.ops._diff import unequal
 
 
@@ -64,12 +66,12 @@ def blended(
         infos = dict(zip(keys, last.infos(keys), strict=True))
         tables = roles.table_halves(infos)
         unshared = _expect_alike(inputs, infos, tables, verb, widened)
-        counters = {key for key, info in infos.items() if not info.shape and roles.is_counter(key, info)}
+        counters = _counters_and_seeds(last, infos)
         copied = tables | unshared | counters | trees.python_numbers(last) | {OBJECT_GRAPH_KEY}
         if len(inputs) > 1:
             risks += _meaning_risks(inputs, infos, tables, copied - tables, verb)
         if len(inputs) > 1 and compares_files:
-            risks += tokenizer_risks(inputs)
+            risks += tokenizer_risks(inputs) + asset_risks(inputs)
             if has_base and config_of(inputs[0]):
                 # Its config is the result's, but a label is a row's meaning.
                 risks += [reason for reason in config_risks(inputs[1:]) if "id2label" in reason]
@@ -92,6 +94,12 @@ def blended(
     )
     edit = _Blend(make_recipes(inputs), frozenset(copied), widened)
     return Derived(inputs, Origins.same(last), context, edit, risks=risks)
+
+
+def _counters_and_seeds(tensors: Tensors, infos: Mapping[str, TensorInfo]) -> set[str]:
+    variables = Variables(tensors)
+    doubted = {*variables.known(), *(key for key, info in infos.items() if not info.shape or "seed" in key)}
+    return {key for key in doubted if variables[key].role in (Role.COUNTER, Role.SEED)}
 
 
 def _without_redundant(inputs: Sequence[Tensors]) -> Sequence[Tensors]:
@@ -127,13 +135,18 @@ class _Blend:
     ) -> None:
         self._recipe, self._copied, self._widened = recipe, copied, widened
 
-    def __call__(self, key: str, _: Operand, info: TensorInfo) -> Recipe | Bulk | None:
+    def __call__(self, key: str, origin: Operand, info: TensorInfo) -> Recipe | Bulk | None:
         dtype = dtypes.BY_NAME[info.dtype_name]
         if dtype.family not in ("float", "complex") or key in self._copied:
             return None
-        if self._widened and dtype.family == "float":
-            return self._recipe(key, info_of(dtypes.BY_NAME["float64"], info.shape))
-        return self._recipe(key, replace(info, slices=()) if info.slices else info)
+        dtype = dtypes.BY_NAME["float64"] if self._widened and dtype.family == "float" else dtype
+        made = self._recipe(
+            key, info if dtype.name == info.dtype_name and not info.slices else info_of(dtype, info.shape)
+        )
+        if not info.slices:
+            return made
+        recipe = made.recipe(key, origin, info_of(made.dtype, info.shape)) if isinstance(made, Bulk) else made
+        return recipe._replace(info=replace(recipe.info, slices=info.slices))
 
 
 def _expect_alike(

@@ -16,8 +16,12 @@ from bundle._core.source import Source
 from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
 from bundle._formats.bundle.joined import joined
 from bundle._formats.bundle.reader import BundleTensors
+from bundle._frameworks.base import UNTRACKED_KEY
 from bundle._state import record
 from bundle._state import tree as trees
+from bundle._state.graph import object_graph
+from bundle._state.graph.completion import with_nodes
+from bundle._state.record import OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY
 from bundle._storage import Options
 from bundle.ops._diff import unequal
 from bundle.ops._merging.blending import in_shell_order, open_each
@@ -40,12 +44,12 @@ def concat(sources: Iterable[Input], axes: Mapping[str, int], *, storage_options
     return Source(joined_by_key(open_each(sources, storage_options), axes))
 
 
-def with_slices_joined(inputs: Sequence[Tensors]) -> list[Tensors]:
+def with_slices_joined(inputs: Sequence[Tensors], prefer_last: bool = False) -> list[Tensors]:
     """Gives each bundle that holds only slices of a tensor, as workers write them, the whole tensor."""
     sliced = {t: keys for t in inputs if isinstance(t, BundleTensors) and (keys := t.sliced_with_gaps())}
     if len(sliced) < 2:
         return list(inputs)
-    whole = joined([tensors.location for tensors in sliced], set().union(*sliced.values()))
+    whole = joined([tensors.location for tensors in sliced], set().union(*sliced.values()), prefer_last)
 
     def completed(tensors: Tensors, gaps: set[str]) -> Tensors:
         origins = {key: (whole if key in gaps else tensors, key) for key in tensors.keys()}
@@ -54,16 +58,19 @@ def with_slices_joined(inputs: Sequence[Tensors]) -> list[Tensors]:
     return [completed(t, sliced[t]) if isinstance(t, BundleTensors) and t in sliced else t for t in inputs]
 
 
-def joined_by_key(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors:
+def joined_by_key(inputs: Sequence[Tensors], axes: Mapping[str, int], prefer_last: bool = False) -> Tensors:
     if not inputs:
         raise ValueError("there is nothing to join")
-    inputs = with_slices_joined(inputs)
+    inputs = with_slices_joined(inputs, prefer_last)
+    graphs = {tensors: graph for tensors in inputs if (graph := object_graph.read_if_sound(tensors))}
     origins: dict[str, Operand] = {}
     repeated: dict[tuple[Tensors, Tensors], list[str]] = defaultdict(list)
     for tensors in inputs:
         for key in tensors.keys():
             first = origins.setdefault(key, (tensors, key))[0]
-            if _copied_from(first, key) != _copied_from(tensors, key):
+            if prefer_last or (tensors in graphs and key in (OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY)):
+                origins[key] = tensors, key
+            elif _copied_from(first, key) != _copied_from(tensors, key):
                 repeated[first, tensors].append(key)
     along: dict[str, int] = {}
     for pattern, axis in axes.items():
@@ -81,13 +88,24 @@ def joined_by_key(inputs: Sequence[Tensors], axes: Mapping[str, int]) -> Tensors
             )
     if problems:
         raise BundleError(bullets("the inputs cannot be joined:", problems))
-    return Derived(
+    result = Derived(
         inputs,
         origins,
         _context(inputs, list(origins)),
         Recipes(recipes) if recipes else None,
         risks=in_shell_order(inputs) if axes else (),
     )
+    if not graphs:
+        return result
+    distinct = {graph.SerializeToString(): graph for graph in graphs.values()}
+    added = (
+        key
+        for tensors in inputs
+        if tensors not in graphs
+        for key in tensors.keys()
+        if UNTRACKED_KEY not in key
+    )
+    return with_nodes(result, list(distinct.values()), added)
 
 
 def _copied_from(tensors: Tensors, key: str) -> Operand:
@@ -141,6 +159,8 @@ def _context(inputs: Sequence[Tensors], keys: list[str]) -> Context:
         metadata={name: text for own in contexts for name, text in own.metadata.items()},
         metrics=record.common_metrics(own.metrics for own in contexts),
         folded=tuple(dict.fromkeys(mark for own in contexts for mark in own.folded)),
+        variables={key: label for own in contexts for key, label in own.variables.items()},
+        earlier_graph=next((own.earlier_graph for own in contexts if own.earlier_graph), b""),
         has_code=any(own.has_code for own in contexts),
         carried={path: found for own in contexts for path, found in own.carried.items()},
     )

@@ -69,7 +69,7 @@ def map(
 def _result(key: str, infos: Sequence[TensorInfo], describe: Callable[..., Any] | None) -> TensorInfo:
     given = describe(key, *infos) if describe else None
     if given is None:
-        return replace(infos[-1], slices=())
+        return infos[-1]
     dtype, shape = (given.dtype, given.shape) if hasattr(given, "shape") else given
     dtype = (
         dtypes.BY_NAME[dtype]
@@ -78,7 +78,7 @@ def _result(key: str, infos: Sequence[TensorInfo], describe: Callable[..., Any] 
     )
     if not region.is_valid_shape(shape := tuple(int(size) for size in shape)):
         raise ValueError(f"tensor {key!r}: info gave the impossible shape {shape}")
-    return info_of(dtype, shape)
+    return replace(info_of(dtype, shape), slices=infos[-1].slices if shape == infos[-1].shape else ())
 
 
 class _Mapping:

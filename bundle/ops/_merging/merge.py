@@ -16,7 +16,7 @@ from bundle._formats.base import SaveOptions
 from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle import move_journal
 from bundle._formats.bundle.merge import commit_merge, plan_merge, resume_move
-from bundle._formats.bundle.merge_plan import MergePlan, WholeAndSlicedError
+from bundle._formats.bundle.merge_plan import GraphsDifferError, MergePlan, WholeAndSlicedError
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.commit.staging import run_requests
 from bundle.ops._merging.joining import joined_by_key
@@ -28,23 +28,25 @@ def merge(
     *,
     move: bool = False,
     allow_missing: bool = False,
+    prefer_last: bool = False,
     durable: bool = True,
     storage_options: Options = None,
 ) -> None:
     """Join checkpoints into `dest`. Bundles go into a bundle by links, where the storage has them.
 
     Dtypes, shapes, overlaps and gaps are checked before anything changes; `allow_missing` accepts
-    gaps, for merging in stages. `move` removes the inputs once `dest` is committed.
+    gaps, for merging in stages. With `prefer_last`, a later tensor or slice replaces an earlier one.
+    `move` removes the inputs once `dest` is committed.
     """
     if isinstance(inputs, str | bytes | os.PathLike):
         raise TypeError("inputs must be a list of paths, not one path")
     path, sources = resolve(dest, storage_options), [resolve(path, storage_options) for path in inputs]
     if not sources:
         raise ValueError("there is nothing to merge: inputs is empty")
-    if linking := plan_linking(sources, path, None, move, allow_missing):
+    if linking := plan_linking(sources, path, None, move, allow_missing, prefer_last):
         linking.write(durable)
         return
-    with joined_by_key([as_tensors(source) for source in sources], {}) as tensors:
+    with joined_by_key([as_tensors(source) for source in sources], {}, prefer_last) as tensors:
         target = destination(path, tensors.context, None)
         plan_save(target, tensors, SaveOptions(durable)).write(target.location)
 
@@ -61,6 +63,7 @@ def plan_linking(
     format_name: str | None,
     move: bool,
     allow_missing: bool,
+    prefer_last: bool,
     is_plain: bool = True,
 ) -> Linking | None:
     """None if the merge has to copy, as it does unless it `is_plain` and joins bundles into a bundle."""
@@ -73,9 +76,15 @@ def plan_linking(
             raise FileNotFoundError(errno.ENOENT, "No bundle at these inputs of the merge", ", ".join(absent))
         if len(prefixes := [own.location for own in found if own and own.format is BUNDLE]) == len(sources):
             try:
-                plan, context = plan_merge(prefixes, allow_missing)
+                plan, context = plan_merge(prefixes, allow_missing, prefer_last)
+            except GraphsDifferError as error:
+                if move or allow_missing:
+                    raise BundleError(
+                        f"{error}; graphs are joined only without move and allow_missing"
+                    ) from None
+                return None
             except WholeAndSlicedError:
-                if move or allow_missing or not _can_join(prefixes):
+                if move or allow_missing or not _can_join(prefixes, prefer_last):
                     raise
                 return None
             return Linking(target, plan, partial(commit_merge, plan, context, target.location, move))
@@ -84,8 +93,8 @@ def plan_linking(
     return None
 
 
-def _can_join(prefixes: Sequence[Location]) -> bool:
-    with suppress(BundleError), joined_by_key(list(map(as_tensors, prefixes)), {}):
+def _can_join(prefixes: Sequence[Location], prefer_last: bool) -> bool:
+    with suppress(BundleError), joined_by_key(list(map(as_tensors, prefixes)), {}, prefer_last):
         return True
     return False
 

@@ -83,6 +83,7 @@ def translated(tensors: Tensors, rules: list[Rule], reverse: bool) -> Tensors:
         kind=min(frameworks) if is_flat else "numpy",
         carried={},
         places={},
+        variables={},
         main_item=None,
     )
     return _Planned(joined).derived(cut, context=context, omitted=omitted)

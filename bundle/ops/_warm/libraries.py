@@ -49,6 +49,20 @@ def keras_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
     return {key: names[id(own)] for key, own in tensors.items() if id(own) in names}
 
 
+def contradicts(
+    model: Any, labels: Mapping[str, str], by_name: Mapping[str, str], by_order: Mapping[str, str]
+) -> bool:
+    """Whether the two disagree on any layer that the user named. Keras' own names only count layers."""
+    given = {
+        layer.name
+        for layer in getattr(model, "layers", ())
+        if re.sub(r"_\d+$|_", "", layer.name) != type(layer).__name__.lower()
+    }
+    return any(
+        labels[key].partition("/")[0] in given and by_order.get(key) != own for key, own in by_name.items()
+    )
+
+
 def tied_head(source: Tensors, keys: Iterable[str], pairs: Mapping[str, str]) -> dict[str, str]:
     """The saved embedding, for the head of a model that does not tie the two as the source's did."""
     config = config_of(source)

@@ -1,7 +1,7 @@
 """Decides what becomes of each of a model's tensors, and then fills it as any template is filled."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,11 +17,14 @@ from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array
 from bundle._core.errors import MismatchError, RiskError
 from bundle._core.reporting import bullets, listed, listening, on_notice
+from bundle._core.roles import OF_MODEL
 from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
 from bundle._frameworks import Adapter, adapter_for
 from bundle._state import tree as trees
 from bundle._state.capture import Captured
-from bundle._state.record import OBJECT_GRAPH_KEY, RANKS_KEY
+from bundle._state.graph.variables import Variables, is_seed
+from bundle._state.names import GRAPH_ENDING
+from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, RANKS_KEY
 from bundle._state.restore import restore
 from bundle._state.tree import Leaf, Path
 from bundle._storage import Options
@@ -55,6 +58,14 @@ class _Model(Captured):
     def _leaf(self, path: Path, tensor: Any, found: Adapter, kind: str | None = None) -> Leaf:
         return super()._leaf(path, tensor, found, "numpy")
 
+    def keep_weights(self) -> None:
+        """An optimizer's state, the metrics, the seeds and the tables are the new run's own."""
+        others = [key for key, (_, role) in self.variables.items() if role and role not in OF_MODEL]
+        if self.links:
+            others += [key for key in self.tensors if is_seed(key) or ATTRIBUTES in key]
+        for key in set(others):
+            del self.tensors[key], self.infos[key]
+
 
 def warm_start(
     source: Input,
@@ -86,6 +97,7 @@ class _Plan:
         if any(getattr(own, "is_meta", False) for own in getattr(model, "parameters", list)()):
             raise ValueError("the model is on the meta device, so it has no memory; call its to_empty first")
         self._model = _Model(model)
+        self._model.keep_weights()
         if any(key.endswith("experts.gate_up_proj") for key in self._model.infos):
             source = with_experts_joined(source)
         self._source, self._labels = source, libraries.keras_names(model, self._model.tensors)
@@ -95,20 +107,41 @@ class _Plan:
         self._saved = dict(zip(self._keys, source.infos(self._keys), strict=True))
         infos, (adapter, config) = self._model.infos, libraries.active_adapter(model)
         self._is_adapter = libraries.is_adapter(source, config)
-        shapes, weights = {key: info.shape for key, info in self._saved.items()}, set(stripped(source).keys())
-        pairings = (
-            aligned(
-                {key: (steps_of(name, adapter), infos[key].shape) for key, name in names.items()},
-                shapes,
-                weights,
-                adapter,
-            )
-            for names in libraries.namings(model, self._model.tensors)
-        )
-        by_key, *others = pairings
+        variables = Variables(source)
+        described = {key: variables[key] for key in variables.known()}
+        weights = {key for key in self._keys if key in described and described[key].role in OF_MODEL}
+        if len(described) < len(self._keys):
+            weights |= set(stripped(source).keys()).intersection(self._keys).difference(described)
+
+        def paired(names: Mapping[str, str], keys: Mapping[str, str]) -> dict[str, str]:
+            """`names` gives the model's tensors a name each, and `keys` gives the source's key for a name."""
+            wanted = {key: (steps_of(name, adapter), infos[key].shape) for key, name in names.items()}
+            shapes = {name: self._saved[key].shape for name, key in keys.items()}
+            found = aligned(wanted, shapes, {name for name, key in keys.items() if key in weights}, adapter)
+            return {key: keys[name] for key, name in found.items()}
+
+        taken = [key for key in self._keys if key in weights or key not in described]
+        keys, homes = {key: key for key in taken}, {variables.home(key): key for key in taken}
+        own_keys, *namings = libraries.namings(model, self._model.tensors)
+        by_key, others = paired(own_keys, homes), [paired(names, keys) for names in namings]
+        uses = Counter(described[key].name for key in taken if key in described)
+        named = {
+            name: key
+            for key in taken
+            if key in described and (name := described[key].name) and uses[name] == 1
+        }
+        if self._labels and named:
+            others.append(paired(self._labels, named))
+            if self._differs_in_layers(by_key, weights) or libraries.contradicts(
+                model, self._labels, others[-1], by_key
+            ):
+                by_key = {}
         self._pairs = max((*others[::-1], by_key), key=len)
-        if self._labels and self._pairs is by_key:
-            self._expect_same_layers(weights)
+        if self._labels and self._pairs is by_key and self._differs_in_layers(by_key, weights):
+            raise MismatchError(
+                f"{source.name} has a Keras model's weights by their order alone, and this model has other "
+                "layers; restore it into the model that saved it, save again, and start from that step"
+            )
         self._pairs = libraries.tied_head(source, infos, self._pairs) | self._pairs
         # An adapter leaves the base, and any other adapter, as they are.
         self._base = {key for key in infos if self._is_adapter and adapter not in key.split(".")}
@@ -117,21 +150,17 @@ class _Plan:
         }
         self._fates: dict[str, str] = {}
 
-    def _expect_same_layers(self, weights: set[str]) -> None:
+    def _differs_in_layers(self, pairs: Mapping[str, str], weights: set[str]) -> bool:
         """By their order alone, one layer more or less would shift all the others."""
-        used = {self._pairs[key] for key in self._labels if key in self._pairs}
-        model = min((saved.removesuffix(key) for key, saved in self._pairs.items()), default="", key=len)
+        used = {pairs[key] for key in self._labels if key in pairs}
+        starts = (saved.removesuffix(GRAPH_ENDING).removesuffix(key) for key, saved in pairs.items())
+        model = min(starts, default="", key=len)
         spare = [
             key
-            for key in weights - {*self._pairs.values()}
+            for key in weights - {*pairs.values()}
             if key.startswith(model) and self._saved[key].dtype_name in FLOATS and self._saved[key].shape
         ]
-        if used and (spare or not self._labels.keys() <= self._pairs.keys()):
-            raise MismatchError(
-                f"{self._source.name} has a Keras model's weights by their order alone, and this model has "
-                "other layers; restore it into the model that saved it, save that as a .keras file, and "
-                "start from that file, which has the layers' names"
-            )
+        return bool(used and (spare or not self._labels.keys() <= pairs.keys()))
 
     def _misfit(self, key: str, may_grow: bool) -> str | None:
         if key not in self._pairs:
@@ -157,7 +186,7 @@ class _Plan:
                 if adapter and adapter.changes_in_place(tensor) and infos[key].nbytes
                 else None
             )
-            ties[(place, infos[key]) if place else key].append(key)
+            ties[(place, infos[key].dtype_name, infos[key].shape) if place else key].append(key)
         problems, candidates = dict[str, str](), self.unused()
         for keys in ties.values():  # What is said of one tied tensor holds for all.
             misfits = {key: self._misfit(key, not may_grow.isdisjoint(keys)) for key in keys}
