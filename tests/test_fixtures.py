@@ -88,3 +88,8 @@ def test_a_summary_tells_of_a_step_that_is_lost_and_a_followers_file_holds_steps
     folder = shutil.copytree(FIXTURES / "0.3.0" / "steps", tmp_path / "steps")
     (folder / "ckpt-7.index").unlink()
     assert bundle.CheckpointManager(folder).metrics() == {7: METRICS}
+
+
+def test_the_names_of_variables_in_version_1():
+    named = bundle.ops.rename(FIXTURES / "0.3.0/variables", readable=True)
+    assert named["net/head/kernel"].tolist() == [[1], [1]]

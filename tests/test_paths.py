@@ -259,6 +259,12 @@ def deep_set():
     return value
 
 
+def test_a_tensor_that_is_tied_thousands_of_times_is_read_back(here):
+    bundle.save("m", {"tied": [np.ones(1 << 20)] * 5000})
+    with bundle.open("m") as source:
+        assert source["tied/4999"].all()
+
+
 @pytest.mark.parametrize(
     ("state", "options", "word"),
     [
@@ -266,9 +272,8 @@ def deep_set():
         (Path("other"), {}, "bundle.open"),
         ({"deep": deep_set()}, {}, "deep"),
         ({"w": np.zeros(1 << 21, np.uint8)}, {"max_shard_size": 1}, "shards"),
-        ({"tied": [np.zeros(1 << 20)] * 5000}, {}, "sharing"),
     ],
-    ids=["a str", "a path", "depth", "shards", "ties"],
+    ids=["a str", "a path", "depth", "shards"],
 )
 def test_a_writer_refuses_what_the_reader_would(here, state, options, word):
     with pytest.raises((bundle.BundleError, TypeError, ValueError), match=word):

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import jax
+import keras
 import numpy as np
 import torch
 
@@ -32,6 +33,12 @@ def write_records(folder: Path) -> None:
     bundle.save(folder / "later.pt", nodes_of_version_2() | {"tied": None, "stream": None})
     named = [torch.float16, torch.device("cuda:1"), torch.Size([2, 3])]
     bundle.save(folder / "kinds", {"named": named, "weak": jax.numpy.asarray(1.0), "bytes": bytes(1 << 20)})
+
+
+def write_variables(folder: Path) -> None:
+    layers = [keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="ones", name="head")]
+    with bundle.CheckpointManager(folder / "variables") as manager:
+        manager.save(1, {"model": keras.Sequential(layers, name="net")})
 
 
 def write_runs(folder: Path) -> None:
@@ -77,6 +84,7 @@ if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     (target := ROOT / "tests" / "fixtures" / sys.argv[1]).mkdir()
     write_records(target)
+    write_variables(target)
     write_runs(target)
     write_folds(target)
     write_side_files(target)

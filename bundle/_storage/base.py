@@ -40,6 +40,9 @@ class ReadFile(ABC):
     size: int
     version: Version
 
+    def release(self) -> None:  # noqa: B027
+        """Gives up its descriptor, if it has one. It is not read again."""
+
     @abstractmethod
     def _fill(self, offset: int, buffer: memoryview) -> int:
         """Read at least one byte into `buffer`, or none at the end of the file. Return the count."""

@@ -53,11 +53,13 @@ def test_no_flipped_bit_gives_other_values(here, save):
 
 
 def test_inflation_is_bounded(here, monkeypatch):
-    monkeypatch.setattr("bundle._formats.npz.reader.SHARING_ALLOWANCE", 1000)
+    for module in ("_core.tensors", "_transfer.stored"):
+        monkeypatch.setattr(f"bundle.{module}.SHARING_ALLOWANCE", 1000)
     (
         np.savez_compressed("sparse.npz", w=GRID * (GRID > 0.995)),
         np.savez_compressed("bomb.npz", w=np.zeros(1 << 20)),
     )
     assert GRID.nbytes > 40 * Path("sparse.npz").stat().st_size and bundle.load("sparse.npz")["w"].any()
+    monkeypatch.setattr("bundle._formats.npz.reader.NpzTensors._max_inflation", 500)
     with pytest.raises(bundle.UnsupportedError, match="past the limit"):
         bundle.load("bomb.npz")

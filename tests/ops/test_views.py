@@ -213,7 +213,7 @@ def test_resharding_and_back(here):
         bundle.save("m", bundle.open("whole/m"), max_shard_size=1000)
     assert sorted(path.stat().st_size for path in here.glob("m.data*"))[-2:] == [1000, 1200]
     assert len(bundle.open("m").info("w").slices) == 6 and not bundle.open("m").info("half").slices
-    bundle.save("back/m", bundle.open("m"))
+    bundle.save("back/m", ops.partition("m", {"*": 1}))
     bundle.save("sorted/m", dict(sorted(tensors.items())))
     assert files("back") == files("sorted")
 

@@ -164,7 +164,9 @@ def test_keras_layers_never_shift(here):
     old.save("old.keras")
     for names in (("b", "head"), ("new", "a", "b", "head")):
         with pytest.raises(bundle.MismatchError, match="order alone"):
-            bundle.warm_start("step", model(*names), fresh="*")
+            bundle.warm_start(bundle.load("step", framework="numpy"), model(*names), fresh="*")
+        bundle.warm_start("step", new := model(*names), fresh="*")
+        assert_same(new.get_layer("b").get_weights(), old.get_layer("b").get_weights())
     for source, new in (
         ("step", model("a", "b", "head", width=2)),
         ("old.keras", model("b", "a", "head", width=2)),

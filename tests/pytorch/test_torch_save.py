@@ -250,7 +250,7 @@ def test_limits(here):
         (bytes(40 << 20), bundle.UnsupportedError, "inflate"),
     ):
         with pytest.raises(error, match=message):
-            bundle.open(archive(pickled, [bytes(16)], zipfile.ZIP_DEFLATED))
+            bundle.load(archive(pickled, [bytes(16)], zipfile.ZIP_DEFLATED))
 
 
 def test_other_zip_files_are_told_apart(here):

@@ -125,7 +125,7 @@ def test_tensorflow_tensors(tf, here):
     variable = tf.Variable([0.0, 0.0])
     bundle.load("m", into={"v": variable})
     assert variable.numpy().tolist() == [1, 2]
-    assert tf.train.load_checkpoint("m").get_tensor("v").tolist() == [1, 2]
+    assert tf.train.load_checkpoint("m").get_tensor("v/.ATTRIBUTES/VARIABLE_VALUE").tolist() == [1, 2]
 
 
 def test_tensorflow_restores_our_object_graph_by_attribute_name(tf, here):

@@ -163,7 +163,7 @@ def test_on_a_store_the_server_copies(s3_server):
         assert_same(manager.restore().state, state(5))
 
 
-def test_a_file_that_is_replaced_just_before_it_is_linked_fails_the_save():
+def test_a_file_that_is_replaced_just_before_it_is_linked_is_not_used():
     storage = Simulated()
 
     def replace(name):
@@ -174,9 +174,8 @@ def test_a_file_that_is_replaced_just_before_it_is_linked_fails_the_save():
     with CheckpointManager(storage / "d", incremental=True, blocking=True) as manager:
         manager.save(0, state(0, 3)), manager.save(1, state(1, 3))
         storage.on_call = replace
-        with pytest.raises(bundle.BundleError, match="changed"):
-            manager.save(2, state(2, 3))
-        assert manager.restore().step == 1
+        manager.save(2, state(2, 3))
+        np.testing.assert_equal(manager.restore(2).state, state(2, 3))
 
 
 def added_by(save):

@@ -115,7 +115,10 @@ class MergePlan:
         prefer_last: bool,
         only_sliced: set[bytes] | None = None,
     ) -> "MergePlan":
-        indexes = [Index(prefix) for prefix in dict.fromkeys(prefixes)]
+        indexes: list[Index] = []
+        for prefix in dict.fromkeys(prefixes):
+            indexes.append(Index(prefix))
+            indexes[-1].table.detach()  # There may be more inputs than a process may have open.
         records, counts = read_all([index.table for index in indexes])
         keys, sources = records.keys, np.repeat(np.arange(len(indexes)), counts)
         alike = np.flatnonzero(keys.lengths == len(_RECORD_NAME))

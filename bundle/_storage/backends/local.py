@@ -73,6 +73,9 @@ class _LocalReadFile(ReadFile):
         if _IS_WINDOWS:
             _readers.add(self)
 
+    def release(self) -> None:
+        self.close()
+
     def _while_open(self) -> int:
         if not self.close.alive:
             raise OverwrittenError.at(self.name)

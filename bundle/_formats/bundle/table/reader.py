@@ -27,6 +27,7 @@ class Table:
     def __init__(self, file: ReadFile, cache: bool = True) -> None:
         self.file = file
         self._cache: dict[Handle, Block] | None = {} if cache else None
+        self._held: list[Block] | None = None
         with self._parsing():
             size = min(file.size, footer.SIZE)
             top = footer.decode(file.read(file.size - size, size))
@@ -65,9 +66,14 @@ class Table:
         """Every record, in key order."""
         return read_all([self])[0].as_dict()
 
+    def detach(self) -> None:
+        """Reads every block for `read_all`, and closes the file."""
+        self._held = self._blocks()
+        self.file.release()
+
     def _blocks(self) -> list[Block]:
         with self._parsing():
-            return list(map(self._block, self._handles))
+            return list(map(self._block, self._handles)) if self._held is None else self._held
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:
