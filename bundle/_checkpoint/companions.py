@@ -26,6 +26,7 @@ _TEMPLATES = "additional_chat_templates"
 _CONFIGS = re.compile(
     r"((generation|quantize|quant|quantization|hf_quant|sentence_\w+)_)?config\.json|modules\.json|config_sentence_transformers\.json"
 )
+OF_SENTENCE_MODEL = re.compile(r"(modules|sentence_\w+_config|config_sentence_transformers)\.json")
 TOKENIZER = re.compile(
     r"(tokenizer(_config|\.[\d.]+)?|special_tokens_map|added_tokens|(\w+_)?vocab(-src|-tgt)?|tekken|normalizer|emoji"
     r"|byte_maps|word_shape|word_pronunciation)\.json|(vocab|merges|dict)\.txt|prophetnet\.tokenizer|bpe\.codes"

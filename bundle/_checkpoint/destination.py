@@ -28,7 +28,8 @@ class Destination(NamedTuple):
 def destination(path: Location, context: Context | None, format_name: str | None) -> Destination:
     given = formats.named(format_name) if format_name else None
     found = candidates(path)
-    if not path.name and path.storage.is_store:  # There, a reader of the bare name looks no further.
+    # The bare name must not come to mean two things. On a store, its reader would not even notice.
+    if not path.name and (path.storage.is_store or not model_folder.is_model(path)):
         found += [other for other in candidates(path.folder) if isinstance(other, Found)]
     if len(found) > 1:
         raise BundleError(f"{path} could be {' or '.join(map(str, found))}; rename one, or write elsewhere")

@@ -21,6 +21,9 @@ from bundle._formats.bundle.table import has_magic
 from bundle._storage import Location
 from bundle._storage.commit.staging import run_requests
 
+# A name beside this one, such as NAME.index, would be another repository.
+_HUB_REPOSITORY = re.compile(r"hf://(?!buckets/)((datasets|spaces)/)?[^/]+/[^/]+")
+
 
 class Found(NamedTuple):
     """One checkpoint: a bundle's prefix, or a file."""
@@ -60,7 +63,7 @@ def candidates(path: Location, is_reader: bool = False) -> list[Found | Folder]:
 
     On a store each probe is a request, so a reader stops as soon as it can.
     """
-    if not path.name:
+    if not path.name or _HUB_REPOSITORY.fullmatch(str(path)):
         return [Folder(path)]
     if "*" in path.name and (entry := checkpoints_in(path.folder, path.folder.names()).get(path.name)):
         return [Found(path, entry.format)]

@@ -18,8 +18,13 @@ IN_STACK = re.compile(r"(?P<stack>.*?\w)\.(?P<number>\d+)\..+")
 _LAYER_COUNT = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_)?(layers?|blocks)|depth")
 _LAYER_NUMBERS = re.compile(r"mlp_only_layers|cross_attention_layers|\w*(layer|attn)_(ids|idxs?|indices)")
 _TOWERS = (("decoder",), ("vision", "visual"), ("audio",))
-# A model computes these afresh, whatever its file says.
-RECOMPUTED = re.compile(r"(.*\.)?(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias)")
+_RECOMPUTED = re.compile(r"(.*\.)?(inv_freq|position_ids|masked_bias|(?P<mask>(attn|attention)\.bias))")
+
+
+def is_recomputed(key: str, info: TensorInfo) -> bool:
+    """Whether a model computes it afresh. A causal mask is called a bias too, but a real one has one axis."""
+    match = _RECOMPUTED.fullmatch(key)
+    return match is not None and (not match["mask"] or len(info.shape) > 1)
 
 
 def edited_config(original: Config, tensors: Tensors, old: Tensors | None) -> Config:
@@ -168,7 +173,7 @@ def _expect_same_tensors(
     missing = [
         key
         for key in olds
-        if key not in kept and key not in infos and not RECOMPUTED.fullmatch(key)
+        if key not in kept and key not in infos and not is_recomputed(key, olds[key])
         if not (key == "lm_head.weight" and config.get("tie_word_embeddings"))
         if not (
             (m := IN_STACK.fullmatch(key))

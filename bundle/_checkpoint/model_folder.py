@@ -97,9 +97,11 @@ class ModelFolder:
         return sorted(set(old) - self._spared, key=lambda name: (bool(SHARD.fullmatch(name)), name))
 
     def _superseded(self, place: Location) -> list[str]:
-        return (
+        names = (
             [] if self._is_saved_model else companions.superseded(companions.found_in(place), self._brought)
         )
+        # A live model may be the backbone of the sentence-transformers model in whose folder it is saved.
+        return [name for name in names if self._origin or not companions.OF_SENTENCE_MODEL.fullmatch(name)]
 
     def occupant(self) -> Location | None:
         """A file that the write would replace, or whose meaning it would change."""

@@ -11,6 +11,7 @@ from bundle._core.errors import BundleError
 from bundle._core.reporting import listed
 from bundle._storage import Location, resolve
 from bundle.ops._merging.average import averaged
+from bundle.ops._merging.heads import with_rest
 
 
 @click.command()
@@ -25,6 +26,7 @@ from bundle.ops._merging.average import averaged
 @click.option(
     "--ema", type=float, metavar="DECAY", help="An exponential average; give the oldest input first."
 )
+@options.rest_from
 @editing.flags
 @options.writing
 def average(
@@ -32,6 +34,7 @@ def average(
     last: int | None,
     weights: list[float] | None,
     ema: float | None,
+    rest_from: str | None,
     edits: editing.Edits,
     **writing: Any,
 ) -> None:
@@ -48,9 +51,11 @@ def average(
         ]
     else:
         raise ValueError("--last takes one run's folder")
-    write(
-        edits.of_result(averaged(edits.of_inputs(opened), weights, ema, widened=bool(edits.cast))), **writing
+    rest = editing.open_other(rest_from, edits, writing["storage_options"])
+    mean = with_rest(
+        edits.of_inputs(opened), rest, lambda parts: averaged(parts, weights, ema, widened=bool(edits.cast))
     )
+    write(edits.of_result(mean), **writing)
 
 
 def _newest(folder: Location, count: int) -> list[Location]:

@@ -1,17 +1,19 @@
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
-from bundle._checkpoint import load as opening
 from bundle._checkpoint.model_config import IN_STACK
 from bundle._cli import editing, options, output
 from bundle._cli.writing import write
 from bundle._core.reporting import natural_order
+from bundle._core.tensors import Tensors
 from bundle.ops._merging.combine import combined
+from bundle.ops._merging.heads import with_rest
 from bundle.ops._merging.methods import METHODS
 from bundle.ops._recipes.layers import shared_steps
+from bundle.ops._recipes.models import open_named
 from bundle.ops._recipes.planning import Plan, Planned
 
 
@@ -30,6 +32,7 @@ from bundle.ops._recipes.planning import Plan, Planned
 )
 @click.option("--scale", type=float, help="Multiplies what is added to the base; 1 by default.")
 @click.option("--seed", type=int, help="For the choices of dare and della; 0 by default.")
+@options.rest_from
 @editing.flags
 @options.writing
 def combine(
@@ -37,6 +40,7 @@ def combine(
     recipe: str | None,
     method: str | None,
     base: str | None,
+    rest_from: str | None,
     edits: editing.Edits,
     **given: Any,
 ) -> None:
@@ -47,6 +51,7 @@ def combine(
             models
             or method
             or base
+            or rest_from
             or any(value is not None for name, value in settings.items() if name != "seed")
         ):
             raise click.UsageError(
@@ -61,11 +66,15 @@ def combine(
     if not (models and method):
         raise click.UsageError("give --recipe FILE, or some models and --method")
     inputs = editing.open_each(models, given["storage_options"])
-    bases = [] if base is None else [opening.as_tensors(base, given["storage_options"])]
-    edited = edits.of_inputs([*bases, *inputs])
-    result = combined(
-        edited[len(bases) :], method, edited[0] if bases else None, bool(edits.cast), **settings
-    )
+    bases = [] if base is None else [open_named(base, given["storage_options"])]
+
+    def blend(parts: Sequence[Tensors]) -> Tensors:
+        return combined(
+            parts[len(bases) :], method, parts[0] if bases else None, bool(edits.cast), **settings
+        )
+
+    rest = editing.open_other(rest_from, edits, given["storage_options"])
+    result = with_rest(edits.of_inputs([*bases, *inputs]), rest, blend)
     write(edits.of_result(result), **given)
 
 

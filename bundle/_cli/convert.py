@@ -1,3 +1,4 @@
+from bundle.ops._recipes.models import located, open_named
 from typing import Any
 
 import click
@@ -45,14 +46,14 @@ def convert(
     if reverse and rules is None:
         raise click.UsageError("--reverse needs --map")
     parsed = None if rules is None else read_rules(rules, writing["storage_options"])
-    tensors = opening.as_tensors(path, writing["storage_options"])
+    tensors = open_named(path, writing["storage_options"])
     if adapters or lora_weights:
-        opened = [open_adapter(adapter, writing["storage_options"]) for adapter in adapters]
+        opened = [open_adapter(located(adapter), writing["storage_options"]) for adapter in adapters]
         tensors = folded_together(tensors, opened, lora_weights, bool(edits.cast))
     (tensors,) = edits.of_inputs([tensors])
     if parsed:
         tensors = translated(tensors, parsed, reverse)
     if like is not None:
-        with opening.as_tensors(like, writing["storage_options"]) as target:
+        with open_named(like, writing["storage_options"]) as target:
             tensors = shaped_like(tensors, target)
     write(edits.of_result(tensors), **writing)

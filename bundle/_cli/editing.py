@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import click
 
-from bundle._checkpoint import load as opening
 from bundle._cli import options
 from bundle._core.dtypes import DType
 from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors
 from bundle._storage import Options
 from bundle.ops._cast import converted, float_named
+from bundle.ops._recipes.models import open_named
 from bundle.ops._rename import rename_each
 from bundle.ops._select import select_each
 from bundle.ops._strip import stripped
@@ -80,9 +80,13 @@ def open_each(paths: Sequence[str], storage_options: Options) -> list[Tensors]:
     """A shell's pattern gives every file of a bundle."""
     inputs, spellings = [], dict[str, str]()
     for path in paths:
-        tensors = opening.as_tensors(path, storage_options)
+        tensors = open_named(path, storage_options)
         if spellings.setdefault(tensors.name, path) == path:
             inputs.append(tensors)
     if 1 < len(inputs) < len(paths):
         notify(f"files of one checkpoint count once, so the inputs are {listed([t.name for t in inputs])}")
     return inputs
+
+
+def open_other(path: str | None, edits: Edits, storage_options: Options) -> Tensors | None:
+    return None if path is None else edits.of_inputs([open_named(path, storage_options)])[0]

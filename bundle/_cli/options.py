@@ -94,6 +94,9 @@ slices = click.option(
     callback=numbered_patterns,
     help="Store these in N slices; 1 joins.",
 )
+rest_from = click.option(
+    "--rest-from", metavar="MODEL", help="Take the config, and what the inputs do not share, from this."
+)
 include = click.option(
     "--include", multiple=True, metavar="PATTERN", help="Only keys that match, such as 'encoder/*'."
 )

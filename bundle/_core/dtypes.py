@@ -65,6 +65,9 @@ STRING = BY_NAME["string"]
 _plain: dict[np.dtype[Any], DType] = {}
 
 
+SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
 def named(name: str) -> DType:
     if name not in BY_NAME:
         raise UnsupportedTypeError(f"dtype {name} is not supported")

@@ -37,7 +37,7 @@ def cast(source: Input, dtype: Any, *, storage_options: Options = None) -> Sourc
 
 
 def float_named(dtype: Any) -> DType:
-    name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+    name = dtypes.SHORT_NAMES.get(dtype, dtype) if isinstance(dtype, str) else np.dtype(dtype).name
     if name not in FLOATS:
         raise ValueError(f"cannot cast to {name!r}; choose from {', '.join(FLOATS)}")
     return dtypes.BY_NAME[name]

@@ -4,7 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-HEAD = re.compile(r"(?:.*\.)?(?:lm_head|embed_out|predictions\.decoder|lm_head\.decoder)\.weight")
+HEAD = re.compile(
+    r"(?:.*\.)?(?:lm_head(?:\.decoder|\.linear)?|embed_out|predictions\.decoder|vocab_projector)\.weight"
+)
+TASK_HEAD = re.compile(r"(pre_classifier|classifier|classification_head|score|qa_outputs|logits_proj)\.")
 EMBEDDING = re.compile(
     r"(?:.*\.)?(?:wte|embed_tokens|word_embeddings|embed_in|shared|tokens_embed|embeddings)\.weight"
 )

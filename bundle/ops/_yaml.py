@@ -33,6 +33,12 @@ def read_yaml(path: str | os.PathLike[str], storage_options: Options = None) -> 
                     raise ValueError(
                         f"{file.name}, line {node.start_mark.line + 1}: {twice[0]!r} is given twice"
                     )
+                for key, value in node.value:
+                    if key.value == "to" and value.tag.endswith(":null") and not value.value:
+                        where = f"{file.name}, line {key.start_mark.line + 1}"
+                        raise ValueError(
+                            f"{where}: `to:` is blank; give a name, or `null` to drop the tensor"
+                        )
             elif isinstance(node, yaml.SequenceNode):
                 pending += node.value
         return yaml.safe_load(data), data

@@ -20,11 +20,13 @@ _PART = re.compile(
     r"(?P<module>.+)\.lora_(?P<part>[AB]\.weight|B\.bias|embedding_[AB]|magnitude_vector(?:\.weight)?)",
     re.DOTALL,
 )
-_VARIANTS = ("alora_invocation_tokens", "trainable_token_indices", "layer_replication")
+_ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|modules_to_save|trainable_tokens_delta))\.default\b")
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+_VARIANTS = ("alora_invocation_tokens", "layer_replication")
 # Any other switch or table that is set asks for a variant whose forward pass is not plain LoRA's.
 _HARMLESS = ("use_dora", "use_rslora", "eva_config", "megatron_config", "runtime_config", "velora_config")
 USE_PEFT = "use peft's merge_and_unload for it"
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "nora", "mica")
 
 
 class Factors(NamedTuple):
@@ -41,6 +43,11 @@ class Factors(NamedTuple):
     first_row: int = 0  # Where its weight starts in the product, which may hold two side by side.
 
 
+def _saved_name(key: str) -> str:
+    """A training state's keys also hold the adapter's name, which peft takes out as it saves."""
+    return _ADAPTER_NAME.sub(r"\1", key.removeprefix("base_model.model."))
+
+
 def open_adapter(given: Input, storage_options: Options) -> Tensors:
     """Its folder may hold a whole model too, which would otherwise be the one to open."""
     if isinstance(given, Mapping):
@@ -51,21 +58,32 @@ def open_adapter(given: Input, storage_options: Options) -> Tensors:
     return as_tensors(next((file for file in files if file.exists()), path))
 
 
+def adapter_folder(tensors: Tensors) -> Location | None:
+    """Where its adapter_config.json lies. A Trainer keeps that above DeepSpeed's files."""
+    home: Location | None = tensors.context.home
+    places = [home.folder, *[home.folder.folder] * home.name.endswith("_states.pt")] if home else []
+    return next((place for place in places if (place / ADAPTER_CONFIG).exists()), None)
+
+
 class LoraAdapter:
+    token_rows: Mapping[
+        str, tuple[str, list[int]]
+    ] = {}  # By module: the key of its trained rows, and their tokens.
+
     def __init__(self, tensors: Tensors) -> None:
-        self.tensors, home = tensors, tensors.context.home
-        if home is None or not (home.folder / ADAPTER_CONFIG).exists():
+        self.tensors = tensors
+        if (folder := adapter_folder(tensors)) is None:
             raise BundleError(f"{tensors.name} is not a peft adapter: there is no {ADAPTER_CONFIG} beside it")
-        self._name, self.config = (
-            str(home.folder / ADAPTER_CONFIG),
-            read_json((home.folder / ADAPTER_CONFIG).open()) | dict(tensors.context.config),
-        )
+        self._name = str(folder / ADAPTER_CONFIG)
+        self.config = read_json((folder / ADAPTER_CONFIG).open()) | dict(tensors.context.config)
         self._refuse_variants()
         self.whole: dict[str, str] = {}  # The adapter's key, by the model's.
         parts: dict[str, dict[str, str]] = defaultdict(dict)
         for key in tensors.keys():
-            name = key.removeprefix("base_model.model.")
-            if match := _PART.fullmatch(name):
+            name = _saved_name(key)
+            if module := name.endswith(_TOKEN_ROWS) and name.removesuffix(_TOKEN_ROWS):
+                self.token_rows = {**self.token_rows, module: (key, self._tokens_of(module, key))}
+            elif match := _PART.fullmatch(name):
                 parts[match["module"]][match["part"].removesuffix(".weight")] = key
             elif ".lora_" in name:
                 raise UnsupportedError(
@@ -74,10 +92,18 @@ class LoraAdapter:
             elif ".modules_to_save." in name:  # With a grown vocabulary, peft stores a module three times.
                 self.whole.setdefault(name.replace(".modules_to_save.", "."), key)
             elif ".original_module." not in name:
-                self.whole[name.replace(".base_layer.", ".")] = key
+                self.whole[name.replace(".base_layer.", ".").replace(".token_adapter.", ".")] = key
         self.modules = {module: self._factors(module, own) for module, own in parts.items()}
         if tensors.omitted or not self.modules:
             raise UnsupportedError(f"{tensors.name} holds no LoRA factors, or values that cannot be read")
+
+    def _tokens_of(self, module: str, key: str) -> list[int]:
+        tokens = self.config.get("trainable_token_indices")
+        if isinstance(tokens, dict):
+            tokens = next((rows for name, rows in tokens.items() if module.endswith(name)), None)
+        if not (isinstance(tokens, list) and self.tensors.info(key).shape[:1] == (len(tokens),)):
+            raise BundleError(f"{self._name}: trainable_token_indices does not list the rows of {key!r}")
+        return tokens
 
     def _refuse_variants(self) -> None:
         config = self.config
@@ -105,7 +131,7 @@ class LoraAdapter:
         if ("magnitude_vector" in parts) != bool(self.config.get("use_dora")):
             raise BundleError(f"{self._name}: use_dora disagrees with the tensors of {module!r}")
         # The config's patterns go by the name that the module had before any renaming.
-        named = _PART.fullmatch(stored_key(self.tensors, parts[names[0]]).removeprefix("base_model.model."))
+        named = _PART.fullmatch(_saved_name(stored_key(self.tensors, parts[names[0]])))
         names_in_config = [self._path(module, own) for own in self.parameters_of(module)]
         rank, scale = min(
             map(self._rank_and_scale, names_in_config or [named["module"] if named else module])
@@ -178,8 +204,7 @@ class LoraAdapter:
     @property
     def folder(self) -> Location | None:
         """Where a tokenizer that was saved with it lies."""
-        folder: Location = self.tensors.context.home.folder
-        return folder
+        return adapter_folder(self.tensors)
 
     def is_copy(self, key: str) -> bool:
         """Whether that whole tensor belongs to a module that peft trained as a copy, and so untied."""

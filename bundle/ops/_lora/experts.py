@@ -46,6 +46,12 @@ class Experts:
             return
         raise BundleError(f"the adapter's {factors.down!r} fits no experts of the base")
 
+    def apart(self, name: str, key: str) -> list[tuple[str, int | None, int]]:
+        """The base's keys, with their experts and first rows, for a fused parameter that is saved whole."""
+        (owner, _, parameter), shape = name.rpartition("."), self._adapter.tensors.info(key).shape
+        places, one = self._stored(owner, parameter, shape[0]) if len(shape) == 3 else ([], ())
+        return places if one == shape[1:] else []
+
     def _stored(
         self, owner: str, name: str, count: int
     ) -> tuple[list[tuple[str, int | None, int]], tuple[int, ...]]:

@@ -9,7 +9,7 @@ import numpy as np
 from bundle._checkpoint import companions
 from bundle._checkpoint.folders import ADAPTER_CONFIG
 from bundle._checkpoint.load import Input, as_tensors
-from bundle._checkpoint.model_config import RECOMPUTED
+from bundle._checkpoint.model_config import is_recomputed
 from bundle._core import dtypes, region
 from bundle._core.derived import Derived, Operand
 from bundle._core.dtypes import Array
@@ -23,9 +23,9 @@ from bundle.ops import _roles as roles
 from bundle.ops._configs import config_of
 from bundle.ops._diff import unequal
 from bundle.ops._lora.experts import TRANSPOSED_EXPERTS
-from bundle.ops._lora.folding import TRANSPOSED_LAYERS, TRANSPOSED_MODELS
+from bundle.ops._lora.folding import TASK_CLASSES, TRANSPOSED_LAYERS, TRANSPOSED_MODELS
 from bundle.ops._lora.loaded_names import as_loaded, empty_model, linear_weights
-from bundle.ops._spellings import EMBEDDING, HEAD, Spellings
+from bundle.ops._spellings import EMBEDDING, HEAD, TASK_HEAD, Spellings
 
 _PREFIX = "base_model.model."
 _NOT_LINEAR = re.compile(r"(embed\w*|wte|wpe|shared|relative_attention_bias|norm\w*)\.weight$", re.IGNORECASE)
@@ -66,6 +66,9 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
     before = Derived([old], {key: (old, own) for key, own in pairs.items()}, Context())
     factors, kept, is_transposed = dict[str, Array](), dict[str, float](), False
     linear = [key for key in pairs if _is_linear(key, infos[key].shape, infos[key].dtype_name)]
+    if _task_of(str(config.get("architectures"))) in TASK_CLASSES:  # peft keeps such a head whole.
+        linear = [key for key in linear if not TASK_HEAD.match(key)]
+        pairs = {key: name for key, name in pairs.items() if not TASK_HEAD.match(key)}
     linear = sorted(linear_weights(model).intersection(linear)) if model else linear
     for key in linear:
         if (change := _change(new, before, key)).any():
@@ -87,7 +90,7 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
     whole = [
         key
         for key in (*unequal(new, before, others, ignores_dtype=True), *(k for k in infos if k not in pairs))
-        if not RECOMPUTED.fullmatch(key)
+        if not is_recomputed(key, infos[key])
     ]
     if not factors:
         raise BundleError(
@@ -103,9 +106,7 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
         origins[_PREFIX + (f"{module}.base_layer.{name}" if module in targets else key)] = new, key
     settings: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM"
-        if re.search("CausalLM|LMHeadModel", str(config.get("architectures")))
-        else None,
+        "task_type": _task_of(str(config.get("architectures"))),
         "base_model_name_or_path": base if isinstance(base, str) else None,
         "r": rank,
         "lora_alpha": rank,
@@ -117,12 +118,18 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
         "inference_mode": True,
     }
     files = {ADAPTER_CONFIG: json.dumps(settings, indent=2).encode() + b"\n"}
-    if (folder := companions.origin(new.context)) and any(map(EMBEDDING.fullmatch, whole)):
+    if folder := companions.origin(new.context):
         files |= companions.tokenizer_files(folder)
     old.close()
     result = Extracted(Derived([held, new], origins, Context(files=files), omitted={}))
     result.kept = kept | dict.fromkeys(whole, 1.0)
     return result
+
+
+def _task_of(architecture: str) -> str | None:
+    if re.search("CausalLM|LMHeadModel", architecture):
+        return "CAUSAL_LM"
+    return next((task for task, ending in TASK_CLASSES.items() if ending in architecture), None)
 
 
 def _is_linear(key: str, shape: tuple[int, ...], dtype_name: str) -> bool:

@@ -1,14 +1,17 @@
 """Folds a LoRA adapter into its base."""
 
+import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from bundle._checkpoint import companions
-from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG
+from bundle._checkpoint.companions import GENERATION
+from bundle._checkpoint.folders import CONFIG
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError, UnsupportedError
@@ -20,17 +23,20 @@ from bundle._storage import Location
 from bundle.ops import _roles as roles
 from bundle.ops._configs import config_of, tokens_in
 from bundle.ops._diff import unequal
-from bundle.ops._lora.adapters import USE_PEFT, Factors, LoraAdapter
+from bundle.ops._lora.adapters import USE_PEFT, Factors, LoraAdapter, adapter_folder
 from bundle.ops._lora.diffusion import DiffusionAdapter
 from bundle.ops._lora.experts import Experts
+from bundle.ops._lora.loaded_names import empty_model
+from bundle.ops._lora.rows import OneExpert, WithTrainedRows
 from bundle.ops._lora.updates import FactorReader, Update, WeightedSum
 from bundle.ops._merging.joining import Recipes
 from bundle.ops._rounding import Rounded
-from bundle.ops._spellings import EMBEDDING, Spellings
+from bundle.ops._spellings import EMBEDDING, TASK_HEAD, Spellings
+from bundle.ops._warm.libraries import namings
 
 _HEAD = "lm_head.weight"
 _LABEL_HEAD = re.compile(r"(score|classifier|qa_outputs|logits_proj)\.weight|\w+\.out_proj\.weight")
-_TASK_CLASSES = {
+TASK_CLASSES = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
@@ -55,7 +61,7 @@ TRANSPOSED_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 def folded(base: Tensors, adapter: Tensors, widened: bool = False) -> Rounded:
     """If `widened`, the tensors that change are in float64, for a cast to round once."""
-    is_peft = (home := adapter.context.home) is None or (home.folder / ADAPTER_CONFIG).exists()
+    is_peft = adapter.context.home is None or adapter_folder(adapter)
     result = _Folding(
         base, LoraAdapter(adapter) if is_peft else DiffusionAdapter(adapter, base), widened
     ).result()
@@ -73,14 +79,26 @@ class _Folding:
             Spellings(self._infos, self._config.get("model_type")),
             FactorReader(adapter.tensors),
         )
+        self._in_file = self._names_in_file()
         self._head, self._experts = self._key(_HEAD), Experts(adapter, self._infos, self._key)
         self._origins: dict[str, Operand] = {key: (base, key) for key in self._infos}
         self._whole = {self._key(name): key for name, key in adapter.whole.items()}
+        self._fused = {
+            key: places
+            for name, key in adapter.whole.items()
+            if self._key(name) not in self._infos and (places := self._experts.apart(name, key))
+        }
+        self._whole = {name: key for name, key in self._whole.items() if key not in self._fused}
         self._modules: dict[str, Factors] = {}
         for module, own in adapter.modules.items():
-            self._modules.update(
+            for key, factors in (
                 self._experts.targets(module, own) if own.experts else [(self._key(f"{module}.weight"), own)]
-            )
+            ):
+                if self._modules.setdefault(key, factors) is not factors:
+                    raise BundleError(
+                        f"the adapter's {self._modules[key].down!r} and {own.down!r} both change {key!r}; "
+                        "it is for a larger model, so select the part that is for this one"
+                    )
         for key in [key for key in self._whole if _TIED_BIAS.fullmatch(key) and key not in self._infos]:
             self._whole.setdefault(key.replace(".decoder.", "."), self._whole.pop(key))
         embeddings = [key for key in self._infos if EMBEDDING.fullmatch(key)] or [
@@ -89,6 +107,16 @@ class _Folding:
             if key != self._head and self._spans_vocabulary(key, info)
         ]
         self._embedding = min(embeddings, key=len, default=None)
+
+    def _names_in_file(self) -> dict[str, str]:
+        """transformers renames some weights as it loads them. It is asked only if our spellings fail."""
+        names = (
+            f"{module}.weight" for module, factors in self._adapter.modules.items() if not factors.experts
+        )
+        if all(map(self._spellings.find, names)) or not find_spec("transformers"):
+            return {}
+        model = empty_model(self._config, self._base.name)
+        return [*namings(model, model.state_dict())][-1] if model else {}
 
     def _spans_vocabulary(self, key: str, info: TensorInfo) -> bool:
         return (
@@ -100,7 +128,8 @@ class _Folding:
     def _key(self, name: str) -> str:
         """A model without its head lacks the first step of the names. Either of the two may be that one."""
         shorter = name.partition(".")[2]
-        return self._spellings.find(name) or (shorter if shorter in self._infos else name)
+        found = self._spellings.find(name) or self._spellings.find(self._in_file.get(name, name))
+        return found or (shorter if shorter in self._infos else name)
 
     def result(self) -> Rounded:
         is_tied = self._untie()
@@ -115,12 +144,33 @@ class _Folding:
                     f"{self._base.name}: {key!r} is quantized, so an adapter cannot be folded into it"
                 )
             recipes.update(self._folded(key, factors, transposed[key]))
+        recipes.update(self._trained_whole(is_tied))
         if is_tied and self._embedding:
             self._tie_if_equal(recipes, self._embedding)
         context = self._context()
         return Rounded(
             [self._adapter.tensors, self._base], self._origins, context, recipes, risks=self._risks
         )
+
+    def _trained_whole(self, is_untied: bool) -> Iterator[tuple[str, Recipe]]:
+        adapter = self._adapter.tensors
+        for fused, places in self._fused.items():
+            for key, expert, first_row in places:
+                cut = OneExpert(self._info(key), (adapter, fused), expert or 0, first_row)
+                yield key, Recipe(self._info(key), (), cut, [(adapter, fused)])
+        for module, (rows, tokens) in self._adapter.token_rows.items():
+            key = self._key(f"{module}.weight")
+            shape = self._info(key).shape if key in self._origins else (0,)
+            if shape[1:] != adapter.info(rows).shape[1:] or not all(
+                0 <= token < shape[0] for token in tokens
+            ):
+                raise BundleError(f"the adapter's {rows!r} has rows that {self._base.name} does not")
+            if key in self._modules or (is_untied and key == self._embedding):
+                raise UnsupportedError(f"the adapter changes {key!r} in two ways; {USE_PEFT}")
+            is_head_too = key == self._embedding and self._config.get("tie_word_embeddings")
+            for name in (key, self._head) if is_head_too and self._head in self._origins else (key,):
+                trained = WithTrainedRows(self._info(name), (adapter, rows), tokens)
+                yield name, Recipe(self._info(name), [self._origins[name]], trained, [(adapter, rows)])
 
     def _context(self) -> Context:
         context, mark = self._base.context, self._adapter.fingerprint()
@@ -135,7 +185,10 @@ class _Folding:
         if (source := companions.origin(context)) and all("chat_template" in name for name in own):
             names = filter(companions.TOKENIZER.fullmatch, companions.found_in(source)) if own else ()
             own = {name: source / name for name in names if "chat_template" not in name} | own
-        changes, files = {**context.config, **self._changes}, {**context.files, **own}
+        changes, files = (
+            {**context.config, **self._changes},
+            {**context.files, **own, **self._stopping(folder, own)},
+        )
         return replace(context, tree=tree, config=changes, files=files, folded=(*context.folded, mark))
 
     def _fit_tokenizer(self, folder: Location, files: Collection[str]) -> None:
@@ -153,6 +206,24 @@ class _Folding:
         if is_needed and "tokenizer_config.json" in files:
             padding = read_json((folder / "tokenizer_config.json").open()).get("pad_token")
             self._changes["pad_token_id"] = next((at for at, own in tokens.items() if own == padding), None)
+
+    def _stopping(self, folder: Location | None, files: Collection[str]) -> dict[str, bytes]:
+        """A generation config that also stops at the token with which the adapter's tokenizer ends a turn."""
+        source = companions.origin(self._base.context)
+        if not (folder and source and "tokenizer_config.json" in files and (source / GENERATION).exists()):
+            return {}
+        end = read_json((folder / "tokenizer_config.json").open()).get("eos_token")
+        end = end.get("content") if isinstance(end, dict) else end
+        generation = read_json((source / GENERATION).open())
+        stops = generation.get("eos_token_id")
+        stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+        added = [
+            number
+            for number, token in tokens_in(folder, files).items()
+            if token == end and number not in stops
+        ]
+        text = json.dumps(generation | {"eos_token_id": [*stops, *added]}, indent=2) + "\n"
+        return {GENERATION: text.encode()} if added else {}
 
     def _info(self, key: str) -> TensorInfo:
         """With the shape that the adapter leaves, and the base's dtype."""
@@ -244,22 +315,26 @@ class _Folding:
                 raise BundleError(f"the adapter's {own!r} has shape {shape}, but the base's has {old}")
             if key == self._embedding:
                 self._changes["vocab_size"] = shape[0]
-        elif key not in self._origins and not (self._adapter.is_copy(key) or key == self._head):
+        elif key not in self._origins and not (self._may_be_new(key) or key == self._head):
             raise BundleError(f"the adapter's {own!r} matches nothing in {self._base.name}")
         is_new = key not in self._origins or self._info(key).shape != shape
         if is_new and key.endswith("weight") and key not in (self._head, self._embedding):
             self._describe_head(key, shape)
         self._origins[key] = self._adapter.tensors, own
 
+    def _may_be_new(self, key: str) -> bool:
+        """A head may be. A weight inside a layer is one that the base stores in another way."""
+        return self._adapter.is_copy(key) and (not _IN_A_LAYER.search(key) or bool(TASK_HEAD.match(key)))
+
     def _describe_head(self, key: str, shape: tuple[int, ...]) -> None:
-        task = _TASK_CLASSES.get(str(self._adapter.config.get("task_type")))
+        task = TASK_CLASSES.get(str(self._adapter.config.get("task_type")))
         stems = [
             re.sub(r"(For[A-Z]\w*|LMHeadModel|Model)$", "", str(n))
             for n in self._config.get("architectures") or ()
         ]
         if task and stems:
             self._changes["architectures"] = [stems[0] + task]
-            is_pooled = task == _TASK_CLASSES["SEQ_CLS"] and self._config.get("model_type") in _POOLED_MODELS
+            is_pooled = task == TASK_CLASSES["SEQ_CLS"] and self._config.get("model_type") in _POOLED_MODELS
             if is_pooled and not any("pooler" in name for name in (*self._infos, *self._whole)):
                 self._risks.append(
                     "the head was trained on a random pooler, which neither the base nor the adapter holds; "

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
-from bundle._checkpoint.model_config import RECOMPUTED
+from bundle._checkpoint.model_config import is_recomputed
 from bundle._core.tensors import Tensors
 from bundle._formats.extras import library
 from bundle._state.remap import rekeyed
@@ -42,7 +42,9 @@ def as_loaded(tensors: Tensors, model: Any) -> Tensors:
     for names in namings(model, state):
         keys |= {key: found for key, name in names.items() if (found := spellings.find(name))}
     used = set(keys.values())
-    keys |= {key: key for key in tensors.keys() if key not in used and not RECOMPUTED.fullmatch(key)}
+    keys |= {
+        key: key for key in tensors.keys() if key not in used and not is_recomputed(key, tensors.info(key))
+    }
     return rekeyed(tensors, keys, tensors.context)
 
 

@@ -35,32 +35,41 @@ def mean_of_adapters(
         own.magnitude or own.bias or own.experts for adapter in adapters for own in adapter.modules.values()
     ):
         return None
-    last = adapters[-1]
-    if unshared := {name for adapter in adapters for name in adapter.modules.keys() ^ last.modules.keys()}:
-        raise BundleError(
-            f"only some of the adapters change {listed(sorted(unshared))}; fold each into its base first"
-        )
-    downs, ups = {own.down for own in last.modules.values()}, {own.up for own in last.modules.values()}
+    if any(adapter.token_rows for adapter in adapters):
+        return None
+    pairs = [(adapter, share) for adapter, share in zip(adapters, shares, strict=True) if share]
+    modules = {name: factors for adapter, _ in pairs for name, factors in adapter.modules.items()}
+    every = [factors for adapter in adapters for factors in adapter.modules.values()]
+    downs, ups = {factors.down for factors in every}, {factors.up for factors in every}
     rest = mean([remap(own, lambda key: None if key in downs or key in ups else key) for own in inputs])
-    scaled = [_scaled(own, share / sum(shares)) for own, share in zip(adapters, shares, strict=True) if share]
+    scaled = [_scaled(adapter, share / sum(shares)) for adapter, share in pairs]
+    # An adapter that leaves a module alone adds nothing to its update.
+    holders = {
+        key: [own for own in scaled if key in own] for factors in modules.values() for key in factors[:2]
+    }
     problems: list[str] = []
     recipes = {
-        key: own for key in downs | ups if (own := concatenated(scaled, key, int(key in ups), problems))
+        key: own for key in holders if (own := concatenated(holders[key], key, int(key in ups), problems))
     }
     if problems:
         raise BundleError(f"the adapters cannot be averaged: {listed(problems, spell=str)}")
-    ranks = {re.escape(name): recipes[own.down].info.shape[0] for name, own in last.modules.items()}
+    ranks = {re.escape(name): recipes[own.down].info.shape[0] for name, own in modules.items()}
     ((rank, _),) = Counter(ranks.values()).most_common(1)
     others = {name: own for name, own in ranks.items() if own != rank}
-    changes = {
+    changes: dict[str, object] = {
         "r": rank,
         "lora_alpha": rank,
         "rank_pattern": others,
         "alpha_pattern": others,
         "use_rslora": False,
     }
-    origins = {key: (scaled[-1] if key in recipes else rest, key) for key in inputs[-1].keys()}
-    context = replace(rest.context, tree=inputs[-1].context.tree, config={**rest.context.config, **changes})
+    is_alike = all(adapter.modules.keys() == modules.keys() for adapter in adapters)
+    if not is_alike:
+        changes |= {"target_modules": sorted(modules), "layers_to_transform": None, "exclude_modules": None}
+    keys = [key for key in {**dict.fromkeys(inputs[-1].keys()), **holders} if key in holders or key in rest]
+    origins = {key: (holders[key][-1] if key in holders else rest, key) for key in keys}
+    tree = inputs[-1].context.tree if is_alike else None
+    context = replace(rest.context, tree=tree, config={**rest.context.config, **changes})
     return Derived([*scaled, rest], origins, context, Recipes(recipes))
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from bundle._checkpoint.companions import module_folders, origin
 from bundle._checkpoint.folders import stem_of
 from bundle._checkpoint.load import Input, as_tensors
-from bundle._checkpoint.model_config import RECOMPUTED
+from bundle._checkpoint.model_config import is_recomputed
 from bundle._checkpoint.run.names import numbers_in
 from bundle._core import dtypes
 from bundle._core.batching import collector_paused
@@ -110,8 +110,9 @@ def _without_redundant(inputs: Sequence[Tensors]) -> Sequence[Tensors]:
         spare = {
             key
             for key in (tensors.keys() if config else ())
-            if RECOMPUTED.fullmatch(key) or (key == "lm_head.weight" and config.get("tie_word_embeddings"))
             if not all(key in other for other in inputs)
+            if is_recomputed(key, tensors.info(key))
+            or (key == "lm_head.weight" and config.get("tie_word_embeddings"))
         }
         return remap(tensors, lambda name: None if name in spare else name) if spare else tensors
 

@@ -23,15 +23,8 @@ from bundle.ops._merging import methods
 from bundle.ops._merging.blending import blended, in_shell_order, open_each
 from bundle.ops._merging.engine import Job, Settings, Term
 from bundle.ops._merging.methods import METHODS
-from bundle.ops._merging.task_vectors import BY_DENSITY
 from bundle.ops._yaml import unknown
 
-# Where these options have meant something other than a recipe's defaults since they were released.
-_AS_PUBLISHED: dict[str, Settings] = {
-    "slerp": {"t": 0.5, "zero_is_parallel": True},
-    "dare_linear": {"rescale": BY_DENSITY},
-    "dare_ties": {"rescale": BY_DENSITY, "normalize": True},
-}
 _PARAMETERS = {
     "weights": ("weight",),
     "density": ("density", "select_topk"),
@@ -149,7 +142,7 @@ def combined(
     if name not in METHODS:
         raise ValueError(unknown("method", name, METHODS))
     method, given = METHODS[name], {option: value for option, value in options.items() if value is not None}
-    each, shared = {**method.each}, {**method.shared, **_AS_PUBLISHED.get(name, {})}
+    each, shared = {**method.each}, {**method.shared, **({"t": 0.5} if name == "slerp" else {})}
     unused = [option for option in given if {*each, *shared}.isdisjoint(_PARAMETERS.get(option, ()))]
     unused = [option for option in unused if option != "seed" or not method.is_random]
     if unused := unused + ["base"] * (base is not None and (method.base == "member" or name == "slerp")):
@@ -160,7 +153,7 @@ def combined(
     weights = list(map(float, given.pop("weights", [1] * len(others))))
     if len(weights) != len(others):
         raise ValueError(f"there are {len(weights)} weights for {len(others)} models")
-    if name in ("ties", "dare_ties") and min(weights, default=0) < 0:
+    if name == "ties" and min(weights, default=0) < 0:
         raise ValueError(f"{name} takes no negative weight, since its division would cancel the sign")
     if not 0 < given.get("density", 1) <= 1:
         raise ValueError(f"density must be above 0 and at most 1, not {given['density']}")

@@ -125,8 +125,6 @@ def slerp(job: Job) -> Kernel:
         return vectors.summing([1 - t, t])
     cosine = _cosine(products := vectors.products())
     is_straight = ~(abs(cosine) <= _NEARLY_PARALLEL) | ~np.isfinite(products).all(axis=(0, 1))
-    if job.settings.get("zero_is_parallel", False):
-        is_straight |= (products[0, 0] == 0) | (products[1, 1] == 0)
     return vectors.summing(_arc(cosine, t, is_straight))
 
 

@@ -99,5 +99,7 @@ def _check_value(method: str, name: str, value: Any) -> None:
         raise ValueError(f"{method} needs a value for {name}")
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"{name} must be finite, not {value}")
+    if name == "density" and value > 1:
+        raise ValueError(f"density is a share of at most 1, such as 0.5 with a point, but is {value}")
     if name in ("density", "gamma", "select_topk") and value < 0:
         raise ValueError(f"{name} must not be negative, but is {value}")

@@ -9,11 +9,10 @@ import numpy as np
 
 from bundle._core.dtypes import Array
 from bundle.ops._merging.engine import Block, Job, Kernel, Term, difference
-from bundle.ops._merging.selection import cut_at, draws, kept, largest_of_each, short_draws
+from bundle.ops._merging.selection import cut_at, kept, largest_of_each, short_draws
 
 Mask = Callable[[Block, Array], Array]  # Which elements of a model's differences stay.
 Pruning = Callable[[Job, Term], Mask]
-BY_DENSITY = "by density"  # The value of `rescale` for DARE as its paper has it.
 _SAMPLE = 1_000_000
 
 
@@ -43,8 +42,6 @@ def band(job: Job, term: Term) -> Mask:
 
 def at_random(job: Job, term: Term) -> Mask:
     state, density = job.state(term), term.settings["density"]
-    if job.settings["rescale"] == BY_DENSITY:  # Its draws are those that earlier releases made.
-        return lambda block, _: draws(block.positions(), state) < np.uint64(math.ceil(density * 2**53) << 11)
     return lambda block, _: short_draws(block, state) < min(round(density * 2**16), 0xFFFF)
 
 
@@ -99,14 +96,12 @@ def task_vectors(pruning: Pruning | None, elects: bool, job: Job) -> Kernel:
         for term, mask, factor, vote in zip(job.terms, masks, factors, block.changes(), strict=True):
             if mask:
                 vote = kept(vote, mask(block, vote))
-                if settings["rescale"] == BY_DENSITY:
-                    vote /= term.settings["density"]
             votes.append(np.multiply(vote, factor, out=vote) if factor != 1 else vote)
         total, divisor = (
             _elected(votes, votes, weights) if elects and votes else (_total(votes), sum(weights))
         )
         if settings["normalize"]:
-            total /= divisor + (abs(divisor) < 1e-8 if settings["rescale"] != BY_DENSITY else divisor == 0)
+            total /= divisor + (abs(divisor) < 1e-8)
         if settings["lambda"] != 1:
             total *= settings["lambda"]
         result: Array = np.add(total, block.values[0], out=total if votes else None)

@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from bundle._core import dtypes
 from bundle.ops._merging.methods import METHODS
 from bundle.ops._yaml import unknown
 
@@ -19,7 +20,10 @@ _TOP = (
     "merge_method", "models", "slices", "modules", "base_model", "parameters", "dtype", "out_dtype",
     "chat_template", "tokenizer", "tokenizer_source",
 )  # fmt: skip
+_OF_RESULT = ("dtype", "out_dtype", "tokenizer_source", "chat_template")
+_NESTED = ("models", "slices", "modules", "parameters")
 _DTYPES = {
+    **dtypes.SHORT_NAMES,
     "float16": "float16",
     "half": "float16",
     "bfloat16": "bfloat16",
@@ -115,7 +119,7 @@ def _parameters(node: Any, where: str) -> Parameters:
     ).items():
         if name not in PARAMETERS:
             continue
-        here = f"{where}: {name}"
+        here, value = f"{where}: {name}", [value] if isinstance(value, Mapping) else value
         if not (isinstance(value, list | tuple) and any(isinstance(own, Mapping) for own in value)):
             found[name] = [Rule("*", _gradient(value, here))]
             continue
@@ -197,8 +201,41 @@ def parse(node: Any, where: str) -> Document:
     if tokenizer is not None:
         tokenizer = fields_of(tokenizer, ("source", "tokens", "pad_to_multiple_of"), f"{where}: tokenizer")
     template = str(fields["chat_template"]) if "chat_template" in fields else None
-    dtypes = (_dtype(fields.get(name), where) for name in ("dtype", "out_dtype"))
-    return Document(str(method), modules, base, next(dtypes), next(dtypes), tokenizer, template)
+    dtype, out_dtype = (_dtype(fields.get(name), where) for name in ("dtype", "out_dtype"))
+    _expect_in_effect(fields, fields, where)
+    return Document(str(method), modules, base, dtype, out_dtype, tokenizer, template)
+
+
+def with_one_name_each(document: Document, identity: Callable[[str], str]) -> Document:
+    """A model that is spelt in two ways gets its first spelling, so that a base never counts twice."""
+    spellings: dict[str, str] = {}
+
+    def first(name: str) -> str:
+        return spellings.setdefault(identity(name), name)
+
+    def respelt(part: Slice) -> Slice:
+        members = [member._replace(model=first(member.model)) for member in part.members]
+        is_added_base = part.members[-1] == Member(part.base or "", None, {})
+        if is_added_base and members[-1].model in (member.model for member in members[:-1]):
+            members.pop()
+        return part._replace(members=members, base=part.base and first(part.base))
+
+    base = document.base and first(document.base)
+    modules = {name: list(map(respelt, slices)) for name, slices in document.modules.items()}
+    return document._replace(base=base, modules=modules)
+
+
+def _expect_in_effect(node: Any, top: Mapping[str, Any], where: str, is_top: bool = True) -> None:
+    """A setting at the wrong depth is harmless only if it says what holds anyway."""
+    method, parameters = METHODS[top["merge_method"]], top.get("parameters") or {}
+    defaults = {**method.each, **method.shared}
+    for name, value in node.items() if isinstance(node, Mapping) else enumerate(node):
+        if is_top and name in defaults and value not in (None, parameters.get(name, defaults[name])):
+            raise ValueError(f"{where}: `{name}: {value}` has no effect here; indent it under `parameters`")
+        if not is_top and name in _OF_RESULT and value not in (None, top.get(name)):
+            raise ValueError(f"{where}: `{name}: {value}` has no effect here; put it at the top, unindented")
+        if isinstance(value, Mapping | list | tuple) and (not is_top or name in _NESTED):
+            _expect_in_effect(value, top, where, False)
 
 
 def resolved(name: str, default: Any, levels: list[Parameters], key: str, place: float) -> Any:

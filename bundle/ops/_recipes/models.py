@@ -4,6 +4,7 @@ import errno
 import os
 import re
 from functools import partial
+from importlib.util import find_spec
 
 from bundle._checkpoint.load import as_tensors
 from bundle._core.tensors import Tensors
@@ -24,6 +25,25 @@ def open_model(name: str, folder: str, storage_options: Options) -> Tensors:
     for adapter in adapters:
         tensors = folded(tensors, open_adapter(place_of(adapter, folder), storage_options))
     return tensors
+
+
+def located(name: str) -> str:
+    """A path; or where a hub's model, such as org/model, is cached, if nothing here is called org."""
+    owner, slash, _ = name.partition("/")
+    is_hubs = slash and _HUB_NAME.fullmatch(name) and not os.path.exists(owner)
+    return place_of(name, "") if is_hubs and find_spec("huggingface_hub") else name
+
+
+def open_named(name: str, storage_options: Options) -> Tensors:
+    return as_tensors(located(name), storage_options)
+
+
+def identity_of(name: str, folder: str) -> str:
+    """The same for every spelling of one model."""
+    paths = (
+        (_on_disk(part, folder), part) for part in ([name] if _on_disk(name, folder) else name.split("+"))
+    )
+    return "+".join(os.path.realpath(path) if path else part.removesuffix("@main") for path, part in paths)
 
 
 def _on_disk(name: str, folder: str) -> str | None:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from bundle._checkpoint import companions
-from bundle._checkpoint.model_config import RECOMPUTED
+from bundle._checkpoint.model_config import is_recomputed
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand
 from bundle._core.errors import BundleError
@@ -27,9 +27,9 @@ from bundle.ops._merging.blending import blended
 from bundle.ops._merging.combine import Choice, Merging
 from bundle.ops._merging.methods import METHODS
 from bundle.ops._recipes import chat_templates
-from bundle.ops._recipes.document import Document, Member, Slice, matches, parse, resolved
+from bundle.ops._recipes.document import Document, Member, Slice, matches, parse, resolved, with_one_name_each
 from bundle.ops._recipes.layers import Layout, is_leading
-from bundle.ops._recipes.models import open_model, place_of
+from bundle.ops._recipes.models import identity_of, open_model, place_of
 from bundle.ops._recipes.vocabulary import Vocabulary, fillers_in
 from bundle.ops._spellings import EMBEDDING, HEAD, Spellings
 from bundle.ops._yaml import read_yaml, unknown
@@ -75,7 +75,7 @@ class Plan:
         else:
             (node, text), name = read_yaml(given, storage_options), os.fspath(given)
             self._folder = os.path.dirname(name)
-        document = parse(node, name)
+        document = with_one_name_each(parse(node, name), partial(identity_of, folder=self._folder))
         self._document: Document = document._replace(out_dtype=dtype or document.out_dtype)
         self._seed, self._options, self._method = seed, storage_options, METHODS[document.method]
         self._files: dict[str, Any] = {RECIPE_FILE: text}
@@ -148,7 +148,7 @@ class Plan:
                 del own[head]
             elif embedding and self._head and not heads[name]:
                 own[self._head] = own[embedding]
-            for key in list(filter(RECOMPUTED.fullmatch, own)):
+            for key in [key for key in own if is_recomputed(key, self._models[name].info(own[key]))]:
                 if not all(key in other for other in keys.values()):
                     del own[key]
         self._models = {
@@ -238,7 +238,7 @@ class Plan:
                 if span.stop > (count := layout.stacks.get(stack, 0)) or len(span) != len(ranges[0]):
                     raise ValueError(
                         f"{own.label}: {member.model} has {count} layers in {stack!r}, "
-                        f"not {max(span.stop, len(ranges[0]))}"
+                        f"not {span.stop if span.stop > count else len(ranges[0])}"
                     )
             for step, numbers in enumerate(zip(*ranges, strict=True)):
                 held = (
@@ -268,7 +268,8 @@ class Plan:
                 width = text.strip(".").count(".") + 1
                 known = sorted({".".join(own[at : at + width]) for own in steps for at in range(len(own))})
                 raise ValueError(
-                    f"a filter matches nothing: {unknown('tensor whose name holds', text, known)}"
+                    f"a filter matches nothing: {unknown('tensor whose name holds', text, known)}; "
+                    "correct it, or remove it if it is for another kind of model"
                 )
 
     def _merge(self, own: Slice, entries: list[Entry]) -> Derived:

@@ -11,6 +11,7 @@ import numpy as np
 from bundle._checkpoint import companions
 from bundle._checkpoint.companions import GENERATION
 from bundle._checkpoint.folders import CONFIG
+from bundle._checkpoint.model_config import IN_STACK
 from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array
@@ -18,14 +19,14 @@ from bundle._core.errors import BundleError
 from bundle._core.tensors import TensorInfo, Tensors, info_of
 from bundle._formats.weight_maps import read_json
 from bundle._storage import Location
-from bundle.ops._configs import tokens_in
+from bundle.ops._configs import config_of, tokens_in
 from bundle.ops._merging.joining import Recipes
 from bundle.ops._recipes.document import fields_of, model_name
 from bundle.ops._rounding import rounded
 from bundle.ops._spellings import EMBEDDING, HEAD
 
 _TOKENIZER, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
-_HEAD_BIAS = re.compile(r"(?:.*\.)?(?:lm_head|embed_out|predictions|(?:predictions|lm_head)\.decoder)\.bias")
+_HEAD_BIAS = re.compile(r"(?:.*\.)?(?:lm_head|embed_out|predictions|vocab_projector|\w+\.decoder)\.bias")
 _SLAB_SIZE = 8 << 20
 _NONE = -1  # In place of a row's number.
 
@@ -49,6 +50,16 @@ def _row_count(model: Tensors) -> int:
     if (key := min(filter(EMBEDDING.fullmatch, model.keys()), key=len, default=None)) is None:
         raise BundleError(f"{model.name} has no embedding of a known name, so its rows cannot be aligned")
     return model.info(key).shape[0]
+
+
+def _has_token_rows(key: str, model: Tensors) -> bool:
+    """For a tensor with as many rows as the embedding. Its name counts only if the config has a like size."""
+    if any(pattern.fullmatch(key) for pattern in (EMBEDDING, HEAD, _HEAD_BIAS)):
+        return True
+    rows, config = model.info(key).shape[0], config_of(model)
+    sizes = [value for field, value in config.items() if not re.search("vocab|token", field)]
+    widths = [info.shape[1] for info in model.infos(model.keys()) if len(info.shape) > 1]
+    return not IN_STACK.fullmatch(key) and rows not in sizes and rows not in widths
 
 
 def fillers_in(settings: Mapping[str, Any]) -> dict[str, Filler | None]:
@@ -141,7 +152,7 @@ class Vocabulary:
         is_unchanged = list(sources) == [name] and np.array_equal(sources[name][0], np.arange(rows))
         for key in () if is_unchanged else model.keys():
             info = model.info(key)
-            if any(own.fullmatch(key) for own in (EMBEDDING, HEAD, _HEAD_BIAS)) and info.shape[:1] == (rows,):
+            if info.shape[:1] == (rows,) and _has_token_rows(key, model):
                 terms = [
                     ((self._models[other], key), *own)
                     for other, own in sources.items()

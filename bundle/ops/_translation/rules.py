@@ -114,6 +114,8 @@ def _problem(rule: Rule, fields: Mapping[str, Any]) -> str | None:
         return "it needs both `from` and `to`; `to: null` drops a tensor"
     if not all(isinstance(name, str) and name for name in names):
         return "`from` and `to` take a name or a list; put a name in quotes if it has braces or is a number"
+    if transpose and not targets:
+        return "it drops its tensor, so there is nothing to transpose"
     if targets == ["None"]:
         return "write `to: null` to drop a tensor"
     if odd := [name for name in names if {"{", "}"} & set(_BLANK.sub("", name))]:
