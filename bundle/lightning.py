@@ -9,6 +9,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
+import fsspec
 import torch
 
 from bundle._checkpoint.identify import is_marker
@@ -69,7 +70,12 @@ class CheckpointIO(_plugins.CheckpointIO):  # type: ignore[misc]
         return torch.load(Stream(file), map_location=map_location or "cpu", weights_only=weights_only)
 
     def remove_checkpoint(self, path: PathLike) -> None:
-        (location := resolve(path, self._options)).remove()
+        location = resolve(path, self._options)
+        if location.storage.is_folder(location.path):  # A sharded strategy writes one, without the plug-in.
+            filesystem, folder = fsspec.url_to_fs(str(location), **(self._options or {}))
+            filesystem.rm(folder, recursive=True)
+            return
+        location.remove()
         _remove_bundle(location)
 
 

@@ -14,7 +14,7 @@ import torch
 
 from bundle._checkpoint import checksums
 from bundle._checkpoint.run.names import TRAINER_STATE
-from bundle._core.errors import UnsupportedError
+from bundle._core.errors import MismatchError, UnsupportedError
 from bundle._frameworks.torch_saving import Unwritten, withheld
 from bundle._state.memory import describe
 from bundle._storage import resolve
@@ -81,7 +81,18 @@ class TrainerMixin:
         """The Trainer saves many models under older names, and then skips those names as it loads."""
         if result.missing_keys and result.unexpected_keys and self._steps.loading:
             unsaved = {*result.missing_keys} & {*(getattr(self.model, "_keys_to_ignore_on_save", None) or ())}
-            warm_start(self._steps.loading, self.model, fresh=unsaved)
+            try:
+                warm_start(self._steps.loading, self.model, fresh=unsaved)
+            except MismatchError:  # The file may fuse or split weights, which only transformers can undo.
+                loaded, report = type(self.model).from_pretrained(
+                    self._steps.loading,
+                    config=self.model.config,
+                    dtype=self.model.dtype,
+                    output_loading_info=True,
+                )
+                if {*report["missing_keys"]} - unsaved:
+                    raise
+                self.model.load_state_dict(loaded.state_dict())
         else:
             super()._issue_warnings_after_load(result)  # type: ignore[misc]
 
@@ -162,8 +173,8 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         state, run = trainer.state, Path(trainer._get_output_dir(trial))
         step = run / f"checkpoint-{state.global_step}"
         scratch = hidden(step, "unfinished")
-        is_custom = not all(_is_trusted(c) for c in type(trainer).__mro__ if "_save_checkpoint" in vars(c))
-        self._on_first_rank(partial(shutil.rmtree, scratch, ignore_errors=True))
+        is_custom = any(_takes_part_in_saves(cls) for cls in type(trainer).__mro__ if not _is_trusted(cls))
+        self._on_first_rank(partial(self._prepare, scratch, is_custom))
         withholding: Any = nullcontext({}) if is_custom else withheld(str(scratch), ("optimizer.pt",))
         with self._redirected(scratch), withholding as files:
             stock_save()
@@ -188,6 +199,16 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
                 trainer._push_from_checkpoint(str(step))
             self._shown = (step, _versions(step)) if trainer.args.should_save else None
 
+    def _prepare(self, scratch: Path, is_custom: bool) -> None:
+        """A subclass may read or extend the run's other files, so they are linked into the hidden folder."""
+        shutil.rmtree(scratch, ignore_errors=True)
+        run = Path(self._trainer.args.output_dir).absolute()
+        if is_custom and run.exists():
+            (scratch / run.name).mkdir(parents=True)
+            for entry in run.iterdir():
+                if not entry.name.lstrip(".").startswith(("checkpoint-", "run-")):
+                    (scratch / run.name / entry.name).symlink_to(entry, entry.is_dir())
+
     @contextmanager
     def _redirected(self, scratch: Path) -> Iterator[None]:
         """A subclass finds the step through the same setting as the Trainer does."""
@@ -196,6 +217,9 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         self._trainer._push_from_checkpoint = lambda _: None
         try:
             yield
+        except BaseException:
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise
         finally:
             args.output_dir = folder
             del self._trainer._push_from_checkpoint
@@ -219,6 +243,8 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
                 trainer_steps.write_file(path, *file)
             trainer_steps.commit(staged, step)
             for own in scratch.iterdir():  # What a subclass saved beside the step, such as a model card.
+                for link in filter(Path.is_symlink, list(own.iterdir())):
+                    link.unlink()
                 for path, file_in in checksums.files_in(own).items():
                     Path(args.output_dir, path).parent.mkdir(parents=True, exist_ok=True)
                     shutil.move(file_in.path, Path(args.output_dir, path))
@@ -238,6 +264,11 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
 
 def _is_trusted(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in _TRUSTED
+
+
+def _takes_part_in_saves(cls: type) -> bool:
+    """Such a class may read the files, or change the tensors, as soon as the stock code has saved them."""
+    return any(name == "save_model" or name.startswith("_save") for name in vars(cls))
 
 
 def _has_on_save(callback: Any) -> bool:

@@ -16,6 +16,7 @@ from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.weight_maps import SHARD
 from bundle._state.restore import restore
+from bundle._state.restore.leeway import Leeway, Patterns
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.base import Listing
 
@@ -39,6 +40,8 @@ def load(
     framework: str | None = None,
     into: Any = None,
     strict: bool = True,
+    fresh: Patterns = (),
+    skip: Patterns = (),
     verify_first: bool = True,
     storage_options: Options = None,
 ) -> Any:
@@ -47,9 +50,11 @@ def load(
     `framework` is "numpy", "torch", "jax" or "tensorflow". `into` is a template whose tensors and
     objects are restored in place; unless `strict` is false, its keys must be exactly the saved ones.
     Without `verify_first` it is filled in one pass, so damage raises only after it has changed.
+    `fresh` names the parts that may stay as they are, and `skip` those that are not restored.
     """
+    leeway = Leeway.of(fresh, skip)
     if isinstance(path, Source):
-        return restore(inside(path), framework, into, strict, verify_first)
+        return restore(inside(path), framework, into, strict, verify_first, leeway=leeway)
 
     def read(tensors: Tensors) -> Any:
         with tensors:
@@ -58,7 +63,7 @@ def load(
                     f"{tensors.name} is only shard {int(shard['number'])} of {int(shard['count'])}; "
                     "its folder opens the whole"
                 )
-            return restore(tensors, framework, into, strict, verify_first)
+            return restore(tensors, framework, into, strict, verify_first, leeway=leeway)
 
     return open_with_retry(resolve(path, storage_options), read, falls_back=True)
 

@@ -1,7 +1,7 @@
 """A transformers or peft model, as the weights and files that its own `save_pretrained` gives."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +9,10 @@ from typing import Any
 
 from bundle._checkpoint.folders import stem_of
 from bundle._checkpoint.load import as_tensors
+from bundle._core.errors import BundleError
 from bundle._core.tensors import Tensors
 from bundle._state.memory import MemoryTensors, local_parts
+from bundle._state.ranked import job
 from bundle._state.remap import rekeyed
 from bundle._storage import resolve
 
@@ -26,14 +28,40 @@ def pretrained_in(state: Any) -> Any:
     return model if hasattr(model, "save_pretrained") and libraries & {"transformers", "peft"} else None
 
 
+def is_sharded(model: Any) -> bool:
+    return job()[0] == "torch" and any(hasattr(parameter, "full_tensor") for parameter in model.parameters())
+
+
+def on_first_rank(model: Any, write: Callable[[Any], None]) -> None:
+    """Every rank calls this. The first gathers the whole state dict on its host, and writes it."""
+    distributed, whole, gathered = job()[1], dict[str, Any](), dict[int, Any]()
+    is_first = distributed.get_rank() == 0
+    for key, value in model.state_dict(keep_vars=True).items():
+        if id(value) not in gathered:  # Tied weights stay one tensor.
+            full = value.detach().full_tensor() if hasattr(value, "full_tensor") else value.detach()
+            gathered[id(value)] = full.cpu() if is_first else None
+        whole[key] = gathered[id(value)]
+    problems: list[str | None] = [None]
+    try:
+        if is_first:
+            write(whole)
+    except Exception as error:
+        problems = [f"{type(error).__name__}: {error}"]
+        raise
+    finally:
+        distributed.broadcast_object_list(problems)
+    if problems[0]:
+        raise BundleError(f"rank 0 could not write the model: {problems[0]}")
+
+
 @contextmanager
-def exported(model: Any) -> Iterator[Tensors]:
+def exported(model: Any, state_dict: Any = None) -> Iterator[Tensors]:
     from bundle._frameworks.torch_optimizers import plain_name
     from bundle._frameworks.torch_saving import withheld
 
     with tempfile.TemporaryDirectory() as folder:
         with withheld(folder) as unwritten:
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, **({"state_dict": state_dict} if state_dict else {}))
         written = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != "README.md")
         files: dict[str, Any] = {path.relative_to(folder).as_posix(): resolve(path) for path in written}
         weights, metadata = dict[str, Any](), dict[str, str]()

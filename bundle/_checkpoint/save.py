@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.fitting import fitted
 from bundle._checkpoint.model_folder import is_model
-from bundle._checkpoint.pretrained import exported, pretrained_in
+from bundle._checkpoint.pretrained import exported, is_sharded, on_first_rank, pretrained_in
 from bundle._core.batching import collector_paused
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, RiskError
@@ -53,18 +53,25 @@ def save(
     options = SaveOptions(durable, max_shard_size, split_any_dtype, allow_loss, block_checksums, executor)
     model = pretrained_in(state)
     is_export = model is not None and (not location.name or is_model(location))
-    with exported(model) if is_export else nullcontext(of_state(state, object_graph)) as tensors:
-        target = destination(location, tensors.context, format)
-        if (
-            object_graph is None
-            and not target.writer.keeps_graph
-            and OBJECT_GRAPH_KEY in tensors
-            and not is_stored(state)
+
+    def write(state_dict: Any = None) -> None:
+        with (
+            exported(model, state_dict)
+            if is_export
+            else nullcontext(of_state(state, object_graph)) as tensors
         ):
-            tensors = of_state(state)
-        if object_graph and not target.writer.keeps_graph:
-            raise ValueError(f"only a bundle can hold an object graph, and {target.location} is not one")
-        plan_save(target, tensors, options).write(target.location)
+            target = destination(location, tensors.context, format)
+            has_idle_graph = not target.writer.keeps_graph and OBJECT_GRAPH_KEY in tensors
+            if object_graph is None and has_idle_graph and not is_stored(state):
+                tensors = of_state(state)
+            if object_graph and not target.writer.keeps_graph:
+                raise ValueError(f"only a bundle can hold an object graph, and {target.location} is not one")
+            plan_save(target, tensors, options).write(target.location)
+
+    if is_export and is_sharded(model):
+        on_first_rank(model, write)
+    else:
+        write()
 
 
 def is_stored(state: Any) -> bool:

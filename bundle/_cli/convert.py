@@ -1,13 +1,12 @@
-from bundle.ops._recipes.models import located, open_named
 from typing import Any
 
 import click
 
-from bundle._checkpoint import load as opening
 from bundle._cli import editing, options
 from bundle._cli.writing import write
 from bundle.ops._lora.adapters import open_adapter
 from bundle.ops._lora.several import folded_together
+from bundle.ops._recipes.models import located, open_named
 from bundle.ops._translation.rules import read_rules
 from bundle.ops._translation.translate import shaped_like, translated
 

@@ -7,6 +7,7 @@ from bundle._cli import options, output
 from bundle._cli.writing import write
 from bundle._core.reporting import natural_order
 from bundle._core.source import inside
+from bundle.ops._recipes.models import located
 
 
 @click.command()
@@ -19,7 +20,9 @@ def extract(tuned: str, base: str, rank: int, **writing: Any) -> None:
     """Make a peft LoRA adapter from a fine-tune, and show how much of each update it keeps."""
     writing["dest"] = writing["dest"].rstrip("/") + "/"  # An adapter is always a folder.
     with output.progress("extracting", None):
-        adapter = ops.extract_lora(tuned, base, rank=rank, storage_options=writing["storage_options"])
+        adapter = ops.extract_lora(
+            located(tuned), located(base), rank=rank, storage_options=writing["storage_options"]
+        )
     kept = sorted(adapter.kept.items(), key=lambda pair: natural_order(pair[0]))
     output.table(
         [("KEY", "KEPT", ""), *((key, f"{own:.1%}", output.bar(own, 20)) for key, own in kept)], right=(1,)

@@ -89,14 +89,25 @@ def is_running(loader: Any) -> bool:
     return loader in loader.gradient_state.dataloader_references
 
 
+def _seeded_sampler(loader: Any) -> Any:
+    """With `use_seedable_sampler`, the order comes from a seed that the sampler took as it was made."""
+    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+    samplers = getattr(batches, "sampler", None), getattr(loader.sampler, "sampler", loader.sampler)
+    return next((sampler for sampler in samplers if hasattr(sampler, "initial_seed")), None)
+
+
 def epoch_of(loader: Any) -> dict[str, Any]:
     """A loader of accelerate's shuffles by its epoch's number, or by a generator that its ranks share."""
     generator = getattr(loader, "synchronized_generator", None)
     epoch = {"number": loader.iteration + (loader.end_of_dataloader and is_running(loader))}
+    if (sampler := _seeded_sampler(loader)) is not None:
+        epoch["seed"] = sampler.initial_seed
     return epoch | ({} if generator is None else {"generator": generator.get_state()})
 
 
 def set_epoch(loader: Any, epoch: Mapping[str, Any]) -> None:
     loader.iteration = epoch.get("number", loader.iteration)
+    if "seed" in epoch and (sampler := _seeded_sampler(loader)) is not None:
+        sampler.initial_seed = epoch["seed"]
     if "generator" in epoch and (generator := getattr(loader, "synchronized_generator", None)) is not None:
         generator.set_state(epoch["generator"])

@@ -64,6 +64,9 @@ class Live(ABC):
 
     def __init__(self, value: Any) -> None:
         self.value = value
+        # Set by whoever restores it: what its caller's `skip` and `fresh` say of a path in the whole state.
+        self.skips: Callable[[tuple[Any, ...]], bool] = lambda _: False
+        self.may_stay: Callable[[tuple[Any, ...]], bool] = self.skips
 
     @abstractmethod
     def take(self) -> Any: ...
@@ -75,6 +78,14 @@ class Live(ABC):
     @abstractmethod
     def put(self, state: Any) -> Any:
         """The object with that state: the same one, unless it is immutable."""
+
+    def lacking(self, path: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+        """After `template`: the paths of its parts for which nothing was saved, if that hides them."""
+        return []
+
+    def surplus(self) -> list[tuple[Any, ...]]:
+        """After `template`: the paths of saved parts that it has no place for, if the template hides them."""
+        return []
 
     def links(self) -> Links | None:
         return None

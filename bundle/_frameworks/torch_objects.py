@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from bundle._core.errors import UnsupportedTypeError
 from bundle._frameworks.base import ANY, Live
 from bundle._frameworks.torch_loaders import Loader
 from bundle._frameworks.torch_optimizers import Optimizer, plain_name
@@ -39,6 +40,7 @@ class _Module(Live):
         self._own_keys: dict[str, str] = {}  # If blocks are compiled: the module's key for each saved one.
 
     def take(self) -> Any:
+        _expect_no_engine(self._inner)
         state = self._inner.state_dict()
         return _renamed(state, plain_name) if _has_compiled_blocks(state) else state
 
@@ -47,6 +49,7 @@ class _Module(Live):
 
     def template(self, saved: Callable[[], Any]) -> Any:
         """The tensors are the module's own, so loading them back copies nothing."""
+        _expect_no_engine(self._inner)
         state, parts = self._inner.state_dict(), dict(self._inner.named_modules())
         # An observer's buffers take their size from the first batch, as a lazy module's tensors do.
         resizing = {name for name, part in parts.items() if type(part).__module__.startswith("torch.ao.")}
@@ -75,6 +78,15 @@ class _Module(Live):
             state.update({key: own[key] for key in unsaved})
         self._inner.load_state_dict(state)
         return self.value
+
+
+def _expect_no_engine(module: Any) -> None:
+    """An engine's optimizer steps master weights, which would overwrite the module's restored ones."""
+    is_engine = any(cls.__module__ == "deepspeed.runtime.engine" for cls in type(module).__mro__)
+    if is_engine and getattr(module, "optimizer", None) is not None:
+        raise UnsupportedTypeError(
+            "a DeepSpeed engine keeps master weights of its own; use its save_checkpoint and load_checkpoint"
+        )
 
 
 def _has_compiled_blocks(state: Any) -> bool:

@@ -14,7 +14,7 @@ from bundle._core.tensors import TensorInfo
 from bundle._frameworks.base import ANY, KEEP, Live, Misfit
 
 _NAMES = "parameter_names"  # In the state's `_metadata`, which no optimizer reads.
-_known_names: WeakKeyDictionary[Any, tuple[list[int], list[str] | None]] = WeakKeyDictionary()
+_known_names: WeakKeyDictionary[Any, tuple[object, list[str] | None]] = WeakKeyDictionary()
 
 
 def plain_name(name: str) -> str:
@@ -26,16 +26,26 @@ class Optimizer(Live):
         super().__init__(value)
         self._parameters = [parameter for group in value.param_groups for parameter in group["params"]]
         self._numbers: dict[str, int] = {}  # Each saved parameter's place among this optimizer's.
+        self._labels: dict[str, str] = {}  # Each saved parameter's name, if they are paired by name.
+        self._sources: list[int | None] = []  # For each group, the saved one whose settings it takes.
+        self._added: set[str] = set()
+        self._regrouped: list[int] = []
         # A ZeroRedundancyOptimizer keeps this rank's part of the state in an inner one.
         self._zero = getattr(value, "optim", None) if hasattr(value, "consolidate_state_dict") else None
 
     def _names(self) -> list[str] | None:
         """What the modules of the same state call its parameters, if they hold them all."""
+        modules = list(_modules(self.surroundings, ""))
         places = list(map(id, self._parameters))
-        if (known := _known_names.get(self.value)) is None or known[0] != places or known[1] is None:
-            names = {id(own): name for name, own in _named_parameters(self.surroundings, "")}
+        layout = places, [(path, id(module)) for path, module in modules]
+        if (known := _known_names.get(self.value)) is None or known[0] != layout or known[1] is None:
+            names = {
+                id(parameter): path + plain_name(name).removeprefix("module.")
+                for path, module in modules
+                for name, parameter in module.named_parameters()
+            }
             found = [names[place] for place in places] if names.keys() >= set(places) else None
-            known = _known_names[self.value] = places, found
+            known = _known_names[self.value] = layout, found
         return known[1]
 
     def take(self) -> Any:
@@ -52,6 +62,8 @@ class Optimizer(Live):
             state["state"] = {at: local[own] for at, own in enumerate(self._parameters) if own in local}
         else:
             state = self.value.state_dict()
+        if type(state) is dict and "state" in state:
+            state["state"] = {number: _dense(values) for number, values in state["state"].items()}
         if type(state) is dict and (names := self._names()):
             state = OrderedDict(state)
             vars(state)["_metadata"] = {_NAMES: "\n".join(names)}
@@ -63,36 +75,65 @@ class Optimizer(Live):
         if not (isinstance(stored, Mapping) and {"state", "param_groups"} <= stored.keys()):
             raise Misfit("is an optimizer, but something else was saved")
         groups, own = stored["param_groups"], self.value.param_groups
-        sizes, own_sizes = ([len(group["params"]) for group in each] for each in (groups, own))
-        if sizes != own_sizes:
-            raise Misfit(f"has groups of {own_sizes} parameters, but groups of {sizes} were saved")
         # Settings on one side only come from a scheduler or a new version of torch; on both, from
         # another class.
         if (lacking := self.value.defaults.keys() - groups[0].keys()) and (
             foreign := groups[0].keys() - own[0].keys() - {"initial_lr"}
         ):
             raise Misfit(f"has the settings {sorted(lacking)}, but one with {sorted(foreign)} was saved")
-        numbers = [str(number) for group in groups for number in group["params"]]
-        self._numbers = dict(zip(numbers, self._places(stored), strict=True))
+        self._pair(stored)
         state = {number: self._state_for(number, own) for number, own in stored["state"].items()}
         return dict.fromkeys(stored, ANY) | {"state": state}
 
-    def _places(self, stored: Any) -> list[int]:
-        """Where each saved parameter is now: by name if both sides have names, and else by position."""
-        given = [_given_names(groups) for groups in (stored["param_groups"], self.value.param_groups)]
+    def _pair(self, stored: Any) -> None:
+        """Finds where each saved parameter is now: by name if the sides share any, and else by position."""
+        saved_groups, groups = stored["param_groups"], self.value.param_groups
+        numbers = [str(number) for group in saved_groups for number in group["params"]]
         recorded = str(getattr(stored, "_metadata", {}).get(_NAMES, "")).split("\n")
-        theirs, ours = given if all(given) else (recorded, self._names() or [])
+        given = _given_names(saved_groups), _given_names(groups)
+        has_recorded = len(recorded) == len(numbers) and not set(recorded).isdisjoint(self._names() or ())
+        theirs, ours = given if all(given) and not has_recorded else (recorded, self._names() or [])
         places = dict(zip(ours, count()))
-        if not len(theirs) == len(set(theirs)) == len(places) == len(self._parameters):
-            return list(range(len(self._parameters)))
-        if places.keys() >= set(theirs):
-            return [places[name] for name in theirs]
-        if any(places.get(name, at) != at for at, name in enumerate(theirs)):
-            lacking = sorted(set(theirs) - places.keys())
-            raise Misfit(f"has its parameters in another order, and lacks the saved {lacking[:8]}")
-        return list(range(len(theirs)))
+        is_named = len(set(theirs)) == len(numbers) and len(places) == len(self._parameters)
+        if not is_named or places.keys().isdisjoint(theirs):
+            sizes, own_sizes = ([len(group["params"]) for group in side] for side in (saved_groups, groups))
+            if sizes != own_sizes:
+                raise Misfit(f"has groups of {own_sizes} parameters, but groups of {sizes} were saved")
+            self._numbers, self._sources = dict(zip(numbers, count())), list(range(len(groups)))
+            return
+        self._labels = dict(zip(numbers, theirs, strict=True))
+        self._numbers = {number: places[name] for number, name in self._labels.items() if name in places}
+        self._added = places.keys() - set(theirs)
+        # A group takes the settings of the saved one that had the same parameters, of those on both sides.
+        shared = set(self._numbers.values())
+        members = [
+            {self._numbers.get(str(number), -1) for number in group["params"]} & shared
+            for group in saved_groups
+        ]
+        place_of = dict(zip(map(id, self._parameters), count()))
+        self._sources = []
+        for at, group in enumerate(groups):
+            own = {place_of[id(parameter)] for parameter in group["params"]} & shared
+            is_same_place = members[at : at + 1] == [own] and not group["params"]
+            self._sources.append(
+                at if is_same_place else members.index(own) if own and own in members else None
+            )
+            if own and self._sources[-1] is None:
+                self._regrouped.append(at)
+
+    def lacking(self, path: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+        return [
+            *((name,) for name in sorted(self._added)),
+            *((*path, "param_groups", at) for at in self._regrouped),
+        ]
+
+    def surplus(self) -> list[tuple[Any, ...]]:
+        return [(name,) for number, name in self._labels.items() if number not in self._numbers]
 
     def _state_for(self, number: Any, saved: Any) -> Any:
+        label = self._labels.get(str(number))
+        if label and (str(number) not in self._numbers or self.skips((label,))):
+            return KEEP
         if str(number) not in self._numbers or not isinstance(saved, Mapping):
             return ANY
         parameter = self._parameters[self._numbers[str(number)]]
@@ -107,7 +148,11 @@ class Optimizer(Live):
             and not isinstance(self.value, torch.optim.LBFGS)
             and not any(_suits(s, shape) for s in shapes)
         ):
-            raise Misfit(f"has parameter {number} of shape {shape}, but state of shape {shapes[0]} was saved")
+            if label and self.may_stay((label,)):
+                return KEEP
+            raise Misfit(
+                f"has parameter {label or number} of shape {shape}, but state of shape {shapes[0]} was saved"
+            )
         # Like its parameter, so that it is sharded in the same way.
         return {
             name: torch.empty_like(parameter.detach(), dtype=getattr(torch, value.dtype_name))
@@ -121,10 +166,18 @@ class Optimizer(Live):
             self._numbers.get(str(at), at): own for at, own in state["state"].items() if own is not KEEP
         }
         settings, numbers = list(map(dict, self.value.param_groups)), count()
+        saved_settings = [
+            own if source is None else state["param_groups"][source]
+            for source, own in zip(self._sources, settings, strict=True)
+        ]
         groups = [
-            {name: value for name, value in group.items() if name != "param_names" or name not in own}
-            | {"params": [next(numbers) for _ in group["params"]]}
-            for group, own in zip(state["param_groups"], settings, strict=True)
+            {
+                name: value
+                for name, value in group.items()
+                if name != "param_names" or (name not in own and not self._added)
+            }
+            | {"params": [next(numbers) for _ in own["params"]]}
+            for group, own in zip(saved_settings, settings, strict=True)
         ]
         holder = self._zero or self.value
         devices = {
@@ -148,6 +201,16 @@ class Optimizer(Live):
         return self.value
 
 
+def _dense(state: Any) -> Any:
+    """A sparse gradient gives SGD a sparse momentum. The dense one steps alike."""
+    if type(state) is not dict or not any(getattr(value, "is_sparse", False) for value in state.values()):
+        return state
+    return {
+        name: value.to_dense() if getattr(value, "is_sparse", False) else value
+        for name, value in state.items()
+    }
+
+
 def _kept_in_place(old: Any, new: Any) -> Any:
     """A setting that is a tensor stays that very tensor, which a compiled step may hold."""
     if type(old) is type(new) is tuple and len(old) == len(new):
@@ -165,9 +228,9 @@ def _given_names(groups: Any) -> list[str]:
     return [plain_name(name).removeprefix("module.") for name in names]
 
 
-def _named_parameters(node: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def _modules(node: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     if isinstance(node, torch.nn.Module):
-        yield from ((path + plain_name(n).removeprefix("module."), own) for n, own in node.named_parameters())
+        yield path, node
     elif depth < 3 and not torch.is_tensor(node):
         node = vars(node) if hasattr(node, "__dataclass_fields__") and hasattr(node, "__dict__") else node
         items = (
@@ -178,7 +241,7 @@ def _named_parameters(node: Any, path: str, depth: int = 0) -> Iterator[tuple[st
             else ()
         )
         for key, child in items:
-            yield from _named_parameters(child, f"{path}{key}/", depth + 1)
+            yield from _modules(child, f"{path}{key}/", depth + 1)
 
 
 def _suits(saved: tuple[int, ...], shape: tuple[int, ...]) -> bool:

@@ -3,7 +3,7 @@
 The tree has the lowest rank's values, and one more entry at its top, which docs/format.md describes.
 """
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -87,7 +87,9 @@ def _differences(
     ]
 
 
-def for_this_rank(tensors: Tensors, strict: bool, is_resuming: bool) -> Tensors:
+def for_this_rank(
+    tensors: Tensors, strict: bool, is_resuming: bool, may_differ: Callable[[Path], bool]
+) -> Tensors:
     """With this rank's own values in their places.
 
     On another number of ranks, buffers are the lowest rank's. A mere load there keeps any other differences
@@ -108,7 +110,9 @@ def for_this_rank(tensors: Tensors, strict: bool, is_resuming: bool) -> Tensors:
         lost = [
             change["path"]
             for change in entry["changes"]
-            if not change["is_buffer"] and entry["size"] != here.size
+            if not change["is_buffer"]
+            and entry["size"] != here.size
+            and not may_differ(tuple(change["path"]))
         ]
     except (LookupError, TypeError, AttributeError):
         raise CorruptError(f"{tensors.name}: its entry {RANKS_KEY} is malformed") from None
@@ -119,11 +123,24 @@ def for_this_rank(tensors: Tensors, strict: bool, is_resuming: bool) -> Tensors:
         raise MismatchError(
             f"{listed(list(map(trees.where, paths)), spell=str)} differed between the {entry['size']} "
             f"ranks that saved {tensors.name}, and there are now {here.size}; "
-            "strict=False takes the lowest rank's",
+            "name them in skip= to leave them, or pass strict=False to take the lowest rank's",
             mismatched=paths,
         )
     keys = {leaf.key: leaf.key for leaf in trees.leaves(root)}
     return rekeyed(tensors, keys, replace(tensors.context, tree=Tree(root)))
+
+
+def parts_of_other_ranks(tensors: Tensors) -> dict[str, str]:
+    """For each key with another rank's values of a tensor, that tensor's key. Buffers do not count."""
+    root = tensors.context.tree.root if tensors.context.tree else None
+    entry = root.get(RANKS_KEY) if isinstance(root, Mapping) else None
+    changes = entry.get("changes") or () if isinstance(entry, Mapping) else ()
+    values = (
+        change.get("value")
+        for change in changes
+        if isinstance(change, Mapping) and not change.get("is_buffer")
+    )
+    return {leaf.key: leaf.key.split("/", 2)[-1] for value in values for leaf in trees.leaves(value)}
 
 
 def _changed(node: Any, path: Sequence[Any], value: Any) -> Any:

@@ -6,6 +6,7 @@ import enum
 import inspect
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -144,6 +145,23 @@ class _Random(Live):
         return self.value
 
 
+class _Deque(Live):
+    """Saved as a list. It keeps its own `maxlen`."""
+
+    def take(self) -> Any:
+        return list(self.value)
+
+    def template(self, saved: Callable[[], Any]) -> Any:
+        if not isinstance(saved(), list):
+            raise Misfit("is a deque, but something else was saved")
+        return ANY
+
+    def put(self, state: Any) -> Any:
+        self.value.clear()
+        self.value.extend(state)
+        return self.value
+
+
 def _of_frameworks(value: Any) -> Live | None:
     return next(filter(None, (adapter.live(value) for adapter in in_use())), None)
 
@@ -168,6 +186,7 @@ _LIVE: tuple[Callable[[Any], Live | None], ...] = (
     _when(is_stateful, Stateful),
     _when(lambda value: dataclasses.is_dataclass(value) and not isinstance(value, type), _Dataclass),
     _when(lambda value: type(value) is random.Random, _Random),
+    _when(lambda value: type(value) is deque, _Deque),
 )
 
 

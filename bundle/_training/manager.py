@@ -20,6 +20,7 @@ from bundle._frameworks import adapter_for
 from bundle._state import ranked
 from bundle._state.live import watch
 from bundle._state.restore import restore
+from bundle._state.restore.leeway import Leeway, Patterns
 from bundle._storage import Options, PathLike, resolve
 from bundle._training import ranks
 from bundle._training.background import Background
@@ -304,6 +305,8 @@ class CheckpointManager:
         framework: str | None = None,
         into: Any = None,
         strict: bool = True,
+        fresh: Patterns = (),
+        skip: Patterns = (),
         verify_first: bool = True,
         rollback: bool = False,
     ) -> Checkpoint | None:
@@ -316,7 +319,14 @@ class CheckpointManager:
         wanted = step if step is None or isinstance(step, str) else _step_number(step)
         self.wait()
         watch(into)
-        read = partial(restore, framework=framework, into=into, strict=strict, verify_first=verify_first)
+        read = partial(
+            restore,
+            framework=framework,
+            into=into,
+            strict=strict,
+            verify_first=verify_first,
+            leeway=Leeway.of(fresh, skip),
+        )
         try:
             found = self._reading.restore(wanted, partial(read, is_resuming=True), self._ranks, rollback)
         finally:

@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import translate
 
 from bundle._checkpoint.load import Input, as_tensors
+from bundle._core.derived import Derived, Origins
 from bundle._core.reporting import listed
 from bundle._core.source import Source
 from bundle._core.tensors import Tensors
+from bundle._state.differences import parts_of_other_ranks
 from bundle._state.graph.variables import Variables
 from bundle._state.names import GRAPH_ENDING, all_names
 from bundle._state.record import OBJECT_GRAPH_KEY
@@ -50,7 +52,13 @@ def select_each(
             chosen = [path for path in paths[name] if not included or path in wanted]
             return next((path for path in chosen if path not in unwanted), chosen[0])
 
-        return remap(tensors, new_name, moves=False)
+        result, parts = remap(tensors, new_name, moves=False), parts_of_other_ranks(tensors)
+        if halved := sorted({key for part, key in parts.items() if key in result and part not in result}):
+            reason = (
+                f"{listed(halved)} differed between ranks, and only the lowest rank's values are selected"
+            )
+            return Derived([result], Origins.same(result), result.context, risks=[reason])
+        return result
 
     return list(map(selected, inputs, labels.paths))
 

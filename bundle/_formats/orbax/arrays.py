@@ -196,12 +196,13 @@ def _store_of(folder: Location) -> Any:
     scheme, _, path = str(folder).partition("://")
     bucket, _, path = path.partition("/")
     options = dict(getattr(getattr(folder.storage, "filesystem", None), "storage_options", {}))
+    options = (options.get("client_kwargs") or {}) | options
     endpoint = (
         {"endpoint": options.pop("endpoint_url")} if scheme == "s3" and "endpoint_url" in options else {}
     )
     if (
         scheme not in ("s3", "gs", "gcs")
-        or {"key", "secret", "token", "profile", "endpoint_url"} & options.keys()
+        or {"key", "secret", "token", "profile", "endpoint_url", "aws_access_key_id"} & options.keys()
     ):
         raise UnsupportedError(
             f"{folder} is an orbax folder, which is read from a disk, or from S3 or GCS with the "

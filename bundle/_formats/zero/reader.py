@@ -102,7 +102,8 @@ class _Zero:
         groups = self._model["param_shapes"]
         groups = [groups] if isinstance(groups, Mapping) else groups  # Old versions kept them together.
         shapes = [{name: _shape(size) for name, size in group.items()} for group in groups]
-        found = self._of_stage_3(shapes) | self._frozen() if self._is_stage_3 else self._of_groups(shapes)
+        # A weight that was trained and then frozen is saved both ways, and the optimizer's is the exact one.
+        found = self._frozen() | self._of_stage_3(shapes) if self._is_stage_3 else self._of_groups(shapes)
         aliases = dict(self._model.get("shared_params") or {})
         leaves = {name: leaf.key for name, leaf in module.items() if type(leaf) is Leaf}
         identities = dict(zip(leaves, first.identities(list(leaves.values())), strict=True))

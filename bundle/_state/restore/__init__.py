@@ -11,6 +11,7 @@ from bundle._frameworks import FRAMEWORKS, convert, is_installed
 from bundle._state import tree as trees
 from bundle._state.record import RANKS_KEY
 from bundle._state.restore.building import built
+from bundle._state.restore.leeway import Leeway
 
 
 def restore(
@@ -20,6 +21,7 @@ def restore(
     strict: bool,
     verify_first: bool,
     is_resuming: bool = False,
+    leeway: Leeway = Leeway(),  # noqa: B008
 ) -> Any:
     """A manager is always resuming, and anything else is if it has a template."""
     if framework is not None:
@@ -31,16 +33,18 @@ def restore(
             )
         if not is_installed(framework):
             raise ModuleNotFoundError(f"framework={framework!r} needs {framework}, which is not installed")
+    if into is None and any(leeway):
+        raise ValueError("fresh and skip name parts of a template, so they need into")
     risk(*tensors.traits.risks)
     if (tree := tensors.context.tree) and isinstance(tree.root, Mapping) and RANKS_KEY in tree.root:
         from bundle._state.differences import for_this_rank
 
-        tensors = for_this_rank(tensors, strict, is_resuming=into is not None or is_resuming)
+        tensors = for_this_rank(tensors, strict, into is not None or is_resuming, leeway.may_stay)
     if into is not None:
         tensors = _item_for(into, tensors)
         from bundle._state.restore.filling import fill
 
-        return fill(tensors, into, strict, verify_first)
+        return fill(tensors, into, strict, verify_first, leeway)
     if tensors.omitted:
         lines = [f"{path}: {what}" for path, what in tensors.omitted.items()]
         notify(bullets(f"{tensors.name} holds values that cannot be read:", lines))

@@ -14,6 +14,8 @@ from bundle._core.region import Box
 from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Request, Tensors
 from bundle._frameworks.base import Live
+from bundle._state import tree as trees
+from bundle._state.restore.leeway import Leeway, patterns_for
 from bundle._state.restore.matching import Match
 from bundle._state.restore.sharing import clashes
 from bundle._state.tree import where
@@ -22,9 +24,9 @@ _HELD_SIZE = 32 << 20  # Up to this much is kept from its verification, and so i
 _MAX_SHOWN = 15
 
 
-def fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool) -> Any:
+def fill(tensors: Tensors, template: Any, strict: bool, verify_first: bool, leeway: Leeway) -> Any:
     with collector_paused(len(tensors.keys())):
-        match = Match(tensors, template)
+        match = Match(tensors, template, leeway)
         try:
             _judge(tensors, match, strict)
             return _fill(tensors, match, verify_first)
@@ -105,7 +107,7 @@ def _judge(tensors: Tensors, match: Match, strict: bool) -> None:
     if strict:
         mismatched = [
             *mismatched,
-            *((path, f"{why}; strict=False leaves it") for path, why in match.unrestorable),
+            *((path, f"{why}; skip={trees.label(path)!r} leaves it") for path, why in match.unrestorable),
         ]
     if missing or unexpected or mismatched:
         groups = {
@@ -123,8 +125,10 @@ def _judge(tensors: Tensors, match: Match, strict: bool) -> None:
             if is_unfilled and not strict
             else "does not fit the template"
         )
-        if not (mismatched or is_unfilled):
-            lines.append("strict=False restores only what both have")
+        if (new := [*missing, *match.resized]) and not is_unfilled:
+            lines.append(f"to leave the template's own values there, pass fresh={patterns_for(new)}")
+        if unexpected and not is_unfilled:
+            lines.append(f"to pass over what was saved, pass skip={patterns_for(unexpected)}")
         message = "\n  ".join([f"{tensors.name} {heading}:", *lines])
         raise MismatchError(message, missing, unexpected, [path for path, _ in mismatched])
     for notice in (

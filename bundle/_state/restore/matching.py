@@ -18,6 +18,7 @@ from bundle._state.capture import named_value
 from bundle._state.kinds import Unread, kind_of
 from bundle._state.live import live_for
 from bundle._state.restore.building import built
+from bundle._state.restore.leeway import Leeway
 from bundle._state.restore.saved import Folder, Saved
 from bundle._state.tree import BYTES, MAX_DEPTH, NUMBER, PLAIN, Leaf, Path, where
 
@@ -43,7 +44,9 @@ class FirstStep(NamedTuple):
 
 
 class Match:
-    def __init__(self, tensors: Tensors, template: Any) -> None:
+    def __init__(self, tensors: Tensors, template: Any, leeway: Leeway) -> None:
+        self._leeway = leeway
+        self.resized: list[Path] = []  # Those of the mismatched that are tensors of another shape or dtype.
         self._tensors, self._saved = tensors, Saved(tensors)
         self._template = template
         self.mismatched: list[tuple[Path, str]] = []
@@ -72,6 +75,7 @@ class Match:
                 continue
             if dtype.name != info.dtype_name or shape != info.shape:
                 self._mismatch(path, f"is {dtype.name} {shape}, but {info.dtype_name} {info.shape} was saved")
+                self.resized.append(path)
             elif not adapter.is_fillable(tensor):
                 self._mismatch(path, "is read-only")
         # A tensor that is tied to a target is filled through that, as a Hugging Face model's head is.
@@ -79,11 +83,14 @@ class Match:
             set(map(_place, self.targets.templates)) - {None} if self._absent and not self.mismatched else ()
         )
         absent = [(path, child) for path, child in self._absent if _place(child) not in filled]
+        absent = [(path, child) for path, child in absent if not leeway.may_stay(path)]
         self.missing = [path for path, _ in absent]
         self.lacks_tensors = any(_holds_tensors(child) for _, child in absent)
         if self._saved.is_flat:
             used = {*self.fresh, *self._passed_over, *self.keys}
             self.unexpected += [(label,) for label in self._saved.unused(used)]
+        self.unexpected = [path for path in self.unexpected if not leeway.skips(path)]
+        self.unrestorable = [(path, why) for path, why in self.unrestorable if not leeway.may_stay(path)]
 
     def _mismatch(self, path: Path, problem: str) -> Filler:
         self.mismatched.append((path, problem))
@@ -99,6 +106,8 @@ class Match:
     def _plan(self, template: Any, saved: Any, path: Path) -> Filler:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"the template contains itself, or nests deeper than {MAX_DEPTH} levels")
+        if _is_abstract_number(template, saved):
+            return self._new(saved, path)
         if type(saved) is Leaf and (adapter := adapter_for(template)):
             span = self._aim([saved], [template], [adapter], [path])
             return lambda: self.filled[span.start]
@@ -191,6 +200,7 @@ class Match:
 
         live.surroundings, start = self._template, len(self.targets.leaves)
         live.places = self._tensors.context.places if self._saved.is_bare else None
+        live.skips, live.may_stay = self._leeway.skips, self._leeway.may_stay
         try:
             inner = self._plan(live.template(described), saved, path)
         except Unrestorable as error:
@@ -201,6 +211,8 @@ class Match:
             return self._mismatch(path, str(error))
         except UnsupportedTypeError as error:
             return self._mismatch(path, f"cannot be filled: {error}")
+        self._absent += [(lacking, None) for lacking in live.lacking(path)]
+        self.unexpected += live.surplus()
         if live.may_reject and _size(described()) <= _MAX_UNDONE:
             step = cache(lambda: live.put(inner()))
             self.first_steps.append(FirstStep(live, range(start, len(self.targets.leaves)), step))
@@ -217,6 +229,15 @@ class Match:
     def _number(self, leaf: Leaf) -> Any:
         return self._tensors.read_whole([leaf.key])[0].item()
 
+    def _spares(self, template: Any, saved: Any, path: Path) -> bool:
+        """Whether that part of the template is left as it is, whatever was saved for it."""
+        if self._leeway.skips(path):
+            return True
+        if not (type(saved) is Leaf and (adapter := adapter_for(template)) and self._leeway.may_stay(path)):
+            return False
+        (dtype, shape), info = adapter.describe(template), self._tensors.info(saved.key)
+        return (dtype.name, shape) != (info.dtype_name, info.shape)
+
     def _container(self, template: Any, wanted: trees.Items, saved: Any, path: Path) -> Filler:
         keys, children = list(map(itemgetter(0), wanted)), list(map(itemgetter(1), wanted))
         pairs, unexpected = self._saved.pair(keys, saved, path)
@@ -227,14 +248,28 @@ class Match:
                 f"{where(path)} is empty in the template, so the tensors saved there are not loaded"
             )
         found, adapters = list(map(pairs.get, keys)), adapters_for(children)
-        are_targets = [
-            type(own) is Leaf and adapter is not None for own, adapter in zip(found, adapters, strict=True)
-        ]
         paths = [path + (key,) for key in keys]  # noqa: RUF005
+        spared = {
+            at
+            for at in range(len(keys) * any(self._leeway))
+            if self._spares(children[at], found[at], paths[at])
+        }
+        for at in spared:
+            self._plan(KEEP, found[at], paths[at])
+        are_targets = [
+            type(own) is Leaf
+            and adapter is not None
+            and not (own.kind == NUMBER and _is_abstract_number(child, own))
+            for own, adapter, child in zip(found, adapters, children, strict=True)
+        ]
+        for at in spared:
+            are_targets[at] = False
         span = self._aim(*(compress(column, are_targets) for column in (found, children, adapters, paths)))
         steps: dict[int, Filler] = {}
         for at in compress(count(), map(not_, are_targets)):
             key, child = wanted[at]
+            if at in spared:
+                continue
             if key in pairs:
                 steps[at] = self._plan(child, found[at], paths[at])
             elif not (self._holds_nothing(child) or self._saved.may_lack(key)):
@@ -271,6 +306,12 @@ def _are_alike_and_plain(template: Any, saved: Any) -> bool:
     if type(template) is type(saved) is dict and template.keys() == saved.keys():
         return {*map(type, template.values()), *map(type, saved.values())} <= {*PLAIN}
     return type(template) is type(saved) is list and {*map(type, template), *map(type, saved)} <= {*PLAIN}
+
+
+def _is_abstract_number(template: Any, saved: Any) -> bool:
+    """`jax.eval_shape` describes a Python number as a scalar of a weak type."""
+    is_number = type(saved) in (bool, int, float) or (type(saved) is Leaf and saved.kind == NUMBER)
+    return is_number and getattr(template, "weak_type", False) is True and not template.shape
 
 
 def _assigned(template: Any, saved: Any) -> Any:

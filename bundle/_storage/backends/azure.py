@@ -33,7 +33,13 @@ class AzureStorage(RemoteStorage):
         async def run() -> Any:
             try:
                 return await request(self._blob(path)) or True
-            except (ResourceExistsError, ResourceModifiedError):
+            except ResourceModifiedError:
+                return None
+            except (
+                ResourceExistsError
+            ) as error:  # The SDK raises this for any conflict, such as an archived blob.
+                if getattr(error, "error_code", None) not in (None, "BlobAlreadyExists", "ConditionNotMet"):
+                    raise
                 return None
             except ResourceNotFoundError as error:
                 raise FileNotFoundError from error

@@ -93,7 +93,7 @@ def task_vectors(pruning: Pruning | None, elects: bool, job: Job) -> Kernel:
 
     def kernel(block: Block) -> Array:
         votes = []
-        for term, mask, factor, vote in zip(job.terms, masks, factors, block.changes(), strict=True):
+        for mask, factor, vote in zip(masks, factors, block.changes(), strict=True):
             if mask:
                 vote = kept(vote, mask(block, vote))
             votes.append(np.multiply(vote, factor, out=vote) if factor != 1 else vote)

@@ -26,6 +26,7 @@ from bundle._state.graph.variables import Variables, is_seed
 from bundle._state.names import GRAPH_ENDING
 from bundle._state.record import ATTRIBUTES, OBJECT_GRAPH_KEY, RANKS_KEY
 from bundle._state.restore import restore
+from bundle._state.restore.leeway import Patterns
 from bundle._state.tree import Leaf, Path
 from bundle._storage import Options
 from bundle.ops import _roles as roles
@@ -37,7 +38,6 @@ from bundle.ops._warm import libraries
 from bundle.ops._warm.alignment import aligned, steps_of
 from bundle.ops._warm.experts import with_experts_joined
 
-Patterns = str | Iterable[str]
 _WIDE = ("bfloat16", "float32", "float64")
 
 
