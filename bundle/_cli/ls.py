@@ -38,12 +38,9 @@ def ls(
         tensors, keys = inside(source), list(source)
         values, omitted = _plain_values(tensors), tensors.omitted
         if include or exclude:
-            from bundle.ops._select import matching
+            from bundle.ops._select import is_picked
 
-            names = {*keys, *values, *omitted}
-            shown = (matching(include, names, tensors) if include else names) - matching(
-                exclude, names, tensors
-            )
+            shown = set(filter(is_picked(tensors, include, exclude), [*keys, *values, *omitted]))
             keys = [key for key in keys if key in shown]
             values, omitted = (
                 {name: own[name] for name in own if name in shown} for own in (values, omitted)

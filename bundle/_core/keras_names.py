@@ -8,10 +8,11 @@ OPTIMIZER_PLACES = ("optimizer/", f"{LEGACY_OPTIMIZER}/")
 TRAINING_PLACES = (*OPTIMIZER_PLACES, "metrics/", "compile_metrics/")
 
 
-def keys_in_layer(layer: str, paths: Sequence[str]) -> list[str]:
+def keys_in_layer(layer: str, paths: Sequence[str], is_whole: bool = False) -> list[str]:
     """LAYER/VARIABLE for a simple layer. In one with several parts, each keeps its path below the layer."""
     steps = [path.removesuffix(":0").split("/") for path in paths]
-    if len({own[-1] for own in steps}) == len(steps) and len({tuple(own[:-1]) for own in steps}) == 1:
+    is_simple = len({own[-1] for own in steps}) == len(steps) and len({tuple(own[:-1]) for own in steps}) == 1
+    if is_simple and not is_whole:
         return [f"{layer}/{own[-1]}" for own in steps]
     return ["/".join([layer, *own[own.index(layer) + 1 if layer in own[:-1] else 0 :]]) for own in steps]
 

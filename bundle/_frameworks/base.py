@@ -17,6 +17,9 @@ KEEP: Any = object()  # In a template: what was saved there is not this process'
 ATTRIBUTES_KEY, UNTRACKED_KEY = ".ATTRIBUTES", ".UNTRACKED"
 
 
+LEARNED_KEY = ".LEARNED"  # In a Keras object's state, its layers' vocabularies and bins.
+
+
 class LocalShard(NamedTuple):
     box: Box
     tensor: Any
@@ -81,10 +84,6 @@ class Live(ABC):
 
     def lacking(self, path: tuple[Any, ...]) -> list[tuple[Any, ...]]:
         """After `template`: the paths of its parts for which nothing was saved, if that hides them."""
-        return []
-
-    def surplus(self) -> list[tuple[Any, ...]]:
-        """After `template`: the paths of saved parts that it has no place for, if the template hides them."""
         return []
 
     def links(self) -> Links | None:

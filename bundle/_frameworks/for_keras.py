@@ -10,11 +10,9 @@ from bundle._core.dtypes import Array, DType
 from bundle._core.region import Shape
 from bundle._core.roles import Role
 from bundle._frameworks import adapter
-from bundle._frameworks.base import ANY, Adapter, Links, Live, LocalShard
+from bundle._frameworks.base import ANY, LEARNED_KEY, Adapter, Links, Live, LocalShard
 from bundle._frameworks.keras_files import clear_lora, template_for
 from bundle._frameworks.keras_roles import training_roles
-
-_LEARNED = ".LEARNED"
 
 
 def _build_optimizer(model: Any) -> None:
@@ -71,7 +69,7 @@ class _Object(Live):
 
     def take(self) -> Any:
         learned = {str(at): _learned(layer) for at, layer in enumerate(self._learners)}
-        return self._inner.take() | ({_LEARNED: learned} if learned else {})
+        return self._inner.take() | ({LEARNED_KEY: learned} if learned else {})
 
     def template(self, saved: Callable[[], Any]) -> Any:
         """TensorFlow and release 0.1 saved none of this, which is no loss to an adapted layer."""
@@ -80,15 +78,15 @@ class _Object(Live):
             self._inner = _Variables(self.value)
             self._is_from_file = bool(self.places)
             return template_for(self.value, self.places)
-        is_saved = isinstance(saved(), Mapping) and _LEARNED in saved()
+        is_saved = isinstance(saved(), Mapping) and LEARNED_KEY in saved()
         wanted = {str(at): ANY for at, layer in enumerate(self._learners) if is_saved or not _learned(layer)}
-        return self._inner.template(saved) | ({_LEARNED: wanted} if wanted else {})
+        return self._inner.template(saved) | ({LEARNED_KEY: wanted} if wanted else {})
 
     def put(self, state: Any) -> Any:
         self._inner.put(state)
         if self._is_from_file:
             clear_lora(self.value)
-        for at, learned in state.get(_LEARNED, {}).items():
+        for at, learned in state.get(LEARNED_KEY, {}).items():
             layer = self._learners[int(at)]
             if learned is ANY or not learned:
                 continue

@@ -75,11 +75,13 @@ class _Counter(Live):
         return self.value
 
 
-def by_name(model: Any) -> Iterator[tuple[str, Any]]:
+def by_name(model: Any, is_whole: bool = False) -> Iterator[tuple[str, Any]]:
+    """With `is_whole`, a variable keeps every step below its layer, such as an LSTM's cell."""
     owners = [(layer.name, layer.weights) for layer in getattr(model, "layers", ())]
     taken = {id(variable) for _, variables in owners for variable in variables}
     for name, variables in (*owners, (model.name, [v for v in model.weights if id(v) not in taken])):
-        yield from zip(keys_in_layer(name, [variable.path for variable in variables]), variables, strict=True)
+        paths = [getattr(variable, "path", variable.name) for variable in variables]  # Keras 2 has no path.
+        yield from zip(keys_in_layer(name, paths, is_whole), variables, strict=True)
 
 
 def _by_legacy_place(model: Any) -> Iterator[tuple[str, Any]]:

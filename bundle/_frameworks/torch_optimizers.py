@@ -127,9 +127,6 @@ class Optimizer(Live):
             *((*path, "param_groups", at) for at in self._regrouped),
         ]
 
-    def surplus(self) -> list[tuple[Any, ...]]:
-        return [(name,) for number, name in self._labels.items() if number not in self._numbers]
-
     def _state_for(self, number: Any, saved: Any) -> Any:
         label = self._labels.get(str(number))
         if label and (str(number) not in self._numbers or self.skips((label,))):

@@ -1,7 +1,8 @@
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fnmatch import translate
+from functools import partial
 
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._core.derived import Derived, Origins
@@ -35,23 +36,11 @@ def select_each(
     inputs: Sequence[Tensors], include: str | Iterable[str], exclude: str | Iterable[str]
 ) -> list[Tensors]:
     """A pattern need match in only one of them."""
-    included, excluded = ([given] if isinstance(given, str) else list(given) for given in (include, exclude))
     labels = _Labels(inputs)
-    wanted, dropped = labels.wanted(included), labels.dropped(excluded)
-    unwanted = {label for pattern in excluded for label in _matches(pattern, labels.all)}
+    choose = _chooser(labels, include, exclude)
 
     def selected(tensors: Tensors, paths: Mapping[str, list[str]]) -> Tensors:
-        def new_name(name: str) -> str | None:
-            if name == OBJECT_GRAPH_KEY:
-                return None if name in excluded else name
-            if name not in paths:
-                return name if name not in dropped and (not included or name in wanted) else None
-            if name in dropped or (included and wanted.isdisjoint(paths[name])):
-                return None
-            # Its key becomes one of the paths by which it was chosen.
-            chosen = [path for path in paths[name] if not included or path in wanted]
-            return next((path for path in chosen if path not in unwanted), chosen[0])
-
+        new_name = partial(choose, paths)
         result, parts = remap(tensors, new_name, moves=False), parts_of_other_ranks(tensors)
         if halved := sorted({key for part, key in parts.items() if key in result and part not in result}):
             reason = (
@@ -61,6 +50,34 @@ def select_each(
         return result
 
     return list(map(selected, inputs, labels.paths))
+
+
+def is_picked(tensors: Tensors, include: Iterable[str], exclude: Iterable[str]) -> Callable[[str], bool]:
+    """Tells which keys and plain values a selection would keep, under their present names."""
+    labels = _Labels([tensors])
+    choose = _chooser(labels, include, exclude, keeps_graph=False)
+    return lambda name: choose(labels.paths[0], name) is not None
+
+
+def _chooser(
+    labels: "_Labels", include: str | Iterable[str], exclude: str | Iterable[str], keeps_graph: bool = True
+) -> Callable[[Mapping[str, list[str]], str], str | None]:
+    included, excluded = ([given] if isinstance(given, str) else list(given) for given in (include, exclude))
+    wanted, dropped = labels.wanted(included), labels.dropped(excluded)
+    unwanted = {label for pattern in excluded for label in _matches(pattern, labels.all)}
+
+    def new_name(paths: Mapping[str, list[str]], name: str) -> str | None:
+        if name == OBJECT_GRAPH_KEY and keeps_graph:
+            return None if name in excluded else name
+        if name not in paths:
+            return name if name not in dropped and (not included or name in wanted) else None
+        if name in dropped or (included and wanted.isdisjoint(paths[name])):
+            return None
+        # Its key becomes one of the paths by which it was chosen.
+        chosen = [path for path in paths[name] if not included or path in wanted]
+        return next((path for path in chosen if path not in unwanted), chosen[0])
+
+    return new_name
 
 
 def included_keys(tensors: Tensors, pattern: str) -> list[str]:

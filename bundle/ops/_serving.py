@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import MismatchError
@@ -15,11 +17,13 @@ from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state.graph.variables import Variable, Variables
 from bundle.ops._cast import FLOATS, Conversion
 from bundle.ops._configs import asset_risks
+from bundle.ops._learned import lacked_by
 
 Pairs = dict[str, str]  # The source's key for each of the template's.
 _TAKEN = {*OF_MODEL, Role.TABLE}
 _NUMBERED = re.compile(r"(?P<kind>.*?)(?:_(?P<number>\d+))?")
 _EXPORTED = re.compile(r"variables/\d+/\.ATTRIBUTES/\w+")  # Keras 3's export only numbers them.
+_BY_POSITION = re.compile(r"^variables/\d+/|(^|/)(layer(_with_weights)?-|_operations/|_layers/)\d+/")
 _MAX_PREFIX = 4  # Steps that may come before a path or a name, on either side.
 
 
@@ -35,17 +39,21 @@ def into_template(tensors: Tensors, template: Tensors) -> Tensors:
     wanted = [variable for variable in theirs.all() if variable.role in _TAKEN]
     if not any(variable.role == Role.TABLE for variable in given):
         wanted = [variable for variable in wanted if variable.role != Role.TABLE]
-    ways = [
-        _best(_by_ends(_labels(wanted, theirs.paths), _labels(given, ours.paths))),
-        _best(_by_ends(_labels(wanted, _name_of(theirs)), _labels(given, _name_of(ours)))),
-    ]
-    if is_numbered := all(_EXPORTED.fullmatch(variable.key) for variable in wanted):
-        ways.reverse()
-    if len(wanted) == len(given):
-        ways.append(_best(_by_ends(_renumbered(wanted), _renumbered(given))))
-    if is_numbered:
-        ways.append(_Way(_by_order(wanted, given, tensors), []))
-    pairs, rivals = max(ways, key=lambda way: len(way.pairs))
+    pairs, rivals = _matched(wanted, theirs, given, ours, tensors)
+    if any(found != key for key, found in pairs.items()) or len(pairs) < len(wanted):
+        # Keras' automatic names could pair the template with layers of two models, so each is tried alone.
+        groups = defaultdict[str, list[Variable]](list)
+        for variable in given:
+            groups[ours.home(variable.key).partition("/")[0]].append(variable)
+        alone = {
+            name: way
+            for name, group in groups.items()
+            if len(group) == len(wanted) < len(given)
+            if len((way := _matched(wanted, theirs, group, ours, tensors)).pairs) == len(wanted)
+            if all(tensors.info(found).shape == template.info(key).shape for key, found in way.pairs.items())
+        }
+        if alone:
+            pairs, rivals = next(iter(alone.values())).pairs, list(alone) if len(alone) > 1 else []
     _expect_fit(pairs, wanted, tensors, template)
     if rivals:
         problem = f"{tensors.name} has the template's variables under each of {listed(rivals)}"
@@ -53,7 +61,50 @@ def into_template(tensors: Tensors, template: Tensors) -> Tensors:
     origins = {key: (tensors, pairs[key]) if key in pairs else (template, key) for key in template.keys()}
     fitting = _Fitting(zip(pairs, template.infos(list(pairs)), strict=True))
     context, risks = replace(template.context, metrics={}), asset_risks([tensors, template])
+    risks += _constants_that_differ(pairs, wanted, tensors, template)
     return Derived([template, tensors], origins, context, fitting, template.omitted, risks=risks)
+
+
+def _matched(
+    wanted: Sequence[Variable], theirs: Variables, given: Sequence[Variable], ours: Variables, source: Tensors
+) -> _Way:
+    by_path = _best(_by_ends(_labels(wanted, theirs.paths), _labels(given, ours.paths)))
+    by_name = [_best(_by_ends(_labels(wanted, _name_of(theirs)), _labels(given, _name_of(ours))))]
+    if len(wanted) == len(given):
+        by_name.append(_best(_by_ends(_renumbered(wanted), _renumbered(given))))
+    if not any(_BY_POSITION.search(variable.key) for variable in wanted):
+        return max([by_path, *by_name], key=lambda way: len(way.pairs))
+    by_position = [by_path, _Way(_by_order(wanted, given, source), [])]
+    agreeing = [
+        way._replace(
+            pairs={a: b for a, b in way.pairs.items() if _may_be_one_layer(theirs.name(a), ours.name(b))}
+        )
+        for way in by_position
+    ]
+    return max([*by_name, *agreeing], key=lambda way: len(way.pairs))
+
+
+def _may_be_one_layer(name: str, other: str) -> bool:
+    """Their numbers aside. In a subclassed model, TensorFlow may know only the model's name."""
+    stems = [{re.sub(r"_\d+$", "", step) for step in path.split("/")[:-1]} for path in (name, other)]
+    return stems[0] <= stems[1] or stems[1] <= stems[0]
+
+
+def _constants_that_differ(
+    pairs: Pairs, wanted: Sequence[Variable], tensors: Tensors, template: Tensors
+) -> list[str]:
+    """Keras 3 exports some of what a model has learnt as constants of its graph, which no edit reaches."""
+    advice = "export the template from a model that has the same"
+    reasons = [
+        f"{template.name} does not have the vocabulary or bins {listed(list(values), 4)}; {advice}"
+        for values in lacked_by(template, tensors)
+    ]
+    for key, name, *_ in wanted:
+        if _EXPORTED.fullmatch(key) and name.endswith(("/mean", "/variance")):
+            old, new = template.read_whole([key])[0], tensors.read_whole([pairs[key]])[0]
+            if not np.allclose(old, new, rtol=1e-6, atol=0):
+                reasons.append(f"{template.name} holds other values of {name!r} as constants; {advice}")
+    return reasons
 
 
 def _name_of(variables: Variables) -> Callable[[str], list[str]]:
@@ -83,11 +134,13 @@ def _renumbered(variables: Sequence[Variable]) -> dict[str, str]:
 
 def _by_order(wanted: Sequence[Variable], given: Sequence[Variable], source: Tensors) -> Pairs:
     """A subclassed model may give all its kernels one name. Only our own record knows their order."""
+    if not all(_EXPORTED.fullmatch(variable.key) for variable in wanted):
+        return {}
     by_key = {variable.key: variable for variable in given}
     ours = [by_key[key] for key in source.context.variables if key in by_key]
     theirs = sorted(wanted, key=lambda variable: int(variable.key.split("/")[1]))
     kinds = [[variable.name.rpartition("/")[2] for variable in own] for own in (ours, theirs)]
-    is_one_model = len({variable.name.partition("/")[0] for variable in ours}) == 1
+    is_one_model = len({variable.key.partition("/")[0] for variable in ours}) == 1
     return (
         {a.key: b.key for a, b in zip(theirs, ours, strict=True)}
         if is_one_model and kinds[0] == kinds[1]

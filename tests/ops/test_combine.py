@@ -51,7 +51,7 @@ def test_the_results_are_mergekits(torch, here):
             "merge_method": method,
             "base_model": "a" if method == "slerp" else "base",
             "dtype": "float32",
-            "parameters": shared | {"t": 0.3, "normalize": method.endswith("ties"), "rescale": False},
+            "parameters": shared | {"t": 0.3, "normalize": method == "ties", "rescale": False},
             "models": [{"model": name, "parameters": {"weight": weight}} for name, weight in weights],
         }
         bundle.save(f"{method}/", combined(method, **{"density": 1} if is_dare else {}))
@@ -99,7 +99,9 @@ def test_dare_drops_at_random_and_rescales(here):
     results = [combined("dare_linear", "a", weights=[1], density=0.25, seed=seed)["w"] for seed in (0, 1)]
     kept, other = (result != base for result in results)
     assert abs(kept.mean() - 0.25) < 0.005 and abs((kept & other).mean() - 0.0625) < 0.005
-    np.testing.assert_allclose(results[0], base + kept * (a - base) * 4)
+    np.testing.assert_allclose(
+        results[0], base + kept * (a - base) * abs(a - base).sum() / abs(kept * (a - base)).sum()
+    )
 
 
 @pytest.mark.parametrize(
@@ -231,3 +233,34 @@ def test_what_an_edit_must_leave_alone(torch, here, cli):
     cli("convert", "a.safetensors", "-o", "b.safetensors", "--cast", "float16")
     metadata = need("safetensors").safe_open("b.safetensors", "numpy").metadata()
     assert metadata["author"] == "me" and "sshs_model_hash" not in metadata
+
+
+def test_a_flag_and_a_recipe_mean_the_same(here):
+    for seed, name in enumerate(("base", "a", "b")):
+        bundle.save(f"{name}/model.safetensors", {"w": np.random.default_rng(seed).normal(size=(40, 9))})
+    for method in ("dare_ties", "dare_linear", "ties"):
+        parameters = {"weight": 1, "density": 0.5}
+        recipe = {
+            "merge_method": method,
+            "base_model": "base",
+            "models": ["a", "b"],
+            "parameters": parameters,
+        }
+        by_flags = ops.combine(["a", "b"], method=method, base="base", density=0.5)
+        np.testing.assert_allclose(by_flags["w"], ops.recipe(recipe)["w"])
+
+
+def test_fine_tunes_with_different_heads_blend(torch, here, cli):
+    transformers = need("transformers")
+    sizes = {"vocab_size": 16, "dim": 8, "hidden_dim": 8, "n_layers": 1, "n_heads": 2}
+    kind, models = transformers.DistilBertForSequenceClassification, {}
+    for name, labels in {"mood": ["sad", "glad"], "topic": ["art", "law"], "stars": [*"123"]}.items():
+        models[name] = kind(transformers.DistilBertConfig(**sizes, id2label=dict(enumerate(labels))))
+        models[name].save_pretrained(name)
+    cli("average", *models, "-o", "refused/", exits=1)
+    cli("average", *models, "--rest-from", "topic", "--cast", "fp32", "-o", "soup/")
+    soup, states = kind.from_pretrained("soup"), [model.state_dict() for model in models.values()]
+    assert soup.config.id2label == {0: "art", 1: "law"}
+    for key, value in soup.state_dict().items():
+        wanted = states[1][key] if "classifier" in key else sum(state[key] for state in states) / 3
+        torch.testing.assert_close(value, wanted)

@@ -150,7 +150,7 @@ def test_a_wrong_orientation_is_corrected_as_peft_would(torch, here):
     [
         ({"peft_type": "IA3"}, "IA3"),
         ({"init_lora_weights": "pissa"}, "pissa"),
-        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
+        ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"use_qalora": True}, "use_qalora"),
         ({"r": 5}, "rank"),
         ({}, "layers.1.*matches nothing"),

@@ -133,3 +133,53 @@ def test_an_interrupted_fit_equals_an_unbroken_one(here, monkeypatch, backend):
     need_installed("keras"), need_installed(backend)
     monkeypatch.setenv("KERAS_BACKEND", backend)
     assert python(Path(__file__).with_name("fitting.py")).stdout == f"equal on {backend}"
+
+
+def named_layers(keras, *names):
+    return keras.Sequential([keras.Input((3,)), *(keras.layers.Dense(3, name=name) for name in names)])
+
+
+@pytest.mark.parametrize("library", ["keras", "tf_keras"])
+def test_names_decide_before_positions(here, tf, cli, library):
+    keras = need(library)
+    old, new = named_layers(keras, "a", "b", "c"), named_layers(keras, "b", "a", "new")
+    tf.train.Checkpoint(model=old).write("old")
+    assert bundle.warm_start("old", new, fresh="new/*").fresh == ["new/kernel", "new/bias"]
+    assert_array_equal(new.get_layer("a").kernel, old.get_layer("a").kernel)
+    bundle.warm_start("old", new, rename={"^c/": "new/"})
+    assert_array_equal(new.get_layer("new").kernel, old.get_layer("c").kernel)
+    tf.train.Checkpoint(model=(served := named_layers(keras, "c", "b"))).write("template")
+    cli("convert", "old", "--into", "template", "-o", "out")
+    tf.train.Checkpoint(model=served).read("out")
+    assert_array_equal(served.get_layer("c").kernel, old.get_layer("c").kernel)
+    tf.train.Checkpoint(model=named_layers(keras, "a", "b", "other")).write("other")
+    assert "other/kernel" in cli("convert", "old", "--into", "other", "-o", "bad", exits=1).output
+
+
+@pytest.mark.parametrize("words", [["ash", "elm", "oak"], [10, 200, 30]])
+def test_a_template_must_have_the_same_vocabulary(here, tf, cli, words):
+    keras, queries = need("keras"), tf.constant(words, "string" if "ash" in words else "int64")
+
+    def net(vocabulary):
+        lookup = keras.layers.StringLookup if "ash" in words else keras.layers.IntegerLookup
+        layers = [lookup(vocabulary=vocabulary), keras.layers.Embedding(4, 2)]
+        return keras.Sequential([keras.Input((), dtype=queries.dtype.name), *layers])
+
+    bundle.save("step", {"model": (trained := net(words))})
+    net(words).export("same", verbose=False)
+    (other := net(words[::-1])).export("other", verbose=False)
+    cli("convert", "step", "--into", "same", "-o", "out/")
+    served = tf.saved_model.load("out")
+    assert_array_equal(served.serve(queries), trained(queries))
+    assert "vocabulary" in cli("convert", "step", "--into", "other", "-o", "bad/", exits=1).output
+    with pytest.raises(bundle.MismatchError, match="vocabulary"):
+        bundle.warm_start("step", other)
+    assert bundle.warm_start(ops.select("step", exclude="*LEARNED*"), other).filled
+
+
+def test_a_later_slice_wins_however_its_extent_is_spelt(here, tf):
+    with bundle.BundleWriter("again") as writer:
+        writer.add_slice("table", TABLE.shape, np.s_[6:12, 0:4], TABLE[6:])
+    bundle.merge([part("a", 0, 6), part("b", 6, 12, 100), "again"], "out", prefer_last=True)
+    assert_array_equal(tf.train.load_variable("out", "table"), TABLE)
+    assert ops.verify("out").ok and list(bundle.open("out")) == ["table"]

@@ -96,6 +96,8 @@ class MergePlan:
         self._check_repeats(prefer_last)
         self.data, self._numbers = self._numbered_files()
         self._slices = self._joined_slices()
+        if prefer_last:
+            self._drop_respelt()
         self._check_coverage(allow_missing)
 
     @classmethod
@@ -254,6 +256,17 @@ class MergePlan:
         picked = picked[ranks[self._firsts[slices.parents[picked]]].argsort(kind="stable")]
         return Slices(*(column[picked] for column in slices))  # type: ignore[arg-type]
 
+    def _drop_respelt(self) -> None:
+        """A whole axis may be spelt with or without its size, so one extent may have two keys."""
+        slices, latest = self._slices, dict[tuple[int, region.Box], int]()
+        rows = self._firsts[slices.rows]
+        for at in rows.argsort(kind="stable").tolist():
+            parent = int(self._firsts[slices.parents[at]])
+            latest[parent, _box_of(slices.fields.item(at), self._form(parent).info.shape)] = at
+        picked = np.array(sorted(latest.values()), int)
+        self._kept = self._kept[~np.isin(self._kept, np.delete(rows, picked))]
+        self._slices = Slices(*(column[picked] for column in slices))  # type: ignore[arg-type]
+
     def _check_coverage(self, allow_missing: bool) -> None:
         slices, parents = self._slices, self._firsts[self._slices.parents]
         is_clear, is_tight = columns.tiles(parents, slices, columns.axis_sizes(self._entries, slices)[0])
@@ -302,7 +315,7 @@ class MergePlan:
 
     def tensor_keys(self) -> list[str]:
         is_tensor = self._firsts == np.arange(len(self._firsts))
-        is_tensor[self._firsts[self._slices.rows]] = False
+        is_tensor[self._firsts[self._entries.slices.rows]] = False
         return decoded_keys(self._entries.records.keys[is_tensor])
 
     def add_record(self, data: Data, records: Records) -> None:

@@ -212,7 +212,6 @@ class Match:
         except UnsupportedTypeError as error:
             return self._mismatch(path, f"cannot be filled: {error}")
         self._absent += [(lacking, None) for lacking in live.lacking(path)]
-        self.unexpected += live.surplus()
         if live.may_reject and _size(described()) <= _MAX_UNDONE:
             step = cache(lambda: live.put(inner()))
             self.first_steps.append(FirstStep(live, range(start, len(self.targets.leaves)), step))

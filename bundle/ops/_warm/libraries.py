@@ -39,13 +39,14 @@ def namings(model: Any, tensors: Mapping[str, Any]) -> Iterator[dict[str, str]]:
         yield names_in_keras
 
 
-def keras_names(model: Any, tensors: Mapping[str, Any]) -> dict[str, str]:
+def keras_names(model: Any, tensors: Mapping[str, Any], is_whole: bool = False) -> dict[str, str]:
     """Such as head/kernel, by the keys of a Keras model's weights, which give only their order."""
-    if not isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
+    generations = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
+    if not any(isinstance(model, keras.layers.Layer) for keras in generations):
         return {}
     from bundle._frameworks.keras_files import by_name
 
-    names = {id(variable): name for name, variable in by_name(model)}
+    names = {id(variable): name for name, variable in by_name(model, is_whole)}
     return {key: names[id(own)] for key, own in tensors.items() if id(own) in names}
 
 
@@ -58,8 +59,10 @@ def contradicts(
         for layer in getattr(model, "layers", ())
         if re.sub(r"_\d+$|_", "", layer.name) != type(layer).__name__.lower()
     }
-    return any(
-        labels[key].partition("/")[0] in given and by_order.get(key) != own for key, own in by_name.items()
+    named = [key for key, label in labels.items() if label.partition("/")[0] in given]
+    # If no such name was saved at all, the model has only been given new ones.
+    return any(key in by_name for key in named) and any(
+        by_order.get(key) != by_name.get(key) for key in named
     )
 
 

@@ -1,6 +1,7 @@
 """Decides what becomes of each of a model's tensors, and then fills it as any template is filled."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -31,6 +32,7 @@ from bundle._state.tree import Leaf, Path
 from bundle._storage import Options
 from bundle.ops import _roles as roles
 from bundle.ops._cast import FLOATS, Conversion
+from bundle.ops._learned import learned_in, saved_lists
 from bundle.ops._rename import rename_each
 from bundle.ops._select import matching
 from bundle.ops._strip import stripped
@@ -38,6 +40,7 @@ from bundle.ops._warm import libraries
 from bundle.ops._warm.alignment import aligned, steps_of
 from bundle.ops._warm.experts import with_experts_joined
 
+Rules = list[tuple[str, str]]
 _WIDE = ("bfloat16", "float32", "float64")
 
 
@@ -86,18 +89,50 @@ def warm_start(
             closing.enter_context(tensors)
         closing.enter_context(collector_paused(len(tensors.keys())))
         with listening(on_notice, lambda _: None):  # Whatever stays unfilled here has been judged already.
-            plan = _Plan(rename_each([tensors], rename, False)[0] if rename else tensors, model)
+            rules = list(rename.items() if isinstance(rename, Mapping) else rename)
+            name_rules = _rules_for_names(tensors, rules)
+            rules = [rule for rule in rules if rule not in name_rules]
+            plan = _Plan(rename_each([tensors], rules, False)[0] if rules else tensors, model, name_rules)
             plan.judge(*([own] if isinstance(own, str) else list(own) for own in (fresh, grow)))
             state = restore(plan.checkpoint(), None, model, strict=False, verify_first=True)
     return WarmStart(plan.listed("filled"), plan.listed("fresh"), plan.listed("grown"), plan.unused(), state)
 
 
+def _expect_same_words(source: Tensors, root: Any) -> None:
+    """A vocabulary may grow at its end. Any other change gives the saved rows to other words."""
+    saved = saved_lists(source)
+    for values in learned_in(root) if saved else ():
+        if not any(all(a == b for a, b in zip(values, old, strict=False)) for old in saved):
+            raise MismatchError(
+                f"the model's vocabulary or bins {listed(list(values), 4)} are not those of {source.name}; "
+                "put the rows in the new order with ops.update, and drop the old list with "
+                "ops.select(source, exclude='*LEARNED*')"
+            )
+
+
+def _rules_for_names(source: Tensors, rules: Rules) -> Rules:
+    """Those that match no key, but a variable's own name."""
+    idle = [rule for rule in rules if not any(re.search(rule[0], key) for key in source.keys())]
+    variables = Variables(source)
+    names = list(map(variables.name, variables.known())) if idle else []
+    return [rule for rule in idle if any(_renamed(name, [rule]) != name for name in names)]
+
+
+def _renamed(name: str, rules: Rules) -> str:
+    """A saved name may start with its model's, which a rule need not spell."""
+    for old, new in rules:
+        model, slash, rest = name.partition("/")
+        name = re.sub(old, new, name) if re.search(old, name) else model + slash + re.sub(old, new, rest)
+    return name
+
+
 class _Plan:
-    def __init__(self, source: Tensors, model: Any) -> None:
+    def __init__(self, source: Tensors, model: Any, name_rules: Rules) -> None:
         if any(getattr(own, "is_meta", False) for own in getattr(model, "parameters", list)()):
             raise ValueError("the model is on the meta device, so it has no memory; call its to_empty first")
         self._model = _Model(model)
         self._model.keep_weights()
+        _expect_same_words(source, self._model.root)
         if any(key.endswith("experts.gate_up_proj") for key in self._model.infos):
             source = with_experts_joined(source)
         self._source, self._labels = source, libraries.keras_names(model, self._model.tensors)
@@ -126,12 +161,12 @@ class _Plan:
         by_key, others = paired(own_keys, homes), [paired(names, keys) for names in namings]
         uses = Counter(described[key].name for key in taken if key in described)
         named = {
-            name: key
+            _renamed(name, name_rules): key
             for key in taken
             if key in described and (name := described[key].name) and uses[name] == 1
         }
         if self._labels and named:
-            others.append(paired(self._labels, named))
+            others.append(paired(libraries.keras_names(model, self._model.tensors, True), named))
             if self._differs_in_layers(by_key, weights) or libraries.contradicts(
                 model, self._labels, others[-1], by_key
             ):
