@@ -10,24 +10,8 @@ from typing import Any
 import click
 
 from bundle._cli.output import describe, notices, warn
+from bundle._cli.verbs import JOBS, VERBS
 from bundle._core.errors import BundleError
-
-_VERBS = (
-    "ls",
-    "show",
-    "verify",
-    "merge",
-    "diff",
-    "average",
-    "combine",
-    "convert",
-    "extract",
-    "steps",
-    "cp",
-    "rm",
-    "prune",
-    "code",
-)
 
 
 def _is_closed_pipe(error: Exception) -> bool:
@@ -38,10 +22,19 @@ def _is_closed_pipe(error: Exception) -> bool:
 
 class _Verbs(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_VERBS)
+        return list(VERBS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return getattr(import_module(f"bundle._cli.{cmd_name}"), cmd_name) if cmd_name in _VERBS else None
+        if cmd_name not in VERBS:
+            return None
+        verb: click.Command = getattr(import_module(f"bundle._cli.{cmd_name}"), cmd_name)
+        verb.epilog = f"\b\nExample:\n  tensorbundle {VERBS[cmd_name].example}"
+        return verb
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for job, verbs in JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(f"{name:8}", verb.summary) for name, verb in verbs.items()])
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         """click would keep only the last value of an option that is given twice."""
@@ -53,7 +46,9 @@ class _Verbs(click.Group):
                 "`merge` joins the parts of one checkpoint; to blend models, use `combine`"
             )
         if verb:
-            given = verb.make_parser(click.Context(verb, resilient_parsing=True)).parse_args(rest.copy())[2]
+            given = verb.make_parser(click.Context(verb, ctx, resilient_parsing=True)).parse_args(
+                rest.copy()
+            )[2]
             for option in given:
                 if (
                     isinstance(option, click.Option)
@@ -77,7 +72,7 @@ class _Verbs(click.Group):
                 )  # Python flushes again at exit.
             else:
                 warn(f"error: {describe(error)}")
-            ctx.exit(1)
+            ctx.exit(2 if ctx.invoked_subcommand == "diff" else 1)  # For diff, 1 means a difference.
         except ValueError as error:
             warn(f"error: {error}")
             ctx.exit(2)

@@ -15,7 +15,7 @@ from bundle.ops._merging.heads import with_rest
 
 
 @click.command()
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.argument("inputs", type=options.PATH, metavar="INPUT...", nargs=-1, required=True)
 @options.dest
 @click.option(
     "--last", type=click.IntRange(min=1), metavar="N", help="Take the N newest steps of the run INPUT."

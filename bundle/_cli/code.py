@@ -9,7 +9,7 @@ from bundle._storage import Options
 
 
 @click.command()
-@click.argument("path")
+@click.argument("path", type=options.PATH)
 @options.as_json
 @options.storage_options
 def code(path: str, as_json: bool, storage_options: Options) -> None:

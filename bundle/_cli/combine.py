@@ -18,10 +18,12 @@ from bundle.ops._recipes.planning import Plan, Planned
 
 
 @click.command()
-@click.argument("models", metavar="MODEL...", nargs=-1)
+@click.argument("models", type=options.PATH, metavar="MODEL...", nargs=-1)
 @options.dest
 @click.option("--recipe", metavar="FILE", help="Run this mergekit recipe, which names the models itself.")
-@click.option("--method", type=click.Choice(list(METHODS)))
+@click.option(
+    "--method", type=click.Choice(list(METHODS)), metavar="METHOD", help=f"One of {', '.join(METHODS)}."
+)
 @click.option("--base", metavar="BASE", help="The model that the others were tuned from.")
 @click.option(
     "--weights", metavar="W,W,...", callback=options.numbers, help="One for each model; 1 by default."

@@ -12,7 +12,7 @@ from bundle.ops._translation.translate import shaped_like, translated
 
 
 @click.command()
-@click.argument("path", metavar="INPUT")
+@click.argument("path", type=options.PATH, metavar="INPUT")
 @options.dest
 @click.option(
     "--lora", "adapters", metavar="ADAPTER", multiple=True, help="Fold this LoRA adapter into INPUT."

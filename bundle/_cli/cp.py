@@ -6,8 +6,8 @@ from bundle._training.copying import copy_run
 
 
 @click.command()
-@click.argument("run")
-@click.argument("dest")
+@click.argument("run", type=options.PATH)
+@click.argument("dest", type=options.PATH)
 @options.storage_options
 def cp(run: str, dest: str, storage_options: Options) -> None:
     """Copy a run's steps and history, and verify them.

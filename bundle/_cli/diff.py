@@ -9,7 +9,7 @@ import numpy as np
 from bundle import ops
 from bundle._checkpoint import load as opening
 from bundle._cli import options, output
-from bundle._cli.ls import described
+from bundle._cli.ls import described, with_readable_names
 from bundle._core.source import Source
 from bundle._storage import Options
 from bundle.ops._diff import Diff, TensorDiff, cosine_of, distance_of
@@ -17,12 +17,13 @@ from bundle.ops._select import select_each
 
 
 @click.command()
-@click.argument("a")
-@click.argument("b")
+@click.argument("a", type=options.PATH)
+@click.argument("b", type=options.PATH)
 @click.option("--atol", type=float, default=0.0, help="Absolute tolerance.")
 @click.option("--rtol", type=float, default=0.0, help="Tolerance relative to the larger magnitude.")
 @click.option("--depth", type=click.IntRange(1), metavar="N", help="Group the keys by their first N steps.")
 @click.option("--sort", "sorts", is_flag=True, help="Put the largest distance first.")
+@options.readable_names
 @options.include
 @options.exclude
 @options.as_json
@@ -34,13 +35,15 @@ def diff(
     rtol: float,
     depth: int | None,
     sorts: bool,
+    readable_names: bool,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
     as_json: bool,
     storage_options: Options,
 ) -> None:
-    """Compare two checkpoints. Exits with 1 if they differ."""
+    """Compare two checkpoints. Exits with 1 if they differ, and with 2 if it fails."""
     sides = [opening.as_tensors(path, storage_options) for path in (a, b)]
+    sides = list(map(with_readable_names, sides)) if readable_names else sides
     first, second = map(Source, select_each(sides, include, exclude) if include or exclude else sides)
     with first, second, output.progress("comparing", None):
         result = ops.diff(first, second, atol=atol, rtol=rtol)

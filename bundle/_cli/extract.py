@@ -11,7 +11,7 @@ from bundle.ops._recipes.models import located
 
 
 @click.command()
-@click.argument("tuned")
+@click.argument("tuned", type=options.PATH)
 @options.dest
 @click.option("--base", metavar="BASE", required=True, help="The model that TUNED was tuned from.")
 @click.option("--rank", type=click.IntRange(1), required=True, help="The rank of each layer's update.")

@@ -1,26 +1,32 @@
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
 import click
 
 from bundle._checkpoint import load as opening
+from bundle._checkpoint.folders import CONFIG
 from bundle._cli import options, output
+from bundle._cli.outline import lines_of, tree_of
 from bundle._core.batching import collector_paused
 from bundle._core.errors import BundleError
-from bundle._core.reporting import notify
+from bundle._core.reporting import natural_order, notify
 from bundle._core.source import inside
 from bundle._core.tensors import TensorInfo, Tensors, distinct
+from bundle._formats.weight_maps import read_json
 from bundle._state.names import plain_values
-from bundle._storage import Options
+from bundle._storage import Location, Options, resolve
 
 
 @click.command()
-@click.argument("path")
+@click.argument("path", type=options.PATH)
 @click.option(
     "--stats", is_flag=True, help="Read each tensor for its RMS, largest magnitude and non-finite count."
 )
+@click.option("--depth", type=click.IntRange(1), metavar="N", help="Show a tree of the keys' first N parts.")
+@options.readable_names
 @options.include
 @options.exclude
 @options.as_json
@@ -28,14 +34,21 @@ from bundle._storage import Options
 def ls(
     path: str,
     stats: bool,
+    depth: int | None,
+    readable_names: bool,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
     as_json: bool,
     storage_options: Options,
 ) -> None:
     """List names, dtypes, shapes, sizes, slices and plain values."""
+    if depth and (stats or as_json):
+        raise click.UsageError("--depth draws a tree, so it goes with neither --stats nor --json")
     with opening.open(path, storage_options=storage_options) as source, collector_paused(len(source)):
         tensors, keys = inside(source), list(source)
+        if readable_names:
+            tensors = with_readable_names(tensors)
+            keys = tensors.keys()
         values, omitted = _plain_values(tensors), tensors.omitted
         if include or exclude:
             from bundle.ops._select import is_picked
@@ -63,16 +76,52 @@ def ls(
                 }
             )
             return
-        slices = {key: str(len(info.slices)) for key, info in infos.items() if info.slices}
-        _table(infos, ({"SLICES": slices} if slices else {}) | _columns(figures))
-        output.say(*(f"{name} = {output.brief(value)}" for name, value in values.items()))
+        if depth:
+            _outline(infos, depth)
+        else:
+            slices = {key: str(len(info.slices)) for key, info in infos.items() if info.slices}
+            in_order = {key: infos[key] for key in sorted(infos, key=natural_order)}
+            _table(in_order, ({"SLICES": slices} if slices else {}) | _columns(figures))
+            output.say(*(f"{name} = {output.brief(value)}" for name, value in values.items()))
         output.say(*(f"{key}: {what}, which cannot be read" for key, what in omitted.items()))
         totals = (
             output.counted(len(infos), "tensor"),
             output.counted(elements, "element"),
             output.size(nbytes),
         )
-        output.say(", ".join(totals))
+        output.say(f"{', '.join(totals)} ({_kind(resolve(path, storage_options))})")
+
+
+def with_readable_names(tensors: Tensors) -> Tensors:
+    from bundle.ops._rename import rename_each
+
+    return rename_each([tensors], (), True)[0]
+
+
+def _kind(path: Location) -> str:
+    """Its format, and its architecture if a config gives one."""
+    found, words = opening.find(path), []
+    if found.format:
+        words.append(found.format.name)
+    with suppress(BundleError, OSError):
+        if (
+            found.location.name.startswith(("model", "pytorch_model"))
+            and (found.location.folder / CONFIG).exists()
+        ):
+            architectures = read_json((found.location.folder / CONFIG).open()).get("architectures")
+            words += map(str, architectures[:1]) if isinstance(architectures, list) else ()
+    return ", ".join(words)
+
+
+def _outline(infos: Mapping[str, TensorInfo], depth: int) -> None:
+    """A folded line gives the total of its layers, and the lines below it are those of one layer."""
+    rows = [("NAME", "PARAMETERS", "SIZE", "")]
+    for level, label, branch, count in lines_of(tree_of(infos, depth), depth):
+        form = f"{branch.info.dtype_name} {list(branch.info.shape)}" if branch.info else ""
+        rows.append(
+            ("  " * level + label, f"{count * branch.elements:,}", output.size(count * branch.nbytes), form)
+        )
+    output.table(rows, right=(1, 2))
 
 
 def _measured(tensors: Tensors, keys: list[str]) -> dict[str, dict[str, Any]]:

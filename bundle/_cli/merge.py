@@ -16,7 +16,7 @@ _COPYING = ("max_shard_size", "split_any_dtype", "scheduler", "slices", "templat
 
 
 @click.command()
-@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.argument("inputs", type=options.PATH, metavar="INPUT...", nargs=-1, required=True)
 @options.dest
 @click.option(
     "--concat",

@@ -54,6 +54,10 @@ def _size(_: object, __: object, text: str | None) -> int | None:
     return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
+PATH = click.Path(readable=False)  # It checks nothing, and makes a shell complete paths.
+readable_names = click.option(
+    "--readable-names", is_flag=True, help="Call variables by their own names, not by their keys."
+)
 storage_options = click.option(
     "--storage-option",
     "storage_options",
@@ -63,7 +67,9 @@ storage_options = click.option(
     help="An fsspec option for URLs, such as endpoint_url=... or anon=true.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-dest = click.option("-o", "--output", "dest", required=True, metavar="DEST", help="Where to write.")
+dest = click.option(
+    "-o", "--output", "dest", type=PATH, required=True, metavar="DEST", help="Where to write."
+)
 force = click.option("--force", is_flag=True, help="Replace DEST if it exists.")
 dry_run = click.option("--dry-run", is_flag=True, help="Check and describe the result, but write nothing.")
 scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler's workers.")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import sys
 import threading
 import time
@@ -16,7 +17,7 @@ import numpy as np
 from bundle._core.reporting import listening, on_notice, on_progress, printable
 from bundle._frameworks.base import Named
 
-_MAX_NOTICES, _MAX_PADDED = 20, 100
+_MAX_NOTICES, _MAX_PADDED, _LEAST_CUT = 20, 100, 8
 _REDRAW_SECONDS, _CLEAR_LINE = 0.1, "\x1b[K"
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
@@ -100,10 +101,41 @@ def _width(text: str) -> int:
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
-    """Columns are never cut, so a key can be copied whole."""
-    columns = [_padded(cells, at in right) for at, cells in enumerate(zip(*rows, strict=True))]
+    """It fits a terminal's width. In a pipe or a file, nothing is cut."""
+    cells: list[Sequence[str]] = list(zip(*rows, strict=True))
+    if sys.stdout.isatty():
+        cells = _narrowed(cells, shutil.get_terminal_size().columns)
+    columns = [_padded(column, at in right) for at, column in enumerate(cells)]
     if rows:
         _write(sys.stdout, "\n".join(map(str.rstrip, map("  ".join, zip(*columns, strict=True)))))
+
+
+def _narrowed(columns: list[Sequence[str]], room: int) -> list[Sequence[str]]:
+    """Takes from the widest columns. A bar is scaled, and any other text loses its middle."""
+    columns = [list(map(printable, column)) for column in columns]
+    widths = [max(map(_width, column)) for column in columns]
+    limits, excess = widths.copy(), sum(widths) + 2 * (len(widths) - 1) - room
+    bars = [at for at, column in enumerate(columns) if not "".join(column).strip(_EIGHTHS + "█#")]
+    for at in bars:
+        limits[at] = max(min(widths[at], _LEAST_CUT), widths[at] - max(excess, 0))
+        excess -= widths[at] - limits[at]
+    while excess > 0 and max(limits) > _LEAST_CUT:
+        limits[limits.index(max(limits))] -= 1
+        excess -= 1
+    for at, (width, limit) in enumerate(zip(widths, limits, strict=True)):
+        if limit < width and at in bars:
+            columns[at] = [bar(len(cell) / width, limit) for cell in columns[at]]
+        elif limit < width:
+            columns[at] = [_shortened(cell, limit) for cell in columns[at]]
+    return columns
+
+
+def _shortened(text: str, limit: int) -> str:
+    text = text.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")  # Every verb takes the key without it.
+    kept, short = min(len(text), limit) - 3, text
+    while _width(short) > limit:
+        short, kept = f"{text[: kept // 2]}...{text[len(text) - (kept + 1) // 2 :]}", kept - 1
+    return short
 
 
 def _padded(cells: Sequence[str], is_right: bool) -> Iterator[str]:

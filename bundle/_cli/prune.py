@@ -6,7 +6,7 @@ from bundle._training.pruning import prune_run
 
 
 @click.command()
-@click.argument("run")
+@click.argument("run", type=options.PATH)
 @click.option("--keep", required=True, type=click.IntRange(1), metavar="N", help="Keep the N latest steps.")
 @click.option(
     "--keep-every",

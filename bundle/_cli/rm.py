@@ -13,7 +13,7 @@ def _numbers(_: object, __: object, texts: tuple[str, ...]) -> tuple[int, ...]:
 
 
 @click.command()
-@click.argument("run")
+@click.argument("run", type=options.PATH)
 @click.argument("numbers", metavar="STEP...", nargs=-1, required=True, callback=_numbers)
 @options.storage_options
 def rm(run: str, numbers: tuple[int, ...], storage_options: Options) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bundle._checkpoint import load as opening
 from bundle._cli import options, output
-from bundle._cli.ls import described
+from bundle._cli.ls import described, with_readable_names
 from bundle._cli.statistics import summarise
 from bundle._core import dtypes, region
 from bundle._core.dtypes import Array
@@ -22,13 +22,15 @@ _MARKS = string.digits + string.ascii_letters
 
 
 @click.command()
-@click.argument("path")
+@click.argument("path", type=options.PATH)
 @click.argument("key")
+@options.readable_names
 @options.as_json
 @options.storage_options
-def show(path: str, key: str, as_json: bool, storage_options: Options) -> None:
+def show(path: str, key: str, readable_names: bool, as_json: bool, storage_options: Options) -> None:
     """Show one tensor's values, statistics, histogram and slices; or a plain value."""
-    with opening.as_tensors(path, storage_options) as tensors:
+    with opening.as_tensors(path, storage_options) as opened:
+        tensors = with_readable_names(opened) if readable_names else opened
         if key not in tensors and key + ATTRIBUTES + VARIABLE in tensors:
             key += ATTRIBUTES + VARIABLE
         if key not in tensors and key not in tensors.omitted and (plain := _plain_values(tensors, key)):

@@ -23,7 +23,7 @@ _BAR_WIDTH = 8
 
 
 @click.command()
-@click.argument("run")
+@click.argument("run", type=options.PATH)
 @click.option(
     "--nan", "finds_nan", is_flag=True, help="Read each step, and name the tensors that are not finite."
 )

@@ -13,7 +13,7 @@ from bundle.ops._verify_tensors import Verification
 
 
 @click.command()
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.argument("paths", type=options.PATH, metavar="PATH...", nargs=-1, required=True)
 @click.option("-r", "--recursive", is_flag=True, help="Check the checkpoints in every folder below PATH too.")
 @click.option("--finite", is_flag=True, help="Fail for a tensor that holds a NaN or an infinity.")
 @click.option("--allow-missing", is_flag=True, help="Pass a worker's part, whose slices leave gaps.")

@@ -8,8 +8,9 @@ import numpy as np
 from bundle._core import region as regions
 from bundle._core.dtypes import Array
 from bundle._core.errors import SliceError
+from bundle._core.notebook import MAX_ROWS, html_table
 from bundle._core.region import Region, Shape
-from bundle._core.reporting import risk
+from bundle._core.reporting import natural_order, risk
 from bundle._core.tensors import TensorInfo, Tensors
 
 
@@ -88,6 +89,12 @@ class Source(Mapping[str, Array]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _repr_html_(self) -> str:
+        keys = sorted(self, key=natural_order)
+        shown = zip(keys, self._tensors.infos(keys[:MAX_ROWS]), strict=False)
+        rows = ((key, info.dtype_name, list(info.shape), f"{info.nbytes:,}") for key, info in shown)
+        return html_table(self._tensors.name, ("key", "dtype", "shape", "bytes"), rows, len(keys))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._tensors.name!r}>"

@@ -4,6 +4,7 @@ A tensor's name is its key. Any other value is named as a tensor in its place wo
 pattern or rename treats both alike.
 """
 
+from itertools import islice
 from typing import Any
 
 from bundle._core.tensors import Tensors
@@ -19,7 +20,8 @@ GRAPH_ENDING = ATTRIBUTES + VARIABLE
 class Names:
     def __init__(self, tensors: Tensors) -> None:
         tree, self.separator, self._escapes = tensors.context.tree, tensors.context.separator, False
-        terminals = list(trees.terminals(tree.root)) if tree else []
+        is_flat = tree is not None and _holds_only_tensors(tree.root)
+        terminals = list(islice(trees.terminals(tree.root), 1 if is_flat else None)) if tree else []
         for path, value in terminals:
             if type(value) is Leaf and self._learn(path, value.key):
                 break
@@ -47,11 +49,13 @@ class Names:
         return self.separator.join(map(self.spelt, path)) or "value"
 
 
+def _holds_only_tensors(root: Any) -> bool:
+    return isinstance(root, dict) and {*map(type, root.values())} == {Leaf}
+
+
 def plain_values(tensors: Tensors) -> dict[str, Any]:
     """The readable values that are not tensors, by name. Empty containers do not count."""
-    if not (tree := tensors.context.tree) or (
-        isinstance(tree.root, dict) and {*map(type, tree.root.values())} == {Leaf}
-    ):
+    if not (tree := tensors.context.tree) or _holds_only_tensors(tree.root):
         return {}
     others = Names(tensors).others.values()
     return {name: v for name, v in others if trees.children(v) is None and type(v) is not Unread}

@@ -12,6 +12,7 @@ from bundle._core import dtypes
 from bundle._core.batching import batches, collector_paused, is_streamed
 from bundle._core.dtypes import Array
 from bundle._core.floats import converted
+from bundle._core.notebook import html_table
 from bundle._core.parallel import run_all, stop_if_cancelled, thread_count
 from bundle._core.reporting import advance, listed, natural_order, notify
 from bundle._core.tensors import TensorInfo, Tensors
@@ -71,6 +72,22 @@ class Diff:
     def equal(self) -> bool:
         alike = not (self.only_in_a or self.only_in_b or self.values or self.unread)
         return alike and all(tensor.equal for tensor in self.tensors.values())
+
+    def _repr_html_(self) -> str:
+        rows: list[tuple[object, ...]] = [
+            (key, tensor.differing, tensor.max_abs, tensor.distance)
+            for key, tensor in self.tensors.items()
+            if not tensor.equal
+        ]
+        others = {"only in a": self.only_in_a, "only in b": self.only_in_b, "unread": self.unread}
+        rows += [(key, what, "", "") for what, keys in others.items() for key in keys]
+        rows += [(key, f"{a!r:.60} and {b!r:.60}", "", "") for key, (a, b) in self.values.items()]
+        return html_table(
+            "equal" if self.equal else "different",
+            ("key", "differing", "max abs", "distance"),
+            rows,
+            len(rows),
+        )
 
 
 def diff(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
 from bundle._checkpoint.load import Input, as_tensors
+from bundle._core.batching import collector_paused
 from bundle._core.reporting import notify
 from bundle._core.source import Source
 from bundle._core.tensors import Tensors
@@ -63,7 +64,10 @@ def rename_each(
         )
         return remap(tensors, apply, new_paths=[(old, new) for old in paths if (new := apply(old)) != old])
 
-    renamed = [remap(_readable(tensors), apply) if readable else with_paths(tensors) for tensors in inputs]
+    with collector_paused(sum(len(tensors.keys()) for tensors in inputs)):
+        renamed = [
+            remap(_readable(tensors), apply) if readable else with_paths(tensors) for tensors in inputs
+        ]
     if unused:
         raise ValueError(f"the pattern {next(iter(unused))!r} matches nothing in {inputs[-1].name}")
     return list(renamed)

@@ -5,6 +5,7 @@ from fnmatch import translate
 from functools import partial
 
 from bundle._checkpoint.load import Input, as_tensors
+from bundle._core.batching import collector_paused
 from bundle._core.derived import Derived, Origins
 from bundle._core.reporting import listed
 from bundle._core.source import Source
@@ -49,7 +50,8 @@ def select_each(
             return Derived([result], Origins.same(result), result.context, risks=[reason])
         return result
 
-    return list(map(selected, inputs, labels.paths))
+    with collector_paused(len(labels.all)):
+        return list(map(selected, inputs, labels.paths))
 
 
 def is_picked(tensors: Tensors, include: Iterable[str], exclude: Iterable[str]) -> Callable[[str], bool]:

@@ -12,6 +12,7 @@ from bundle._core.errors import (
     OverwrittenError,
     ShortFileError,
 )
+from bundle._core.notebook import html_table
 from bundle._core.reporting import advance
 from bundle._core.tasks import run_tasks, task_size
 from bundle._core.tensors import Tensors
@@ -31,6 +32,11 @@ class Verification:
     @property
     def ok(self) -> bool:
         return not (self.bad_tensors or self.problems)
+
+    def _repr_html_(self) -> str:
+        rows = [*self.bad_tensors.items(), *(("", text) for text in (*self.problems, *self.notes))]
+        caption = f"{'OK' if self.ok else 'Damaged'}: {self.tensors:,} tensors, {self.nbytes:,} bytes"
+        return html_table(caption, ("key", "finding"), rows, len(rows))
 
 
 def verified(tensors: Tensors, executor: "Executor | None", notes: Sequence[str] = ()) -> Verification:
