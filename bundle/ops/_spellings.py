@@ -9,13 +9,14 @@ HEAD = re.compile(
 )
 TASK_HEAD = re.compile(r"(pre_classifier|classifier|classification_head|score|qa_outputs|logits_proj)\.")
 EMBEDDING = re.compile(
-    r"(?:.*\.)?(?:wte|embed_tokens|word_embeddings|embed_in|shared|tokens_embed|embeddings)\.weight"
+    r"(?:.*\.)?(?:wte|embed_tokens|word_embeddings|embed_in|shared|tokens_embed|token_embedding|embeddings)\.weight"
 )
 _CHANGES = {
     r"(?<![^.])(model|transformer|language_model|vision_model)\.": "",
     r"LayerNorm\.gamma$": "LayerNorm.weight",
     r"LayerNorm\.beta$": "LayerNorm.bias",
     r"\.block_sparse_moe\.": ".mlp.",
+    r"^embed_out\.": "lm_head.",
     # Vision transformers.
     r"(?<![^.])encoder\.layer\.": "layers.",
     r"\.attention\.attention\.([qkv])(uery|ey|alue)\.": r".attention.\1_proj.",

@@ -1,12 +1,12 @@
-"""Tiny models of many architectures, through every edit. The judge is `from_pretrained`, and peft or arithmetic.
+"""Tiny models of many architectures through every edit, judged by transformers and peft.
 
 A seeded sample runs by default. TENSORBUNDLE_ALL_ARCHITECTURES=1 runs them all.
 """
 
-import re
 import copy
 import os
 import random
+import re
 
 import pytest
 
@@ -15,7 +15,9 @@ from bundle import ops
 from tests.support.models import adapted, save_tokenizer
 from tests.support.oracles import need
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning", "error::bundle.Notice")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::FutureWarning", "error::bundle.Notice"
+)
 VOCABULARY = 44
 TEXT = {
     "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2,
@@ -24,19 +26,42 @@ TEXT = {
 GROUPED = TEXT | {"num_key_value_heads": 2, "head_dim": 8}
 EXPERTS = GROUPED | {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
 SEQUENCES = {
-    "d_model": 16, "encoder_layers": 2, "decoder_layers": 2, "encoder_attention_heads": 2, "decoder_attention_heads": 2,
-    "encoder_ffn_dim": 24, "decoder_ffn_dim": 24, "vocab_size": VOCABULARY, "pad_token_id": 0, "decoder_start_token_id": 1,
-}  # fmt: skip
+    "d_model": 16,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "encoder_attention_heads": 2,
+    "decoder_attention_heads": 2,
+    "encoder_ffn_dim": 24,
+    "decoder_ffn_dim": 24,
+    "vocab_size": VOCABULARY,
+    "pad_token_id": 0,
+    "decoder_start_token_id": 1,
+}
 T5 = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "vocab_size": VOCABULARY}
 VISION = {
     "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 8,
     "patch_size": 4,
 }  # fmt: skip
-AUDIO = TEXT | {"conv_dim": [8, 8], "conv_stride": [2, 2], "conv_kernel": [3, 3], "num_conv_pos_embedding_groups": 2}
-SMALL_GPT = {"n_embd": 16, "n_layer": 2, "n_head": 2, "vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
+AUDIO = TEXT | {
+    "conv_dim": [8, 8],
+    "conv_stride": [2, 2],
+    "conv_kernel": [3, 3],
+    "num_conv_pos_embedding_groups": 2,
+}
+SMALL_GPT = {
+    "n_embd": 16,
+    "n_layer": 2,
+    "n_head": 2,
+    "vocab_size": VOCABULARY,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 ARCHITECTURES = {
-    **{f"{name}ForCausalLM": GROUPED for name in "Llama Mistral Qwen2 Qwen3 Gemma Gemma2 Olmo2 Granite Cohere".split()},
-    **{f"{name}ForCausalLM": TEXT for name in "Phi Phi3 GPTNeoX Falcon BioGpt Persimmon".split()},
+    **{
+        f"{name}ForCausalLM": GROUPED
+        for name in ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Olmo2", "Granite", "Cohere"]
+    },
+    **{f"{name}ForCausalLM": TEXT for name in ["Phi", "Phi3", "GPTNeoX", "Falcon", "BioGpt", "Persimmon"]},
     "Starcoder2ForCausalLM": GROUPED,
     "OPTForCausalLM": TEXT | {"ffn_dim": 24, "word_embed_proj_dim": 16},
     "BloomForCausalLM": {"hidden_size": 16, "n_layer": 2, "n_head": 2, "vocab_size": VOCABULARY},
@@ -46,16 +71,29 @@ ARCHITECTURES = {
     "Qwen3MoeForCausalLM": EXPERTS | {"num_experts": 3},
     "Qwen2MoeForCausalLM": EXPERTS | {"num_experts": 3, "shared_expert_intermediate_size": 12},
     "OlmoeForCausalLM": TEXT | {"num_experts": 3, "num_experts_per_tok": 2},
-    **{f"{name}ForMaskedLM": TEXT for name in "Bert Roberta Electra".split()},
-    **{f"{name}ForSequenceClassification": TEXT for name in "Bert DebertaV2 XLMRoberta".split()},
-    "DistilBertForMaskedLM": {"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2, "vocab_size": VOCABULARY},
+    **{f"{name}ForMaskedLM": TEXT for name in ["Bert", "Roberta", "Electra"]},
+    **{f"{name}ForSequenceClassification": TEXT for name in ["Bert", "DebertaV2", "XLMRoberta"]},
+    "DistilBertForMaskedLM": {
+        "dim": 16,
+        "hidden_dim": 24,
+        "n_layers": 2,
+        "n_heads": 2,
+        "vocab_size": VOCABULARY,
+    },
     "NomicBertModel": TEXT,
     "T5ForConditionalGeneration": T5,
     "BartForConditionalGeneration": SEQUENCES,
     "PegasusForConditionalGeneration": SEQUENCES,
-    **{f"{name}ForImageClassification": VISION for name in "ViT DeiT Beit".split()},
+    **{f"{name}ForImageClassification": VISION for name in ["ViT", "DeiT", "Beit"]},
     "Dinov2ForImageClassification": VISION | {"use_swiglu_ffn": True},
-    "SwinModel": {"image_size": 8, "patch_size": 2, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 2},
+    "SwinModel": {
+        "image_size": 8,
+        "patch_size": 2,
+        "embed_dim": 8,
+        "depths": [2],
+        "num_heads": [2],
+        "window_size": 2,
+    },
     "Wav2Vec2ForCTC": AUDIO,
     "HubertModel": AUDIO,
     "CLIPModel": {"text_config": TEXT, "vision_config": VISION, "projection_dim": 8},
@@ -99,7 +137,9 @@ class Architecture:
             return base.eval()(**inputs)[0]
 
     def expect_weights(self, folder, wanted, tolerance=1e-5):
-        self.torch.testing.assert_close(self.loaded(folder).state_dict(), wanted, atol=tolerance, rtol=tolerance)
+        self.torch.testing.assert_close(
+            self.loaded(folder).state_dict(), wanted, atol=tolerance, rtol=tolerance
+        )
 
     def expect_outputs(self, found, wanted):
         self.torch.testing.assert_close(self.outputs(found), self.outputs(wanted), atol=2e-4, rtol=2e-3)
@@ -116,7 +156,10 @@ def case(request, here):
 
 def mean_of(case):
     others = case.b.state_dict()
-    return {key: (own + others[key]) / 2 if own.is_floating_point() else own for key, own in case.a.state_dict().items()}
+    return {
+        key: (own + others[key]) / 2 if own.is_floating_point() else own
+        for key, own in case.a.state_dict().items()
+    }
 
 
 def test_cast(case):
@@ -134,6 +177,9 @@ def test_stack(case):
     try:
         bundle.save("out/", ops.recipe({"merge_method": "passthrough", "slices": slices}))
     except ValueError as error:
+        if "depths" in case.settings:  # Swin's layers are its stages, and it has one.
+            assert "has 1 layers" in str(error)
+            return
         assert "one stack of layers" in str(error)
         assert case.a.config.is_encoder_decoder or "vision_config" in case.settings
         return
@@ -160,7 +206,11 @@ def test_recipe_with_a_tokenizer(case):
 
 def linear_layers(model):
     kinds = {name: type(module).__name__ for name, module in model.named_modules()}
-    return [name for name, kind in kinds.items() if kind.endswith(("Linear", "Conv1D")) and re.search(r"\.\d+\.", name)]
+    return [
+        name
+        for name, kind in kinds.items()
+        if kind.endswith(("Linear", "Conv1D")) and re.search(r"\.\d+\.", name)
+    ]
 
 
 def test_fold(case):

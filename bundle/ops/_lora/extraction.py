@@ -66,7 +66,8 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
     before = Derived([old], {key: (old, own) for key, own in pairs.items()}, Context())
     factors, kept, is_transposed = dict[str, Array](), dict[str, float](), False
     linear = [key for key in pairs if _is_linear(key, infos[key].shape, infos[key].dtype_name)]
-    if _task_of(str(config.get("architectures"))) in TASK_CLASSES:  # peft keeps such a head whole.
+    is_classifier = _task_of(str(config.get("architectures"))) in TASK_CLASSES
+    if is_classifier:  # peft keeps such a head whole.
         linear = [key for key in linear if not TASK_HEAD.match(key)]
         pairs = {key: name for key, name in pairs.items() if not TASK_HEAD.match(key)}
     linear = sorted(linear_weights(model).intersection(linear)) if model else linear
@@ -98,6 +99,11 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
         )
     is_tied = not any(map(HEAD.fullmatch, infos)) or config.get("tie_word_embeddings")
     copies = _copied_modules(whole, list(infos), targets, bool(is_tied))
+    # A file leaves out a tied weight, so its module cannot be copied.
+    unsaved = {key.rpartition(".")[0] for key in (model.state_dict() if model else ()) if key not in infos}
+    copies = [name for name in copies if name not in unsaved and ".parametrizations." not in name]
+    if is_classifier:
+        copies = sorted({head[1] if (head := TASK_HEAD.match(f"{name}.")) else name for name in copies})
     whole += [key for key in infos if key.rpartition(".")[0] in copies and key not in whole]
     held = MemoryTensors(factors)
     origins: dict[str, Operand] = {key: (held, key) for key in factors}

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -32,7 +32,8 @@ from bundle.ops._lora.updates import FactorReader, Update, WeightedSum
 from bundle.ops._merging.joining import Recipes
 from bundle.ops._rounding import Rounded
 from bundle.ops._spellings import EMBEDDING, TASK_HEAD, Spellings
-from bundle.ops._warm.libraries import namings
+from bundle.ops._warm.fused import fused_in, joined_again, with_parts_apart
+from bundle.ops._warm.libraries import names_in_files
 
 _HEAD = "lm_head.weight"
 _LABEL_HEAD = re.compile(r"(score|classifier|qa_outputs|logits_proj)\.weight|\w+\.out_proj\.weight")
@@ -62,15 +63,29 @@ TRANSPOSED_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 def folded(base: Tensors, adapter: Tensors, widened: bool = False) -> Rounded:
     """If `widened`, the tensors that change are in float64, for a cast to round once."""
     is_peft = adapter.context.home is None or adapter_folder(adapter)
-    result = _Folding(
-        base, LoraAdapter(adapter) if is_peft else DiffusionAdapter(adapter, base), widened
-    ).result()
+    opened = LoraAdapter(adapter) if is_peft else DiffusionAdapter(adapter, base)
+    model = _model_if_needed(base, opened)
+    fused, in_file = (fused_in(base, model), names_in_files(model)) if model else ({}, {})
+    result = _Folding(with_parts_apart(base, fused), opened, widened, in_file or {}).result()
+    if fused:
+        origins, recipes = joined_again(result, fused)
+        result = Rounded([result], origins, result.context, recipes)
     result.unrounded = partial(folded, base, adapter, True)
     return result
 
 
+def _model_if_needed(base: Tensors, adapter: LoraAdapter) -> Any:
+    """transformers renames and splits some weights as it loads them. It is asked if our spellings fail."""
+    config = config_of(base)
+    names = [f"{module}.weight" for module, factors in adapter.modules.items() if not factors.experts]
+    is_known = all(map(Spellings(base.keys(), config.get("model_type")).find, [*names, *adapter.whole]))
+    return None if is_known or not find_spec("transformers") else empty_model(config, base.name)
+
+
 class _Folding:
-    def __init__(self, base: Tensors, adapter: LoraAdapter, widened: bool) -> None:
+    def __init__(
+        self, base: Tensors, adapter: LoraAdapter, widened: bool, in_file: Mapping[str, str]
+    ) -> None:
         self._base, self._adapter, self._widened = base, adapter, widened
         self._infos = dict(zip(base.keys(), base.infos(base.keys()), strict=True))
         self._config, self._risks = config_of(base), list[str]()
@@ -79,7 +94,7 @@ class _Folding:
             Spellings(self._infos, self._config.get("model_type")),
             FactorReader(adapter.tensors),
         )
-        self._in_file = self._names_in_file()
+        self._in_file = in_file
         self._head, self._experts = self._key(_HEAD), Experts(adapter, self._infos, self._key)
         self._origins: dict[str, Operand] = {key: (base, key) for key in self._infos}
         self._whole = {self._key(name): key for name, key in adapter.whole.items()}
@@ -107,16 +122,6 @@ class _Folding:
             if key != self._head and self._spans_vocabulary(key, info)
         ]
         self._embedding = min(embeddings, key=len, default=None)
-
-    def _names_in_file(self) -> dict[str, str]:
-        """transformers renames some weights as it loads them. It is asked only if our spellings fail."""
-        names = (
-            f"{module}.weight" for module, factors in self._adapter.modules.items() if not factors.experts
-        )
-        if all(map(self._spellings.find, names)) or not find_spec("transformers"):
-            return {}
-        model = empty_model(self._config, self._base.name)
-        return [*namings(model, model.state_dict())][-1] if model else {}
 
     def _spans_vocabulary(self, key: str, info: TensorInfo) -> bool:
         return (

@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from bundle._checkpoint.model_config import is_recomputed
+from bundle._core.errors import UnsupportedError
+from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors
 from bundle._formats.extras import library
 from bundle._state.remap import rekeyed
 from bundle.ops._spellings import Spellings
 from bundle.ops._warm.experts import with_experts_joined
-from bundle.ops._warm.libraries import namings
+from bundle.ops._warm.fused import fused_in, with_parts_apart
+from bundle.ops._warm.libraries import names_in_files, namings
 
 # Common models whose files have their modules' names, so that transformers need not be asked.
 SAME_NAMES = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2", "t5"}
@@ -38,6 +41,7 @@ def as_loaded(tensors: Tensors, model: Any) -> Tensors:
     state = model.state_dict()
     if any(key.endswith("experts.gate_up_proj") for key in state):
         tensors = with_experts_joined(tensors)
+    tensors = with_parts_apart(tensors, fused_in(tensors, model))
     spellings, keys = Spellings(tensors.keys(), model.config.model_type), dict[str, str]()
     for names in namings(model, state):
         keys |= {key: found for key, name in names.items() if (found := spellings.find(name))}
@@ -45,6 +49,11 @@ def as_loaded(tensors: Tensors, model: Any) -> Tensors:
     keys |= {
         key: key for key in tensors.keys() if key not in used and not is_recomputed(key, tensors.info(key))
     }
+    renamed = names_in_files(model) or state
+    if converted := [key for key in state if key not in keys and key not in renamed]:
+        raise UnsupportedError(
+            f"transformers rearranges {listed(converted)} as it loads {tensors.name}, in an unknown way"
+        )
     return rekeyed(tensors, keys, tensors.context)
 
 

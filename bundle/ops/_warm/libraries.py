@@ -22,21 +22,26 @@ def _parts(model: Any) -> list[Any]:
 def namings(model: Any, tensors: Mapping[str, Any]) -> Iterator[dict[str, str]]:
     """Each set of names under which the model's tensors may have been saved, by their own keys."""
     yield {key: key for key in tensors}
-    loading: Any = sys.modules.get("transformers.core_model_loading")
     inner = next((own for own in _parts(model) if hasattr(own, "base_model_prefix")), None)
     if (
         inner is not None
-        and hasattr(loading, "revert_weight_conversion")
         and inner.state_dict().keys() == tensors.keys()
+        and (renamed := names_in_files(inner))
     ):
-        # Its files keep older names. A tensor that is only renamed comes back as the same object.
-        stand_ins = {key: own.new_empty(own.shape, device="meta") for key, own in tensors.items()}
-        names = {
-            id(own): name for name, own in loading.revert_weight_conversion(inner, dict(stand_ins)).items()
-        }
-        yield {key: names.get(id(own), key) for key, own in stand_ins.items()}
+        yield {key: renamed.get(key, key) for key in tensors}
     if names_in_keras := keras_names(model, tensors):
         yield names_in_keras
+
+
+def names_in_files(model: Any) -> dict[str, str] | None:
+    """The name under which transformers saves each tensor that it does not join, split or permute."""
+    loading: Any = sys.modules.get("transformers.core_model_loading")
+    if not hasattr(loading, "revert_weight_conversion"):
+        return None
+    # A tensor that is only renamed comes back as the same object.
+    stand_ins = {key: own.new_empty(own.shape, device="meta") for key, own in model.state_dict().items()}
+    names = {id(own): name for name, own in loading.revert_weight_conversion(model, dict(stand_ins)).items()}
+    return {key: names[id(own)] for key, own in stand_ins.items() if id(own) in names}
 
 
 def keras_names(model: Any, tensors: Mapping[str, Any], is_whole: bool = False) -> dict[str, str]:

@@ -39,6 +39,7 @@ from bundle.ops._strip import stripped
 from bundle.ops._warm import libraries
 from bundle.ops._warm.alignment import aligned, steps_of
 from bundle.ops._warm.experts import with_experts_joined
+from bundle.ops._warm.fused import fused_in, with_parts_apart
 
 Rules = list[tuple[str, str]]
 _WIDE = ("bfloat16", "float32", "float64")
@@ -135,6 +136,7 @@ class _Plan:
         _expect_same_words(source, self._model.root)
         if any(key.endswith("experts.gate_up_proj") for key in self._model.infos):
             source = with_experts_joined(source)
+        source = with_parts_apart(source, fused_in(source, model))
         self._source, self._labels = source, libraries.keras_names(model, self._model.tensors)
         self._keys = [
             key for key in source.keys() if key != OBJECT_GRAPH_KEY and not key.startswith(RANKS_KEY)

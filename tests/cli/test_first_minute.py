@@ -1,0 +1,64 @@
+"""Help, trees, narrow terminals and notebooks."""
+
+import shlex
+import sys
+
+import click
+import numpy as np
+import pytest
+
+import bundle
+from bundle._cli import command, output
+from bundle._cli.verbs import VERBS
+
+
+@pytest.mark.parametrize("name", VERBS)
+def test_help_explains_each_flag_and_has_an_example_that_parses(cli, name):
+    verb = command.get_command(None, name)
+    assert VERBS[name].example in cli(name, "-h").output
+    assert all(option.help for option in verb.params if isinstance(option, click.Option))
+    assert verb.make_context(name, shlex.split(VERBS[name].example)[1:]).params
+
+
+def test_ls_is_in_natural_order_and_folds_only_equal_layers(here, cli):
+    widths = {number: 3 if number == 10 else 2 for number in range(12)}
+    bundle.save("m", {f"layers.{number}.w": np.zeros(width, np.float32) for number, width in widths.items()})
+    assert [line.split(".")[1] for line in cli("ls", "m").output.splitlines()[1:-1]] == list(map(str, widths))
+    assert [line.split() for line in cli("ls", "m", "--depth", 2).output.splitlines()[1:-1]] == [
+        ["layers", "25", "100", "B"],
+        ["0..9", "(x10)", "20", "80", "B"],
+        ["10", "3", "12", "B"],
+        ["11", "2", "8", "B"],
+    ]
+
+
+def test_a_table_fits_a_terminal_and_is_whole_in_a_pipe(capsys, monkeypatch):
+    rows = [("KEY", "SIZE", ""), ("start" + "幅" * 60 + "end", "12 B", "█" * 30)]
+    output.table(rows)
+    assert rows[1][0] in capsys.readouterr().out
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    output.table(rows)
+    line = capsys.readouterr().out.splitlines()[1]
+    assert (
+        len(line) + line.count("幅") <= 40 and line.startswith("start") and "end" in line and "12 B" in line
+    )
+
+
+def test_diff_tells_a_difference_from_a_failure(here, cli):
+    for name in "ab":
+        bundle.save(name, {name: np.ones(1)})
+    cli("diff", "a", "b", exits=1)
+    cli("diff", "a", "absent", exits=2)
+
+
+def test_a_notebook_shows_text_as_text(here):
+    bundle.save("m", {"<script>": np.ones(1)})
+    (here / "m.data-00000-of-00001").write_bytes(bytes(8))
+    shown = (
+        bundle.open("m"),
+        bundle.ops.verify("m"),
+        bundle.ops.diff({"<script>": np.ones(1)}, {"b": np.ones(1)}),
+    )
+    for html in (value._repr_html_() for value in shown):
+        assert "&lt;script&gt;" in html and "<script>" not in html
