@@ -1,4 +1,5 @@
 import math
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import repeat
@@ -89,7 +90,9 @@ def ls(
             output.counted(elements, "element"),
             output.size(nbytes),
         )
-        output.say(f"{', '.join(totals)} ({_kind(resolve(path, storage_options))})")
+        is_for_people = depth or sys.stdout.isatty()  # A script may be reading the totals.
+        kind = f" ({_kind(resolve(path, storage_options))})" if is_for_people else ""
+        output.say(", ".join(totals) + kind)
 
 
 def with_readable_names(tensors: Tensors) -> Tensors:

@@ -30,6 +30,7 @@ def test_ls_is_in_natural_order_and_folds_only_equal_layers(here, cli):
         ["10", "3", "12", "B"],
         ["11", "2", "8", "B"],
     ]
+    assert cli("ls", "m", "--depth", 1).output.endswith("100 B (bundle)\n")
 
 
 def test_a_table_fits_a_terminal_and_is_whole_in_a_pipe(capsys, monkeypatch):

@@ -37,7 +37,7 @@ def test_merge_then_ls(cli, parts):
         "KEY   DTYPE    SHAPE   SIZE  SLICES",
         "step  int64    []       8 B",
         "w     float32  [4, 6]  96 B       3",
-        "2 tensors, 25 elements, 104 B (bundle)",
+        "2 tensors, 25 elements, 104 B",
     ]
     slices = [[[0, 2], [0, 6]], [[2, 4], [0, 3]], [[2, 4], [3, 6]]]
     listed = json.loads(cli("ls", "m", "--json").stdout)["tensors"]["w"]

@@ -130,7 +130,7 @@ def resume():
         assert [train(state) for _ in range(3)] == pytest.approx(torch.load(f"{wrapper}-0.pt"), rel=1e-4)
 
     with bundle.CheckpointManager("own") as manager:
-        with pytest.raises(ValueError, match="strict=False"):
+        with pytest.raises(ValueError, match="skip='cursor'"):
             manager.restore(into=(state := own(-1)))
         with pytest.warns(bundle.Notice, match="cursor"):
             manager.restore(into=state, strict=False)
