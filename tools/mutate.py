@@ -18,6 +18,10 @@ INCREMENTAL, BLOCKS = "training/test_incremental.py", "bundles/test_blocks_and_t
 
 # For each file: the text, what replaces it, and the tests to run.
 MUTATIONS = {
+    "ops/_serving.py": [
+        ("    if rivals:", "    if False:", "tensorflow_jobs/test_jobs.py -k guess"),
+        ("in lacked_by(template, tensors)", "in ()", "tensorflow_jobs/test_jobs.py -k same_vocabulary"),
+    ],
     "_storage/backends/system.py": [("os.fsync(descriptor)", "pass", f"{SHARED} -k synced")],
     "_storage/commit/by_rename.py": [
         ("        confirm()\n        self.sync()", "        confirm()", CRASHES),
