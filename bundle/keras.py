@@ -34,7 +34,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         self._data: Any = None
 
     def set_model(self, model: Any) -> None:
-        """It goes last among the callbacks, so it restores after they reset, and saves after they learn."""
+        """Puts this callback last, to restore after the others reset and to save after they learn."""
         super().set_model(model)
         if (owner := _in_callers(keras.callbacks.CallbackList)) is None:
             raise RuntimeError("give this callback to `fit`, or to a keras.callbacks.CallbackList")
@@ -55,7 +55,9 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             )
         self._data = getattr(_in_callers(EpochIterator), "data_adapter", None)
         if found := self._manager.restore(into=self._state()):
-            self.model._initial_epoch = max(found.step, self.params["epochs"] * self.model.stop_training)
+            self.model._initial_epoch = found.step
+            if self.model.stop_training:  # The saved run had stopped early, so no epoch is left.
+                self.model._initial_epoch = max(found.step, self.params["epochs"])
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
         metrics = {name: value for name, value in (logs or {}).items() if _is_number(value)}

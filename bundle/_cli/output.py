@@ -16,6 +16,7 @@ import numpy as np
 
 from bundle._core.reporting import listening, on_notice, on_progress, printable
 from bundle._frameworks.base import Named
+from bundle._state.names import GRAPH_ENDING
 
 _MAX_NOTICES, _MAX_PADDED, _LEAST_CUT = 20, 100, 8
 _REDRAW_SECONDS, _CLEAR_LINE = 0.1, "\x1b[K"
@@ -131,7 +132,7 @@ def _narrowed(columns: list[Sequence[str]], room: int) -> list[Sequence[str]]:
 
 
 def _shortened(text: str, limit: int) -> str:
-    text = text.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")  # Every verb takes the key without it.
+    text = text.removesuffix(GRAPH_ENDING)  # Every verb takes the key without it.
     kept, short = min(len(text), limit) - 3, text
     while _width(short) > limit:
         short, kept = f"{text[: kept // 2]}...{text[len(text) - (kept + 1) // 2 :]}", kept - 1

@@ -89,11 +89,15 @@ def is_running(loader: Any) -> bool:
     return loader in loader.gradient_state.dataloader_references
 
 
+def samplers_of(loader: Any) -> tuple[Any, Any]:
+    """The two places where a loader's sampler may be, inside accelerate's wrappers or not."""
+    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+    return getattr(batches, "sampler", None), getattr(loader.sampler, "sampler", loader.sampler)
+
+
 def _seeded_sampler(loader: Any) -> Any:
     """With `use_seedable_sampler`, the order comes from a seed that the sampler took as it was made."""
-    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
-    samplers = getattr(batches, "sampler", None), getattr(loader.sampler, "sampler", loader.sampler)
-    return next((sampler for sampler in samplers if hasattr(sampler, "initial_seed")), None)
+    return next((sampler for sampler in samplers_of(loader) if hasattr(sampler, "initial_seed")), None)
 
 
 def epoch_of(loader: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 from bundle._core.errors import UnsupportedTypeError
-from bundle._frameworks.accelerators import epoch_of, is_running, set_epoch
+from bundle._frameworks.accelerators import epoch_of, is_running, samplers_of, set_epoch
 from bundle._frameworks.base import ANY, Misfit
 from bundle._frameworks.stateful import Stateful
 
@@ -25,9 +25,9 @@ class Loader(Stateful):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._base = base = getattr(value, "base_dataloader", value)  # accelerate wraps torchdata's.
-        batches = getattr(base.batch_sampler, "batch_sampler", base.batch_sampler)
-        samplers = getattr(batches, "sampler", None), getattr(base.sampler, "sampler", base.sampler)
-        self._sampler: Any = next((own for own in samplers if isinstance(own, _SHUFFLING)), None)
+        self._sampler: Any = next(
+            (found for found in samplers_of(base) if isinstance(found, _SHUFFLING)), None
+        )
         if self._sampler is not None and not hasattr(self._sampler, "drawn_from"):
             self._sampler.__class__ = _watched(self._sampler.__class__)
             if base.num_workers and getattr(base, "_initial_iter_for_state_dict", False):

@@ -104,22 +104,27 @@ class Optimizer(Live):
         self._labels = dict(zip(numbers, theirs, strict=True))
         self._numbers = {number: places[name] for number, name in self._labels.items() if name in places}
         self._added = places.keys() - set(theirs)
-        # A group takes the settings of the saved one that had the same parameters, of those on both sides.
+        self._pair_groups(saved_groups)
+
+    def _pair_groups(self, saved_groups: Any) -> None:
+        """A group takes the settings of the saved one with the same parameters, of those on both sides."""
         shared = set(self._numbers.values())
-        members = [
+        saved_members = [
             {self._numbers.get(str(number), -1) for number in group["params"]} & shared
             for group in saved_groups
         ]
         place_of = dict(zip(map(id, self._parameters), count()))
         self._sources = []
-        for at, group in enumerate(groups):
-            own = {place_of[id(parameter)] for parameter in group["params"]} & shared
-            is_same_place = members[at : at + 1] == [own] and not group["params"]
-            self._sources.append(
-                at if is_same_place else members.index(own) if own and own in members else None
-            )
-            if own and self._sources[-1] is None:
-                self._regrouped.append(at)
+        for at, group in enumerate(self.value.param_groups):
+            members = {place_of[id(parameter)] for parameter in group["params"]} & shared
+            if members and members in saved_members:
+                self._sources.append(saved_members.index(members))
+            elif not group["params"] and at < len(saved_members) and not saved_members[at]:
+                self._sources.append(at)
+            else:
+                self._sources.append(None)
+                if members:
+                    self._regrouped.append(at)
 
     def lacking(self, path: tuple[Any, ...]) -> list[tuple[Any, ...]]:
         return [

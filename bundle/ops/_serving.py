@@ -85,7 +85,10 @@ def _matched(
 
 
 def _may_be_one_layer(name: str, other: str) -> bool:
-    """Their numbers aside. In a subclassed model, TensorFlow may know only the model's name."""
+    """Whether two variables' names agree on their layer, apart from Keras' automatic numbers.
+
+    In a subclassed model, TensorFlow may know only the model's name.
+    """
     stems = [{re.sub(r"_\d+$", "", step) for step in path.split("/")[:-1]} for path in (name, other)]
     return stems[0] <= stems[1] or stems[1] <= stems[0]
 

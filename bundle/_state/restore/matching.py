@@ -248,11 +248,9 @@ class Match:
             )
         found, adapters = list(map(pairs.get, keys)), adapters_for(children)
         paths = [path + (key,) for key in keys]  # noqa: RUF005
-        spared = {
-            at
-            for at in range(len(keys) * any(self._leeway))
-            if self._spares(children[at], found[at], paths[at])
-        }
+        spared: set[int] = set()
+        if self._leeway.fresh or self._leeway.skip:
+            spared = {at for at, child in enumerate(children) if self._spares(child, found[at], paths[at])}
         for at in spared:
             self._plan(KEEP, found[at], paths[at])
         are_targets = [
