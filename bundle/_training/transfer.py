@@ -195,6 +195,7 @@ class Transfer:
         lacking = {
             name: score
             for name, score in here.scores.items()
+            if not score.is_damaged
             if name not in there.scores and (step := there.by_number.get(score.number)) and score.is_for(step)
         }
         for name, score in lacking.items():

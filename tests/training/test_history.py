@@ -267,3 +267,23 @@ if __name__ == "__main__":
 """)
     assert python("job.py").stdout.count("do not share one folder") == 2
     assert not list(here.glob("node*/*"))
+
+
+def test_a_damaged_score_neither_loses_the_best_step_nor_names_another(here):
+    with bundle.CheckpointManager("run", keep_best=1, best_metric="loss", max_to_keep=3) as manager:
+        for step in (1, 2, 3):
+            manager.save(step, {"w": np.full(2, step)})
+        for step in (1, 2, 3):
+            manager.set_metrics(step, {"loss": step / 10})
+    (file,) = (here / "run").glob("ckpt-1.scores-*")
+    file.write_text("{")
+    for step in (4, 5):  # The second manager reads what the first one recorded.
+        with pytest.warns(bundle.Notice, match="damaged"), bundle.CheckpointManager("run") as manager:
+            with pytest.raises(bundle.CorruptError, match="step 1 may be the best"):
+                manager.restore("best")
+            manager.restore()
+            manager.save(step, {"w": np.full(2, step)})
+    file.unlink()
+    with bundle.CheckpointManager("run") as manager:
+        manager.set_metrics(1, {"loss": 0.1})
+        assert manager.restore("best").step == 1

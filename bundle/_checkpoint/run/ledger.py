@@ -119,7 +119,10 @@ class Ledger:
 
     @cached_property
     def _scores(self) -> Mapping[int, list[tuple[str, Score]]]:
-        files = {name: score for place in self.places for name, score in place.scores.items()}
+        files: dict[str, Score] = {}
+        for name, score in (file for place in self.places for file in place.scores.items()):
+            if name not in files or not score.is_damaged:  # A sound copy stands in for a damaged one.
+                files[name] = score
         by_number = defaultdict[int, list[tuple[str, Score]]](list)
         for name in sorted(files, key=lambda name: name.rpartition("-")[2]):  # In the order of writing.
             by_number[files[name].number].append((name, files[name]))
@@ -128,6 +131,10 @@ class Ledger:
     def scores(self, step: Step) -> dict[str, Score]:
         """Those that were given to these very weights, by the name of their file."""
         return {name: score for name, score in self._scores.get(step.number, ()) if score.is_for(step)}
+
+    def damaged_scores(self, step: Step) -> list[str]:
+        """The names of the step's score files that no place can read."""
+        return [name for name, score in self.scores(step).items() if score.is_damaged]
 
     def metrics(self, step: Step) -> Mapping[str, float]:
         if step.number not in self._scores:
@@ -151,6 +158,11 @@ class Ledger:
                 raise CorruptError(
                     f"step {step.number} may be the best, but {self.holders(step)[0].damage[step.id]}; "
                     "name the step that you want, or delete the damaged one"
+                )
+            if names := self.damaged_scores(step):
+                raise CorruptError(
+                    f"step {step.number} may be the best, but its scores in {names[0]} are damaged; "
+                    "name the step that you want, or delete that file and score the step again"
                 )
         if not (ranking := self.ranked(self.alive, policy.best_metric, policy.best_mode)):
             raise BundleError(f"no step in {self.places[0].location} has the metric {policy.best_metric!r}")

@@ -124,6 +124,9 @@ def _lasting(ledger: Ledger, policy: Policy, alive: Sequence[Step], damaged: Col
     named = ledger.places[0].named_best
     for step in [step for step in alive if step.name in named] or _best(ledger, policy, alive, damaged):
         found[step.id].append(Reason.BEST)
+    for step in alive:
+        if ledger.damaged_scores(step):  # It may be the best.
+            found[step.id].append(Reason.DAMAGED)
     earlier = [step for step in alive if not step.branch and step.number in ledger.tip.kept]
     for serial, rules in ledger.tip.earlier:
         steps = [step for step in alive if step.serial <= serial]

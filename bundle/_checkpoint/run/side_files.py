@@ -61,8 +61,8 @@ def read_score(location: Location) -> Score:
     except FileNotFoundError:  # It went with its step.
         return score_named(location.name, {})
     except (CorruptError, *MALFORMED) as error:
-        notify(f"ignoring the damaged scores in {location}: {error}")
-        return score_named(location.name, {})
+        notify(f"the scores in {location} are damaged, so their step is kept: {error}")
+        return score_named(location.name, {})._replace(is_damaged=True)
 
 
 def follower_files(names: Iterable[str]) -> list[str]:

@@ -51,6 +51,7 @@ class Score(NamedTuple):
     number: int
     owner: str  # The step's id; or in a file of version 1, the serial with which that id starts.
     metrics: Mapping[str, float]
+    is_damaged: bool = False  # Its file cannot be read, so its metrics are unknown.
 
     def is_for(self, step: Step) -> bool:
         return self.owner in (step.id, step.id.partition("x")[0])

@@ -29,7 +29,7 @@ class Summary(NamedTuple):
 def encoded(tip: Note, steps: Sequence[Step], scores: Mapping[str, Score]) -> tuple[str, Summary]:
     """Returns one line of text, and the part of what was given that it holds. The newest step is first."""
     rows = [(step.name, step[2:]) for step in steps if not step.is_unread]
-    files = [(name, score.metrics) for name, score in scores.items()]
+    files = [(name, score.metrics) for name, score in scores.items() if not score.is_damaged]
     while True:
         fields = {"version": _VERSION, "tip": tip.fields(), "steps": dict(rows), "scores": dict(files)}
         text = json.dumps(fields, separators=(",", ":"))
