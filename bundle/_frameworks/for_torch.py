@@ -237,7 +237,7 @@ class _Torch(Adapter):
         return template
 
     def _upload(self, part: Any, array: Array) -> None:
-        part.copy_(self.from_numpy(array, ""))
+        devices.copy(part, self.from_numpy(array, ""))
 
     def is_fillable(self, template: Any) -> bool:
         if template.is_contiguous() or not template.numel():
@@ -306,8 +306,8 @@ class _Torch(Adapter):
     def copy_to_buffers(self, buffers: Sequence[Any], tensors: Sequence[Any]) -> None:
         are_here, copies = list(map(attrgetter("is_cpu"), tensors)), devices.Copies()
         try:
-            for buffer, tensor in compress(zip(buffers, tensors, strict=True), map(not_, are_here)):
-                copies.start(buffer, tensor, devices.stream_of(tensor))
+            are_away = list(map(not_, are_here))
+            copies.start([*compress(buffers, are_away)], [*compress(tensors, are_away)])
             if any(are_here):
                 with torch.no_grad():
                     torch._foreach_copy_([*compress(buffers, are_here)], [*compress(tensors, are_here)])
@@ -358,6 +358,7 @@ class _Filling(_Torch):
     def __init__(self) -> None:
         self._slabs = [devices.Slab(), devices.Slab()]
         self._buffers: dict[int, tuple[Array, Any]] = {}  # Of the first slab, by the array's id.
+        self._uploads: list[Any] = []  # Each part, then its buffer.
 
     def _staged(self, part: Any) -> Array | None:
         if not self.is_on_device(part) or (buffer := self._slabs[0].part_like(part)) is None:
@@ -368,11 +369,13 @@ class _Filling(_Torch):
 
     def _upload(self, part: Any, array: Array) -> None:
         if id(array) in self._buffers:
-            self._slabs[0].copies.start(part, self._buffers.pop(id(array))[1], devices.stream_of(part))
+            self._uploads += part, self._buffers.pop(id(array))[1]
         else:
             super()._upload(part, array)
 
     def end_run(self, is_last: bool) -> None:
+        uploads, self._uploads = self._uploads, []
+        self._slabs[0].copies.start(uploads[::2], uploads[1::2])
         self._slabs.reverse()
         for slab in self._slabs[: 1 + is_last]:
             slab.clear()

@@ -3,16 +3,19 @@
 A copy's host memory may be read or used again only after its event has been waited for.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
 
+from bundle._core import region
 from bundle._core.batching import HOST_COPIES
 from bundle._core.errors import UnsupportedError
 
 _ALIGNMENT = 16
+_REARRANGED_AT_ONCE = 32 << 20
 _LARGEST_SLAB = 1 << 30  # Unless the tensors are so large that few would fit.
 # These take plain, blocking copies. On a Mac, torch up to 2.13 answers a request for pinned memory with
 # memory on the device (pytorch#181374).
@@ -53,8 +56,9 @@ def host_memory(shape: Sequence[int], dtype: Any) -> Any:
 
 def release_host_memory() -> None:
     """Unlocks the pinned memory that torch has kept for reuse."""
-    with suppress(AttributeError, RuntimeError):  # Not every version or accelerator can.
-        torch.accelerator.empty_host_cache()
+    with suppress(AttributeError, RuntimeError):  # Not every accelerator can.
+        # In torch 2.11 and earlier, only CUDA can, and by a private name.
+        (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()
 
 
 def _selected(device: Any) -> AbstractContextManager[Any]:
@@ -62,16 +66,33 @@ def _selected(device: Any) -> AbstractContextManager[Any]:
     return torch.get_device_module(device.type).device(device.index) if device.index else nullcontext()
 
 
+def copy(target: Any, source: Any, non_blocking: bool = False) -> None:
+    """torch makes a strided tensor contiguous on its device, which may have no room for a second one."""
+    if target.nbytes <= _REARRANGED_AT_ONCE or (target.is_contiguous() and source.is_contiguous()):
+        target.copy_(source, non_blocking=non_blocking)
+        return
+    for box in region.chunks(region.whole(tuple(target.shape)), _REARRANGED_AT_ONCE // target.element_size()):
+        target[region.index(box)].copy_(source[region.index(box)], non_blocking=non_blocking)
+
+
 class Copies:
     def __init__(self) -> None:
         self._events: dict[tuple[Any, Any], Any] = {}  # The last one on each device's stream.
 
-    def start(self, target: Any, source: Any, stream: Any) -> None:
-        host, device = (target, source.device) if target.is_cpu else (source, target.device)
-        with _selected(device):
-            with stream, torch.no_grad():
-                target.copy_(source, non_blocking=host.is_pinned())
-            self._events[device, stream] = stream.record_event()
+    def start(self, targets: Sequence[Any], sources: Sequence[Any], stream: Any = None) -> None:
+        """On that stream, or on each device's current one."""
+        by_device = defaultdict(list)
+        for target, source in zip(targets, sources, strict=True):
+            by_device[(source if target.is_cpu else target).device].append((target, source))
+        for device, pairs in by_device.items():
+            used = stream or torch.accelerator.current_stream(device)
+            with _selected(device):
+                try:
+                    with used, torch.no_grad():
+                        for target, source in pairs:
+                            copy(target, source, non_blocking=True)
+                finally:
+                    self._events[device, used] = used.record_event()
 
     def wait(self) -> None:
         for device, stream in list(self._events):
@@ -82,7 +103,7 @@ class Copies:
 def start_download(tensor: Any, stream: Any) -> Callable[[], Any]:
     """Returns a call that waits, and gives the copy."""
     copies, buffer = Copies(), host_memory(tensor.shape, tensor.dtype)
-    copies.start(buffer, tensor, stream)
+    copies.start([buffer], [tensor], stream)
 
     def finish() -> Any:
         copies.wait()

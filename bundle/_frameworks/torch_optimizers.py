@@ -1,7 +1,7 @@
 """torch's optimizers as live objects. Each parameter gets back its own state, as it was saved."""
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from typing import Any
@@ -30,6 +30,7 @@ class Optimizer(Live):
         self._sources: list[int | None] = []  # For each group, the saved one whose settings it takes.
         self._added: set[str] = set()
         self._regrouped: list[int] = []
+        self._held: dict[int, dict[Any, Any]] = {}  # The tensors that it has now, by their parameter's id.
         # A ZeroRedundancyOptimizer keeps this rank's part of the state in an inner one.
         self._zero = getattr(value, "optim", None) if hasattr(value, "consolidate_state_dict") else None
 
@@ -82,6 +83,7 @@ class Optimizer(Live):
         ):
             raise Misfit(f"has the settings {sorted(lacking)}, but one with {sorted(foreign)} was saved")
         self._pair(stored)
+        self._held = _separate_tensors((self._zero or self.value).state)
         state = {number: self._state_for(number, own) for number, own in stored["state"].items()}
         return dict.fromkeys(stored, ANY) | {"state": state}
 
@@ -155,13 +157,8 @@ class Optimizer(Live):
             raise Misfit(
                 f"has parameter {label or number} of shape {shape}, but state of shape {shapes[0]} was saved"
             )
-        # Like its parameter, so that it is sharded in the same way.
-        return {
-            name: torch.empty_like(parameter.detach(), dtype=getattr(torch, value.dtype_name))
-            if isinstance(value, TensorInfo) and value.shape == shape and name != "step"
-            else ANY
-            for name, value in saved.items()
-        }
+        held = self._held.get(id(parameter), {})
+        return {name: _template_for(name, value, held.get(name), parameter) for name, value in saved.items()}
 
     def put(self, state: Any) -> Any:
         states = {
@@ -196,11 +193,44 @@ class Optimizer(Live):
             for name, value in states[at].items() if isinstance(states[at], Mapping) else ():
                 if torch.is_tensor(value) and torch.is_tensor(now := loaded.get(name)):
                     device = homes.get(name, now.device)
-                    if (now.dtype, now.device) != (value.dtype, device):
+                    if value is self._held.get(id(parameter), {}).get(name):
+                        loaded[name] = value
+                    elif (now.dtype, now.device) != (value.dtype, device):
                         loaded[name] = value.to(device)
         for group, own in zip(self.value.param_groups, settings, strict=True):
             group.update({name: _kept_in_place(own[name], group[name]) for name in own.keys() & group.keys()})
         return self.value
+
+
+def _separate_tensors(states: Mapping[Any, Any]) -> dict[int, dict[Any, Any]]:
+    """Of each parameter's state, the dense tensors that no other entry holds too."""
+    tensors = {
+        id(parameter): {name: value for name, value in state.items() if _is_fillable(value)}
+        for parameter, state in states.items()
+        if isinstance(state, Mapping)
+    }
+    uses = Counter(id(tensor) for state in tensors.values() for tensor in state.values())
+    return {
+        place: {name: tensor for name, tensor in state.items() if uses[id(tensor)] == 1}
+        for place, state in tensors.items()
+    }
+
+
+def _is_fillable(value: Any) -> bool:
+    is_plain = type(value) is torch.Tensor or type(value).__name__ == "DTensor"
+    return is_plain and value.layout is torch.strided and not value.is_meta and all(value.stride())
+
+
+def _template_for(name: Any, saved: Any, held: Any, parameter: Any) -> Any:
+    """A tensor that the optimizer has is filled in place, since a captured CUDA graph holds its address."""
+    if not isinstance(saved, TensorInfo):
+        return ANY
+    dtype = getattr(torch, saved.dtype_name, None)
+    if held is not None and (held.shape, held.dtype) == (saved.shape, dtype):
+        return held
+    if saved.shape == parameter.shape and name != "step":  # Like its parameter, so that it is sharded alike.
+        return torch.empty_like(parameter.detach(), dtype=dtype)
+    return ANY
 
 
 def _dense(state: Any) -> Any:

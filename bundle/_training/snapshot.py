@@ -103,10 +103,18 @@ class Snapshot:
             self._buffers[key] = _Buffer(forms[key], array, device, handle, True)
             self._pinner, self._pinned_bytes = device, self._pinned_bytes + array.nbytes
 
-    def keep_only(self, keys: Collection[Any]) -> None:
-        gone = list(filterfalse(keys.__contains__, self._buffers))
-        if sum(self._buffers.pop(key).array.nbytes for key in gone) > _WORTH_RELEASING:
+    def trim(self, keys: Collection[Any]) -> None:
+        """As `keep_only`, for another thread than the caller's. Pinned memory stays until the next call:
+        freeing it would break a CUDA graph that the caller is capturing.
+        """
+        self._drop([key for key, buffer in self._buffers.items() if key not in keys and not buffer.is_pinned])
+
+    def _drop(self, keys: list[Any]) -> None:
+        if sum(self._buffers.pop(key).array.nbytes for key in keys) > _WORTH_RELEASING:
             release_freed_memory()
+
+    def keep_only(self, keys: Collection[Any]) -> None:
+        self._drop(list(filterfalse(keys.__contains__, self._buffers)))
         if self._pinner:
             pinned = [key for key, buffer in self._buffers.items() if buffer.is_pinned]
             if 2 * sum(self._buffers[key].array.nbytes for key in pinned) <= self._pinned_bytes:

@@ -159,7 +159,7 @@ class StepWrite:
             taken.pieces.clear()  # So that the copies which are not kept are freed now.
             taken.whole = None
         if job.families and job.snapshot:
-            job.snapshot.keep_only(job.families.moving)
+            job.snapshot.trim(job.families.moving)
 
     def _write_in_pieces(self) -> None:
         def write() -> None:

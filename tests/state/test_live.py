@@ -218,3 +218,20 @@ def test_a_samplers_epoch_may_be_set_after_the_restore(torch, here, workers):
     bundle.load("m", into=(state := objects()))
     state["data"].sampler.set_epoch(1)
     assert_same([(batch, torch.rand(1)) for batch in state["data"]], rest)
+
+
+def test_an_optimizers_tensors_are_filled_where_they_lie(torch, here):
+    """A captured CUDA graph goes on using their addresses."""
+    model = torch.nn.Linear(3, 2)
+    state = {"model": model, "adam": (optimizer := torch.optim.Adam(model.parameters()))}
+
+    def train():
+        model(torch.ones(3)).sum().backward(), optimizer.step()
+        return [tensor for moments in optimizer.state.values() for tensor in moments.values()]
+
+    expected = [tensor.clone() for tensor in train()]
+    bundle.save("m", state)
+    held = train()
+    bundle.load("m", into=state)
+    torch.testing.assert_close(held, expected, atol=0, rtol=0)
+    assert list(map(id, train())) == list(map(id, held))

@@ -87,9 +87,8 @@ class Device:
 
         self._class = OnDevice
         monkeypatch.setattr(torch, "empty", empty_here)
-        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: can_pin)
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(kind))
-        monkeypatch.setattr(torch.accelerator, "empty_host_cache", release)
+        monkeypatch.setattr(torch.accelerator, "empty_host_cache", release, raising=False)
         monkeypatch.setattr(torch.cuda, "device", selected)
         monkeypatch.setattr(torch.accelerator, "current_stream", current_stream)
 
