@@ -24,6 +24,7 @@ SCALARS = {
     Field.TYPE_INT32: "int",
     Field.TYPE_INT64: "int",
     Field.TYPE_STRING: "str",
+    Field.TYPE_UINT32: "int",
 }
 
 

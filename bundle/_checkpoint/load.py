@@ -26,9 +26,12 @@ Input = str | os.PathLike[str] | Mapping[Any, Any]
 _ATTEMPTS = 50
 
 
-def open(path: PathLike, *, storage_options: Options = None) -> Source:
-    """A checkpoint of any format, as a read-only mapping of key to array that reads on demand."""
-    tensors = open_with_retry(resolve(path, storage_options), lambda opened: opened)
+def open(path: PathLike, *, base: Input | None = None, storage_options: Options = None) -> Source:
+    """A checkpoint of any format, as a read-only mapping of key to array that reads on demand.
+
+    `base` is for a delta whose base has moved.
+    """
+    tensors = open_with_retry(resolve(path, storage_options), partial(with_base, base, storage_options))
     source = Source.__new__(BundleReader if isinstance(tensors, BundleTensors) else Source)
     Source.__init__(source, tensors)
     return source
@@ -43,6 +46,7 @@ def load(
     fresh: Patterns = (),
     skip: Patterns = (),
     verify_first: bool = True,
+    base: Input | None = None,
     storage_options: Options = None,
 ) -> Any:
     """What was saved, verified. A source that is given stays open.
@@ -51,13 +55,21 @@ def load(
     objects are restored in place; unless `strict` is false, its keys must be exactly the saved ones.
     Without `verify_first` it is filled in one pass, so damage raises only after it has changed.
     `fresh` names the parts that may stay as they are, and `skip` those that are not restored.
+    `base` is for a delta whose base has moved.
     """
     leeway = Leeway.of(fresh, skip)
     if isinstance(path, Source):
-        return restore(inside(path), framework, into, strict, verify_first, leeway=leeway)
+        return restore(
+            with_base(base, storage_options, inside(path)),
+            framework,
+            into,
+            strict,
+            verify_first,
+            leeway=leeway,
+        )
 
     def read(tensors: Tensors) -> Any:
-        with tensors:
+        with with_base(base, storage_options, tensors):
             if (shard := SHARD.fullmatch(tensors.traits.locations[0].name)) and int(shard["count"]) > 1:
                 notify(
                     f"{tensors.name} is only shard {int(shard['number'])} of {int(shard['count'])}; "
@@ -66,6 +78,13 @@ def load(
             return restore(tensors, framework, into, strict, verify_first, leeway=leeway)
 
     return open_with_retry(resolve(path, storage_options), read, falls_back=True)
+
+
+def with_base(base: Input | None, storage_options: Options, tensors: Tensors) -> Tensors:
+    """Anything but a delta needs no base, so a loop may pass one for every checkpoint that it reads."""
+    if base is not None and isinstance(tensors, BundleTensors) and tensors.is_delta:
+        tensors.use_base(as_tensors(base, storage_options))
+    return tensors
 
 
 def as_tensors(given: Input | Location, storage_options: Options = None) -> Tensors:

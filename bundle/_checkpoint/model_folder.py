@@ -115,16 +115,28 @@ class ModelFolder:
             else tensors
         )
 
-    def around(self, plan: SavePlan, options: SaveOptions) -> SavePlan:
+    def _other_files(self, durable: bool) -> dict[str, Content]:
         files: dict[str, Content] = {}
         for name, own in self._brought.items():
             if isinstance(own, Tensors):
                 form = formats.named("torch" if name.endswith(".bin") else "safetensors")
-                files[name] = form.writing().plan(own, self._folder / name, SaveOptions(options.durable))
+                files[name] = form.writing().plan(own, self._folder / name, SaveOptions(durable))
             elif isinstance(own, bytes):
                 files[name] = own
             elif not own.is_same_file(self._folder / name):
                 files[name] = own.open()
+        return files
+
+    def write_all_but_weights(self, tensors: Tensors) -> str:
+        """For a new folder. Returns the name that the weights would have."""
+        files = self._other_files(False)
+        if not self._is_saved_model:
+            self._fit_config(tensors, files)
+        _put(self._folder, files, False)
+        return self._weights_name
+
+    def around(self, plan: SavePlan, options: SaveOptions) -> SavePlan:
+        files = self._other_files(options.durable)
         if self._stem == _ADAPTER and plan.shards > 1 and not self._is_saved_model:
             raise UnsupportedError(
                 f"{self._folder} would hold an adapter in shards, which peft does not load"

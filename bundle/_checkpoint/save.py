@@ -7,8 +7,10 @@ from contextlib import nullcontext, suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from bundle._checkpoint.compressing import compression_for
 from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.fitting import fitted
+from bundle._checkpoint.load import Input, as_tensors
 from bundle._checkpoint.model_folder import is_model
 from bundle._checkpoint.pretrained import exported, is_sharded, on_first_rank, pretrained_in
 from bundle._core.batching import collector_paused
@@ -40,6 +42,8 @@ def save(
     allow_loss: bool = False,
     object_graph: bool | None = None,
     block_checksums: bool | None = None,
+    compress: bool = False,
+    against: Input | None = None,
     executor: "Executor | None" = None,
     storage_options: Options = None,
 ) -> None:
@@ -47,10 +51,15 @@ def save(
 
     Without `format`, a path ending in .pt, .pth, .bin or .safetensors picks that format, and an existing
     file keeps its own. A model's folder, or a path ending in "/", gets a model's weights. Any other path
-    is a bundle's prefix.
+    is a bundle's prefix. With `compress`, the bundle is smaller, but TensorFlow cannot read it. `against`
+    makes it a compressed delta, which needs that base to be read.
     """
     location = resolve(path, storage_options)
-    options = SaveOptions(durable, max_shard_size, split_any_dtype, allow_loss, block_checksums, executor)
+    options = SaveOptions(
+        durable, max_shard_size, split_any_dtype, allow_loss, block_checksums, executor, compress
+    )
+    if against is not None:
+        options = options._replace(against=as_tensors(against, storage_options))
     model = pretrained_in(state)
     is_export = model is not None and (not location.name or is_model(location))
 
@@ -107,6 +116,8 @@ def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> Sa
     reasons: list[str] = []
     with listening(on_risk, reasons.append), collector_paused(len(tensors.keys())):
         tensors = fitted(tensors, target.location, target.writer)
+        if options.compress or options.against is not None:
+            options = options._replace(compression=compression_for(target, tensors, options.against))
         tensors = target.folder.fitted(tensors) if target.folder else tensors
         tensors.check(tensors.keys())
         plan = target.writer.plan(tensors, target.location, options)
@@ -116,11 +127,13 @@ def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> Sa
     elif reasons:
         notify(bullets("accepted by allow_loss:", reasons))
 
+    base_files = () if options.against is None else options.against.traits.locations
+
     def write(location: Location) -> None:
         try:
             with (
                 listening(on_risk, notify if options.allow_loss else None),
-                no_more_readable_than(tensors.traits.locations),
+                no_more_readable_than([*tensors.traits.locations, *base_files]),
             ):
                 plan.write(location)
         except RiskError:

@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+from bundle._checkpoint.load import with_base
 from bundle._cli import editing, options
 from bundle._cli.writing import write
 from bundle.ops._lora.adapters import open_adapter
@@ -26,6 +27,9 @@ from bundle.ops._translation.translate import shaped_like, translated
 @click.option(
     "--like", metavar="TARGET", help="Require the names and shapes of this checkpoint, and take its config."
 )
+@click.option(
+    "--base", type=options.PATH, metavar="BASE", help="The base of INPUT, a delta, if that has moved."
+)
 @options.writing
 def convert(
     path: str,
@@ -34,6 +38,7 @@ def convert(
     rules: str | None,
     reverse: bool,
     like: str | None,
+    base: str | None,
     edits: editing.Edits,
     **writing: Any,
 ) -> None:
@@ -46,6 +51,7 @@ def convert(
         raise click.UsageError("--reverse needs --map")
     parsed = None if rules is None else read_rules(rules, writing["storage_options"])
     tensors = open_named(path, writing["storage_options"])
+    tensors = with_base(base and located(base), writing["storage_options"], tensors)
     if adapters or lora_weights:
         opened = [open_adapter(located(adapter), writing["storage_options"]) for adapter in adapters]
         tensors = folded_together(tensors, opened, lora_weights, bool(edits.cast))

@@ -8,8 +8,9 @@ from bundle._training.copying import copy_run
 @click.command()
 @click.argument("run", type=options.PATH)
 @click.argument("dest", type=options.PATH)
+@click.option("--compress", is_flag=True, help="Compress the steps, and store what changed as deltas.")
 @options.storage_options
-def cp(run: str, dest: str, storage_options: Options) -> None:
+def cp(run: str, dest: str, compress: bool, storage_options: Options) -> None:
     """Copy a run's steps and history, and verify them.
 
     Either folder may be in a store. The steps that DEST has already are not copied again, so the same
@@ -17,7 +18,7 @@ def cp(run: str, dest: str, storage_options: Options) -> None:
     """
     source, target = resolve(run, storage_options), resolve(dest, storage_options)
     new = present = failed = 0
-    for step in copy_run(source, target):
+    for step in copy_run(source, target, compress):
         if step.problem:
             failed += 1
             output.warn(f"error: step {step.number} is damaged, and was not copied: {step.problem}")

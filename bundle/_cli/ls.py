@@ -16,6 +16,8 @@ from bundle._core.errors import BundleError
 from bundle._core.reporting import natural_order, notify
 from bundle._core.source import inside
 from bundle._core.tensors import TensorInfo, Tensors, distinct
+from bundle._formats.bundle.index import stored_size
+from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.weight_maps import read_json
 from bundle._state.names import plain_values
 from bundle._storage import Location, Options, resolve
@@ -106,12 +108,14 @@ def _kind(path: Location) -> str:
     found, words = opening.find(path), []
     if found.format:
         words.append(found.format.name)
+    if isinstance(found.opened, BundleTensors) and (packed := found.opened.index.compression) is not None:
+        words.append(f"compressed to {output.size(stored_size(found.location))}")
+        if packed.base_name:
+            words.append(f"a delta against {packed.base_path or packed.base_name}")
     with suppress(BundleError, OSError):
-        if (
-            found.location.name.startswith(("model", "pytorch_model"))
-            and (found.location.folder / CONFIG).exists()
-        ):
-            architectures = read_json((found.location.folder / CONFIG).open()).get("architectures")
+        home = found.opened.context.home if found.opened else found.location
+        if home.name.startswith(("model", "pytorch_model")) and (home.folder / CONFIG).exists():
+            architectures = read_json((home.folder / CONFIG).open()).get("architectures")
             words += map(str, architectures[:1]) if isinstance(architectures, list) else ()
     return ", ".join(words)
 

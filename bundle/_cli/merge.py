@@ -12,7 +12,7 @@ from bundle._storage import Options, resolve
 from bundle.ops._merging.joining import joined_by_key, with_slices_joined
 from bundle.ops._merging.merge import plan_linking
 
-_COPYING = ("max_shard_size", "split_any_dtype", "scheduler", "slices", "template")
+_COPYING = ("max_shard_size", "split_any_dtype", "scheduler", "slices", "template", "compress", "against")
 
 
 @click.command()

@@ -100,6 +100,8 @@ slices = click.option(
     callback=numbered_patterns,
     help="Store these in N slices; 1 joins.",
 )
+compress = click.option("--compress", is_flag=True, help="Compress without loss; TensorFlow cannot read it.")
+against = click.option("--against", type=PATH, metavar="BASE", help="Store only the differences from BASE.")
 rest_from = click.option(
     "--rest-from", metavar="MODEL", help="Take the config, and what the inputs do not share, from this."
 )
@@ -124,6 +126,8 @@ def writing(command: Callable[..., None]) -> Callable[..., None]:
         dry_run,
         force,
         allow_loss,
+        against,
+        compress,
         split_any_dtype,
         max_shard_size,
         format_name,

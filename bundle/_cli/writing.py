@@ -11,8 +11,10 @@ from bundle._cli.ls import list_tensors
 from bundle._core.reporting import without_secrets
 from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions
+from bundle._formats.bundle.index import stored_size
 from bundle._storage import Options, resolve
 from bundle.ops._partition import partitioned
+from bundle.ops._recipes.models import open_named
 from bundle.ops._serving import into_template
 
 
@@ -36,6 +38,8 @@ def write(
     scheduler: str | None,
     slices: Mapping[str, int],
     template: str | None,
+    compress: bool,
+    against: str | None,
     storage_options: Options,
 ) -> None:
     """Closes the tensors."""
@@ -43,6 +47,7 @@ def write(
         tensors = into_template(tensors, as_tensors(template, storage_options))
     if slices:
         tensors = partitioned(tensors, slices)
+    base = None if against is None else open_named(against, storage_options)
     with tensors:
         target = destination(resolve(dest, storage_options), tensors.context, format_name)
         if slices and not target.writer.keeps_graph:
@@ -52,7 +57,9 @@ def write(
             plan = plan_save(
                 target,
                 tensors,
-                SaveOptions(True, max_shard_size, split_any_dtype, allow_loss, None, executor),
+                SaveOptions(
+                    True, max_shard_size, split_any_dtype, allow_loss, None, executor, compress, base
+                ),
             )
             keys = plan.tensors.keys()
             total = sum(info.nbytes for info in plan.tensors.infos(keys))
@@ -64,4 +71,6 @@ def write(
     summary = (
         f"{output.counted(len(keys), 'tensor')}, {output.size(total)}, {output.counted(plan.shards, 'shard')}"
     )
+    if (compress or against) and not dry_run:
+        summary += f", stored in {output.size(stored_size(target.location))}"
     output.say(f"{'would write' if dry_run else 'wrote'} {without_secrets(dest)}: {summary}")

@@ -24,6 +24,7 @@ from bundle._core.region import Box, Spelling
 from bundle._core.reporting import listed, risk
 from bundle._core.tensors import (
     Audit,
+    ByteReader,
     Context,
     Request,
     TensorInfo,
@@ -201,6 +202,14 @@ class Derived(Tensors):
 
     def keys(self) -> list[str]:
         return list(self._origins.names)
+
+    @property
+    def inputs(self) -> Sequence[Tensors]:
+        return self._inputs
+
+    def byte_reader(self, key: str, box: Box) -> ByteReader:
+        ((way, origin, _, _, (name,)),) = self._groups([key])
+        return origin.byte_reader(name, box) if way is None else super().byte_reader(key, box)
 
     def origin_of(self, key: str) -> Operand:
         return self._origins[key]

@@ -44,6 +44,10 @@ class ConflictError(BundleError):
     """Another writer of the same checkpoint came first."""
 
 
+class MissingBaseError(FileNotFoundError):
+    """A delta's base is not where the delta says."""
+
+
 class OverwrittenError(BundleError):
     """The checkpoint was replaced under an open reader."""
 

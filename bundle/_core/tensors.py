@@ -6,7 +6,7 @@ No check has a default, so an implementation that leaves one out cannot be insta
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import repeat
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self, TypeVar, final
 import numpy as np
 
 from bundle._core import region
-from bundle._core.dtypes import BY_NAME, Array, DType
+from bundle._core.dtypes import BY_NAME, Array, DType, as_bytes, stored_form
 from bundle._core.errors import BundleError, TensorNotFoundError, UnsupportedError
 from bundle._core.region import Box, Shape
 from bundle._core.reporting import listed
@@ -29,6 +29,7 @@ _MAX_KEYS_COMPARED = 2000
 T = TypeVar("T")
 # A key; a box of that tensor, or None for all of it; and an array of that shape to fill, or None.
 Request = tuple[str, Box | None, Array | None]
+ByteReader = Callable[[int, memoryview], None]  # Fills a buffer from that offset on.
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +184,15 @@ class Tensors(ABC):
         """As `stream`, for a tensor of numbers, in runs of at most `size` bytes that hold whole elements."""
         chunks = self.stream(key, size // BY_NAME[self.info(key).dtype_name].itemsize)
         return (np.ascontiguousarray(c, c.dtype.newbyteorder("=")).reshape(-1).view(np.uint8) for c in chunks)
+
+    def byte_reader(self, key: str, box: Box) -> ByteReader:
+        """Reads the little-endian bytes of a box of numbers in any order, perhaps without verifying them."""
+        data = as_bytes(stored_form(self.read([(key, box, None)])[0]))
+
+        def read(offset: int, buffer: memoryview) -> None:
+            buffer[:] = data[offset : offset + len(buffer)]
+
+        return read
 
     @final
     def end_to_end(self, keys: Sequence[str]) -> Array:

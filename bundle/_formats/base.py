@@ -19,6 +19,9 @@ class SaveOptions(NamedTuple):
     allow_loss: bool = False
     block_checksums: bool | None = None
     executor: "Executor | None" = None
+    compress: bool = False
+    against: Tensors | None = None
+    compression: Any = None  # For the bundle's writer: what `plan_save` has made of those two.
 
 
 class SavePlan(NamedTuple):

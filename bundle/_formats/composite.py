@@ -23,7 +23,7 @@ class Composite(Derived):
         omitted: Mapping[str, str] | None = None,
     ) -> None:
         """`opener` makes it again from `location`."""
-        self._opener, self._location = opener, location
+        self._opener, self.location = opener, location
         made = {key: own for key, own in tensors.items() if isinstance(own, Recipe)}
         origins = {key: own.operands[0] if isinstance(own, Recipe) else own for key, own in tensors.items()}
         edit = (lambda key, *_: made.get(key)) if made else None
@@ -49,7 +49,7 @@ class Composite(Derived):
         return Audit(keys, problems, caveats)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._opener, self._location, _versions(self))
+        return _reopen, (self._opener, self.location, _versions(self))
 
 
 def _versions(tensors: Tensors) -> set[Any]:

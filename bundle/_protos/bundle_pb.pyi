@@ -15,7 +15,25 @@ class Header(Message):
     endianness: int
     version: Version
     step_note: bytes
-    def __init__(self, *, num_shards: int | None = ..., endianness: int | None = ..., version: Version | None = ..., step_note: bytes | None = ...) -> None: ...
+    compression: bytes
+    def __init__(self, *, num_shards: int | None = ..., endianness: int | None = ..., version: Version | None = ..., step_note: bytes | None = ..., compression: bytes | None = ...) -> None: ...
+
+class Compression(Message):
+    base_path: str
+    base_format: str
+    base_name: str
+    weights_name: str
+    file_names: containers.RepeatedScalarFieldContainer[str]
+    archived_step: str
+    def __init__(self, *, base_path: str | None = ..., base_format: str | None = ..., base_name: str | None = ..., weights_name: str | None = ..., file_names: Iterable[str] | None = ..., archived_step: str | None = ...) -> None: ...
+
+class Coding(Message):
+    chunk_bits: int
+    sizes: containers.RepeatedScalarFieldContainer[int]
+    stored_crcs: containers.RepeatedScalarFieldContainer[int]
+    crcs: containers.RepeatedScalarFieldContainer[int]
+    base_key: bytes
+    def __init__(self, *, chunk_bits: int | None = ..., sizes: Iterable[int] | None = ..., stored_crcs: Iterable[int] | None = ..., crcs: Iterable[int] | None = ..., base_key: bytes | None = ...) -> None: ...
 
 class Dimension(Message):
     size: int
@@ -44,7 +62,8 @@ class Entry(Message):
     crc32c: int
     slices: containers.RepeatedScalarFieldContainer[bytes]
     block_checksums: bytes
-    def __init__(self, *, dtype: int | None = ..., shape: bytes | None = ..., shard_id: int | None = ..., offset: int | None = ..., size: int | None = ..., crc32c: int | None = ..., slices: Iterable[bytes] | None = ..., block_checksums: bytes | None = ...) -> None: ...
+    coding: bytes
+    def __init__(self, *, dtype: int | None = ..., shape: bytes | None = ..., shard_id: int | None = ..., offset: int | None = ..., size: int | None = ..., crc32c: int | None = ..., slices: Iterable[bytes] | None = ..., block_checksums: bytes | None = ..., coding: bytes | None = ...) -> None: ...
 
 class V1Tensor(Message):
     name: bytes

@@ -39,6 +39,7 @@ class ReadFile(ABC):
     name: str
     size: int
     version: Version
+    checks_itself = False  # Whether each read is verified, so that its pieces need no checksums.
 
     def release(self) -> None:  # noqa: B027
         """Gives up its descriptor, if it has one. It is not read again."""

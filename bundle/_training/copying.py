@@ -9,11 +9,12 @@ from bundle._checkpoint import folders, state_file
 from bundle._checkpoint.run.ledger import Ledger, is_one_run
 from bundle._checkpoint.run.names import LIGHTNINGS_LAST, Naming, series_and_step, series_of
 from bundle._checkpoint.run.step import Holding, Step
-from bundle._core.errors import BundleError, OverwrittenError
+from bundle._core.errors import BundleError, OverwrittenError, UnsupportedError
 from bundle._core.reporting import listed, notify
 from bundle._formats.bundle.index import data_files_among
 from bundle._storage import Location
 from bundle._training import foreign_steps
+from bundle._training.archiving import Archive
 from bundle._training.place import Place, PlaceChanged
 from bundle._training.places import expect_two_places
 from bundle._training.transfer import Refusal, Transfer, expect_no_rivals
@@ -27,14 +28,20 @@ class Copied(NamedTuple):
     problem: str | None = None
 
 
-def copy_run(source: Location, dest: Location) -> Iterator[Copied]:
+def copy_run(source: Location, dest: Location, compress: bool = False) -> Iterator[Copied]:
     """Gives each step as it is done."""
     expect_two_places(source, dest)
     here, there = Place(source), Place(dest)
     holding, done = here.with_steps(), set[int]()
     if dest.exists():
         raise BundleError(f"{dest} is a file; a run is copied to a folder")
-    copy = _foreign_run if holding.is_foreign else partial(_run_of_bundles, Transfer(here, there))
+    if compress and (holding.is_foreign or not all(_is_bundle(holding, step) for step in holding.present)):
+        raise UnsupportedError(
+            f"the steps in {source} are not bundles, and their trainer could not read them if they were "
+            "compressed; copy them as they are, or give one to `convert --compress`"
+        )
+    transfer = (Archive if compress else Transfer)(here, there)
+    copy = _foreign_run if holding.is_foreign else partial(_run_of_bundles, transfer)
     for attempts_left in reversed(range(_MAX_RESTARTS)):
         try:
             for copied in copy(here, there):
@@ -47,6 +54,10 @@ def copy_run(source: Location, dest: Location) -> Iterator[Copied]:
                 raise
     if others := _other_names(here.scan(naming=Naming.ANY)):
         notify(f"not copied, as they belong to no step: {listed(others, 20)}")
+
+
+def _is_bundle(holding: Holding, step: Step) -> bool:
+    return f"{step.name}.index" in holding.listing.names
 
 
 def _run_of_bundles(transfer: Transfer, here: Place, there: Place) -> Iterator[Copied]:
@@ -101,7 +112,7 @@ def _copy_bundle(transfer: Transfer, ledger: Ledger, step: Step) -> Copied:
     if f"{step.name}.meta" in near.listing.names:  # The graph, in TensorFlow 1.
         graph = near.path(step) + ".meta"
         foreign_steps.copy(graph, {graph.name: graph}, far.location)
-    if is_new and f"{step.name}.index" not in near.listing.names:
+    if is_new and not _is_bundle(near, step):
         return _copy_files(near, step, foreign_steps.lacking(near.path(step), far.location), far.location)
     if is_new and (damage := transfer.copy(ledger, step)):
         return Copied(step.number, problem=str(damage))

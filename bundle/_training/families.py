@@ -43,8 +43,10 @@ class Fingerprint(NamedTuple):
 
 class Kept(NamedTuple):
     fingerprint: Fingerprint
-    path: str  # The data file that holds the piece.
+    path: str  # The data file that holds the piece; or its full copy, if the step has it as a delta.
     entry: bytes
+    last_delta: int = 0  # The size of that delta.
+    spent: int = 0  # The size of all the deltas that have been written against that copy.
 
 
 class File(NamedTuple):
@@ -78,7 +80,8 @@ def in_source(tensors: Tensors, key: str, info: TensorInfo) -> Elsewhere:
 class Families:
     """The last step of each of the two families that a manager's steps take turns in."""
 
-    def __init__(self) -> None:
+    def __init__(self, compresses: bool) -> None:
+        self.compresses = compresses
         self.last = [StepFingerprints(), StepFingerprints()]
         self.moving: set[PieceId] = set()  # Those that the next save will copy without comparing them.
         self._family_of: dict[int, int] = {}
@@ -125,7 +128,7 @@ class Families:
                 taken |= files
                 with suppress(BundleError, OSError), BundleTensors(prefix) as tensors:
                     family = len(self._family_of)
-                    self.last[family] = _equal_pieces(prefix, tensors, fingerprints, infos)
+                    self.last[family] = _useful_pieces(prefix, tensors, fingerprints, infos, self.compresses)
                     self._family_of[step.number] = family
 
     def unchanged(
@@ -189,12 +192,14 @@ def _runs_again(
         yield run
 
 
-def _equal_pieces(
+def _useful_pieces(
     prefix: Location,
     tensors: BundleTensors,
     fingerprints: Callable[[PieceId], Fingerprint],
     infos: Mapping[PieceId, TensorInfo],
+    compresses: bool,
 ) -> StepFingerprints:
+    """Those that the step has unchanged, and those of which it has a full copy for a delta to refer to."""
     index, pieces, files, seen = tensors.index, {}, {}, set()
     table = index.table.records() if index.step_note and not index.big_endian else {}
     for (piece, info), stored in zip(infos.items(), tensors.find([key for key, _, _ in infos]), strict=True):
@@ -207,14 +212,21 @@ def _equal_pieces(
         ):
             continue
         own, message = fingerprints(piece), pb.Entry.FromString(entry)
+        base_key = pb.Coding.FromString(message.coding).base_key
+        full_copy = table.get(base_key) if base_key else entry
+        if message.slices or (message.coding and not compresses) or tensors.is_delta or not full_copy:
+            continue
         runs = (tensors.read([(piece[0], box, None)]) for box in boxes_of(piece, info))
-        if not message.slices and all(
-            own.digest.startswith(digest(run), 16 * at) for at, run in enumerate(runs)
-        ):
-            file = index.data_file(message.shard_id)
+        is_equal = all(own.digest.startswith(digest(run), 16 * at) for at, run in enumerate(runs))
+        if is_equal or message.coding:
+            file = index.data_file(pb.Entry.FromString(full_copy).shard_id)
             if file.path not in files:
                 files[file.path] = File(file.version() or (), index.location)
-            pieces[piece] = Kept(own, file.path, entry)
+            fingerprint, delta = (
+                own if is_equal else own._replace(digest=b""),
+                message.size if base_key else 0,
+            )
+            pieces[piece] = Kept(fingerprint, file.path, full_copy, delta, delta)
             seen.add(entry)
     index.location.expect(index.file.version)
     return StepFingerprints(prefix, pieces, files)

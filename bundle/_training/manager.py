@@ -72,6 +72,7 @@ class CheckpointManager:
         best_mode: Literal["min", "max"] | None = None,
         keep_finite: bool = _RECORDED,
         incremental: bool = False,
+        compress: bool = False,
         blocking: bool = False,
         object_graph: bool | None = None,
         distributed: bool = True,
@@ -94,7 +95,7 @@ class CheckpointManager:
         self._has_saved = False
         self._mirror_failure: Exception | None = None
         self._snapshot = None if blocking else Snapshot()
-        self._families = Families() if incremental else None
+        self._compress, self._families = compress, Families(compress) if incremental else None
         self._background: Background | None = None
         self._groups: dict[str, ranks.Ranks] = {}
         self._rank = ranked.place_in_job().rank if distributed else 0
@@ -214,6 +215,7 @@ class CheckpointManager:
             self._families,
             policy.keep_finite and policy.max_to_keep is not None,
             self._object_graph,
+            self._compress,
         )
         with listening(ranked.place, self._ranks.place):
             write = StepWrite(job, self._ranks, self._keeper, state)
@@ -229,7 +231,7 @@ class CheckpointManager:
         try:
             write.finish()
         except BaseException:
-            self._families = self._families and Families()
+            self._families = self._families and Families(self._compress)
             self._keeper.forget()
             raise
         finally:
@@ -331,7 +333,7 @@ class CheckpointManager:
             found = self._reading.restore(wanted, partial(read, is_resuming=True), self._ranks, rollback)
         finally:
             if self._reading.has_met_damage:
-                self._families = self._families and Families()
+                self._families = self._families and Families(self._compress)
         if not self._has_saved:
             self._policy = None  # The mirror may have brought the run's record.
         return found and Checkpoint(*found)

@@ -17,6 +17,7 @@ from bundle._formats.bundle.reader import BundleTensors
 from bundle._state import ranked
 from bundle._storage import Location
 from bundle._training import resuming
+from bundle._training.families import versions_of
 from bundle._training.following import Follower
 from bundle._training.mirror import Mirror, Request
 from bundle._training.new_step import Keeper
@@ -193,15 +194,24 @@ class Reading:
         return step.number
 
     def finish_step(self) -> None:
-        """Of the steps that were copied only to be followed, the last stays, for the next to build on."""
+        """Of the steps that were copied only to be followed, the last stays, for the next to build on.
+
+        Incremental steps take turns in two families of files, so the last of the other family stays too.
+        """
         assert self._followed is not None
         self._follower.finish(self._followed)
         self._followed = None
         if len(self._fetched) > 1:
             holding = self._places.local.scan(naming=None)
-            ledger, (*old, last) = Ledger.of(holding), self._fetched
-            self._places.local.remove(ledger, [step for step in old if holding.has(step)], is_asked=False)
-            self._fetched = [last]
+            files = {step.id: versions_of(holding.path(step)) for step in self._fetched}
+            *old, last = self._fetched
+            # An incremental step has a file for its record, and so more than one.
+            apart = [
+                step for step in old if len(files[step.id]) > 1 and files[step.id].isdisjoint(files[last.id])
+            ]
+            self._fetched = [*apart[-1:], last]
+            gone = [step for step in old if step not in self._fetched and holding.has(step)]
+            self._places.local.remove(Ledger.of(holding), gone, is_asked=False)
 
 
 def _opened(path: Location) -> Tensors:

@@ -20,6 +20,7 @@ from bundle._core.tensors import Context, TensorInfo, Tensors, Tree, info_of
 from bundle._formats.base import SaveOptions
 from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle import entries, sharding
+from bundle._formats.bundle.compression import Compression
 from bundle._formats.bundle.part import Written
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.bundle.transaction import Ticket, Transaction
@@ -33,17 +34,14 @@ from bundle._state.record import Record
 from bundle._state.ties import find_ties
 from bundle._state.tree import Path
 from bundle._storage import Location
-from bundle._storage.base import Version
-from bundle._storage.commit.staging import run_requests
 from bundle._training.changes import Change, change_of, changed_keys
 from bundle._training.families import Families, PieceId, in_source
-from bundle._training.incremental import Share
+from bundle._training.incremental import Placed, Share, placed_by
 from bundle._training.new_step import Keeper, NewStep
 from bundle._training.ranks import Ranks
 from bundle._training.snapshot import Snapshot
 from bundle._transfer.divergence import levels_in
 
-Placed = dict[str, tuple[str, Version]]
 Levels = Mapping[str, int]
 
 
@@ -55,6 +53,7 @@ class SaveJob(NamedTuple):
     families: Families | None  # For an incremental step.
     finds_levels: bool
     object_graph: bool | None  # None for one if the state holds TensorFlow's objects.
+    compress: bool
 
 
 def mean_metrics(reports: Collection[Mapping[str, float]]) -> dict[str, float]:
@@ -193,7 +192,10 @@ class StepWrite:
 
     def _begin(self) -> Transaction:
         job = self._job
-        transaction = self._cleanup.enter_context(Transaction(job.prefix, durable=True, blocks=True))
+        compression = Compression() if job.compress else None
+        transaction = self._cleanup.enter_context(
+            Transaction(job.prefix, durable=True, blocks=True, compression=compression)
+        )
         self._begun = (
             transaction,
             NewStep(self._keeper, job.step, self._taken.metrics, transaction, self._heir_of),
@@ -245,7 +247,7 @@ class StepWrite:
             transaction = self._begun[0]
             note_levels([levels for _, levels in reports])
             transaction.commit_parts([part for parts, _ in reports for part in parts], self._taken.context)
-            placed = _placed(transaction) if outlook else {}
+            placed = placed_by(transaction) if outlook else {}
             self._end()
             return placed
 
@@ -288,16 +290,6 @@ def _check_dtypes(state: Captured) -> None:
     for key, info in state.infos.items():
         if info.dtype_name not in entries.CODES:
             entries.code_of(key, dtypes.BY_NAME[info.dtype_name])
-
-
-def _placed(transaction: Transaction) -> Placed:
-    files = transaction.placed if transaction.version else {}
-    versions = run_requests(transaction.prefix, [file.version for file in files.values()])
-    return {
-        path: (file.path, version)
-        for (path, file), version in zip(files.items(), versions, strict=True)
-        if version
-    }
 
 
 def _holding_of(captured: Captured, shards: dict[str, list[LocalShard]]) -> differences.Holding:

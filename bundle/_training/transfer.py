@@ -1,6 +1,6 @@
 """Copies steps from one place to another as they are, file by file, and verifies them there."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import islice
@@ -11,7 +11,6 @@ from bundle._checkpoint.run.ledger import Ledger, is_one_run
 from bundle._checkpoint.run.step import Holding, Step
 from bundle._core.errors import BundleError, OverwrittenError
 from bundle._core.reporting import listed, notify
-from bundle._formats.bundle import entries
 from bundle._formats.bundle.index import BundleFiles, Index
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.bundle.table import build_table
@@ -90,7 +89,7 @@ class Transfer:
             damage = damage_in(partial(BundleTensors, prefix)) if occupant else None
             if not damage:
                 if occupant and occupant.id == step.id:  # It is being mended, so its own files will not do.
-                    self._copies.clear()
+                    self._forget_copies()
                 may_share, damage = bool(self._copies), self._put(ledger, step, occupant)
                 if damage and may_share:  # A file that it shared there may have rotted.
                     damage = self._put(ledger, step, None)
@@ -113,17 +112,39 @@ class Transfer:
         look = self.source.look(step, index)
         if look.step.id != step.id:
             raise OverwrittenError.at(index.location)
+        files = index.data_files()
+        with self.privately(), no_more_readable_than([index.location, *files]):
+            committed = self._write(
+                ledger, step, index, target, partial(self._make_way, ledger, target, occupant)
+            )
+        if not target.storage.is_store:
+            for file in Index(target).data_files():
+                target.storage.evict(file.path)
+        if damage := damage_in(partial(BundleTensors, target)):
+            self._forget_copies()
+            with stage(target, True, BundleFiles) as staging:
+                staging.exclusively(lambda: staging.remove(committed or (target + ".index").version()))
+            return damage
+        self._recalled.add(step.id)
+        self.target.remember(step, look.note, committed)
+        return None
+
+    def _write(
+        self,
+        ledger: Ledger,
+        step: Step,
+        index: Index,
+        target: Location,
+        make_way: Callable[[], Version | None],
+    ) -> Version | None:
+        """Returns the version of the new index. `make_way` gives that of the one to replace."""
         files, table, final = index.data_files(), index.table.records(), list[str]()
-        versions, apart = (
-            run_requests(index.prefix, [file.version for file in files]),
-            self._apart(ledger, step),
-        )
+        versions = run_requests(index.prefix, [file.version for file in files])
+        apart = self._apart(ledger, step)
 
         def make_index(names: list[str]) -> bytes:
             final[:] = names
-            return build_table(
-                {**table, b"": entries.encode_header(len(names), index.big_endian, index.step_note)}
-            )
+            return build_table({**table, b"": index.header_for(len(names))})
 
         def confirm() -> None:
             if index.location.version() != index.file.version:
@@ -131,10 +152,8 @@ class Transfer:
             if (target + ".index").version() != replaced:
                 raise PlaceChanged(f"another process has written {target} meanwhile")
 
-        private = no_more_readable_than([index.location, *files])
-        with self.privately(), private, stage(target, True, BundleFiles) as staging:
-            replaced = self._make_way(ledger, target, occupant)
-            data = []
+        with stage(target, True, BundleFiles) as staging:
+            replaced, data = make_way(), []
             for file, version in zip(files, versions, strict=True):
                 known = self._copies.get(version or (), ())
                 shared = (old for old, was in known if was not in apart and old.version() == was)
@@ -149,18 +168,11 @@ class Transfer:
                 file.copy_to(copy)
                 data.append(Data(name, True))
             committed = staging.exclusively(lambda: staging.commit(data, make_index, confirm))
-        placed = [target.folder / name for name in final]
-        for file in placed:
-            target.storage.evict(file.path)
-        if damage := damage_in(partial(BundleTensors, target)):
-            self._copies.clear()
-            with stage(target, True, BundleFiles) as staging:
-                staging.exclusively(lambda: staging.remove(committed or (target + ".index").version()))
-            return damage
-        self._note_copies(versions, placed)
-        self._recalled.add(step.id)
-        self.target.remember(step, look.note, committed)
-        return None
+        self._note_copies(versions, [target.folder / name for name in final])
+        return committed
+
+    def _forget_copies(self) -> None:
+        self._copies.clear()
 
     def _make_way(self, ledger: Ledger, target: Location, occupant: Step | None) -> Version | None:
         """Checks that the place is still the one that was planned for. Returns the version to replace."""

@@ -62,6 +62,8 @@ class Fetcher:
             try:
                 file.read_into(piece.offset + start + at, chunk)
             except CorruptError:
+                if file.checks_itself:
+                    raise
                 raise self.damaged(piece, "is cut short") from None
             if self.crc and piece.crc is not None:
                 crc = self.crc.update(chunk, crc)

@@ -15,7 +15,7 @@ from bundle._core import region
 from bundle._core.batching import SMALL, collector_paused, runs_within
 from bundle._core.checksum import Crc
 from bundle._core.dtypes import Array, as_bytes, swap_bytes
-from bundle._core.errors import ChecksumError, OverwrittenError, SliceError
+from bundle._core.errors import ChecksumError, MissingBaseError, OverwrittenError, SliceError
 from bundle._core.parallel import thread_count
 from bundle._core.ragged import starts_of
 from bundle._core.region import Box
@@ -23,6 +23,7 @@ from bundle._core.tensors import (
     CHUNK_BYTES,
     MAX_SHARING,
     SHARING_ALLOWANCE,
+    ByteReader,
     Request,
     TensorInfo,
     Tensors,
@@ -223,6 +224,8 @@ class StoredTensors(Tensors):
     def _file_of(self, piece: Piece) -> ReadFile:
         try:
             file = self._file(piece.file)
+        except MissingBaseError:
+            raise
         except FileNotFoundError as error:
             problem = f"The data file of tensor {piece.key!r} is missing"
             raise FileNotFoundError(error.errno, problem, error.filename) from None
@@ -351,10 +354,31 @@ class StoredTensors(Tensors):
                         reads.append((piece, None, None))
                 else:
                     reads += [(piece, part, None) for piece, part in parts]
+            checked = (r for r in reads if r[0].crc is not None or self._file(r[0].file).checks_itself)
             # Tied tensors name the same bytes.
-            fetcher.fetch(
-                list({(*read[0][:4], read[1]): read for read in reads if read[0].crc is not None}.values())
-            )
+            fetcher.fetch(list({(*read[0][:4], read[1]): read for read in checked}.values()))
+
+    def byte_reader(self, key: str, box: Box) -> ByteReader:
+        (stored,), (parts,) = self._plan([(key, box, None)])
+        if stored.encoded or self._big_endian or not np.little_endian:
+            return super().byte_reader(key, box)
+        pieces, fetcher = (
+            stored.pieces if parts is None else [piece for piece, _ in parts],
+            self._fetcher(False),
+        )
+        dtype, shape = pieces[0].dtype, region.shape_of(box)
+
+        def read(offset: int, buffer: memoryview) -> None:
+            if pieces[0].box == box:
+                fetcher.read_into(pieces[0], offset, buffer, 0)
+                return
+            first, out = offset // dtype.itemsize, np.frombuffer(buffer, f"V{dtype.itemsize}")
+            for start, run in region.spanning(shape, first, first + len(out)):
+                part = tuple((a + origin, b + origin) for (a, b), (origin, _) in zip(run, box, strict=True))
+                into = out[start - first :][: region.volume(run)].reshape(region.shape_of(run))
+                self._read_each([(key, part, into)], fetcher)
+
+        return read
 
     def stream(self, key: str, count: int) -> Iterator[Array]:
         # Walking a tensor in row-major order walks each of its pieces front to back, whatever the

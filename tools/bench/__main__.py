@@ -18,7 +18,7 @@ from timing import Row
 
 SUITES = (
     "large", "small", "entries", "halves", "many", "scaling", "growth", "history", "training", "gpu",
-    "offline", "merging", "ranks", "trainers", "s3", "release",
+    "offline", "merging", "ranks", "trainers", "compression", "s3", "release",
 )  # fmt: skip
 
 

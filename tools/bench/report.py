@@ -17,7 +17,7 @@ def _figures(pair: tuple[float, float] | None, unit: str) -> str:
 
 
 def _cells(row: Row) -> list[str]:
-    shown = f"{ratio(row):.2f}" if row.theirs else ""
+    shown = f"{ratio(row):.{4 if row.unit == 'kB' else 2}f}" if row.theirs else ""
     return [row.work, _figures(row.ours, row.unit), row.peer, _figures(row.theirs, row.unit), shown]
 
 

@@ -1,5 +1,6 @@
 """Opens one step, to learn what it is."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import PureWindowsPath
@@ -47,6 +48,9 @@ def at_bundle(prefix: Location, number: int, index: Index | None = None) -> Look
         for key, entry in index.table.records().items():
             digest.update(key + entry if key else b"")
         step = step._replace(id=f"{note.serial if note else 0}x{digest.hexdigest()}")
+        archived = index.compression.archived_step if index.compression else ""
+        if found := re.fullmatch(f"{number} ([0-9]+x[0-9a-f]+)", archived):
+            step = step._replace(id=found[1])
         if note:
             step = step._replace(serial=note.serial, nonfinite=note.nonfinite)
         with BundleTensors(prefix) as tensors:

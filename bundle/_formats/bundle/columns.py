@@ -22,7 +22,8 @@ from bundle._formats.bundle.table import Records, varint
 from bundle._protos import bundle_pb as pb
 
 # The tag of each field of an entry, and of a slice's extents.
-_DTYPE, _SHAPE, SHARD, _OFFSET, _SIZE, _CRC, SLICE, _BLOCKS = 8, 18, 24, 32, 40, 53, 58, (0xC2, 0x3E)
+_DTYPE, _SHAPE, SHARD, _OFFSET, _SIZE, _CRC, SLICE = 8, 18, 24, 32, 40, 53, 58
+_BLOCKS, _CODING = (0xC2, 0x3E), (0xCA, 0x3E)
 _EXTENT, _START, _LENGTH = 10, 8, 16
 _FEW_PARENTS = 24  # For so few, a loop over their slices is quicker than a step of arrays for each.
 
@@ -48,6 +49,15 @@ class _Cursors:
         """Moves past the tag where it is next, and says where that was."""
         is_next: Array = (self.data.take(self.at, mode="clip") == tag) & (self.at < self.ends)
         self.at += is_next
+        return is_next
+
+    def take_long(self, tag: tuple[int, int]) -> Array:
+        """As `take`, for a tag of two bytes."""
+        is_next = self.take(tag[0])
+        if is_next.any():
+            self.at -= is_next
+            is_next &= (self.data.take(self.at + 1, mode="clip") == tag[1]) & (self.at + 1 < self.ends)
+            self.at += 2 * is_next
         return is_next
 
     def number(self, tag: int) -> Array:
@@ -98,9 +108,11 @@ class Entries:
         self._parents, self._fields, self._messages = _take_slices(cursors)
         self.slices_end = at - starts
         self.is_parent = self.slices_end > self.slices_start
-        cursors.message(cursors.take(_BLOCKS[0]) & cursors.take(_BLOCKS[1]))
-        is_whole = (at == cursors.ends) & (at - starts - self.slices_end != 1)
-        self.is_parsed = starts + self.slices_end <= cursors.ends if are_valid else is_whole
+        cursors.message(cursors.take_long(_BLOCKS))
+        self.is_coded = cursors.take_long(_CODING)
+        if self.is_coded.any():
+            self.is_coded &= cursors.message(self.is_coded).lengths > 0
+        self.is_parsed = starts + self.slices_end <= cursors.ends if are_valid else at == cursors.ends
 
         beginnings, self.form_numbers = Ragged(cursors.data, starts, self.form_ends).distinct()
         self.forms = list(map(_form_of, beginnings))
@@ -108,8 +120,10 @@ class Entries:
         self.is_numbers = self.of_forms([bool(form and form.dtype.itemsize) for form in self.forms])
         needed = self.of_forms([form.info.nbytes or form.elements if form else 0 for form in self.forms])
         fits = np.where(self.is_numbers, self.sizes == needed, self.sizes >= needed)
+        fits |= self.is_coded & (self.sizes >= 0)
         is_placed = (self.shards >= 0) & (self.shards < np.repeat(shard_counts, counts)) & (self.offsets >= 0)
         self.is_piece = self.is_parsed & ~self.is_parent & fits & is_placed  # And sound.
+        self.is_plain = self.is_piece & self.is_numbers & ~self.is_coded
 
     def of_forms(self, values: Sequence[Any]) -> Array:
         """For each row, its form's value."""

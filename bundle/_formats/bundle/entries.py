@@ -13,7 +13,7 @@ from bundle._core.errors import UnsupportedError, UnsupportedTypeError
 from bundle._core.region import Box, Shape
 from bundle._core.tensors import TensorInfo
 from bundle._core.tiling import Layout
-from bundle._formats.bundle import slice_key
+from bundle._formats.bundle import compression, slice_key
 from bundle._formats.bundle.slice_key import WHOLE_AXIS, Extents
 from bundle._formats.bundle.table import varint
 from bundle._protos import bundle_pb as pb
@@ -53,9 +53,12 @@ def code_of(key: str, dtype: DType) -> int:
     return CODES[dtype.name]
 
 
-def encode_header(shards: int, big_endian: bool = False, step_note: bytes = b"") -> bytes:
-    version = pb.Version(producer=1)
+def encode_header(
+    shards: int, big_endian: bool = False, step_note: bytes = b"", compression_header: bytes | None = None
+) -> bytes:
+    version = pb.Version(producer=1, min_consumer=0 if compression_header is None else compression.VERSION)
     header = pb.Header(num_shards=shards, endianness=int(big_endian), version=version, step_note=step_note)
+    header.compression = compression_header or b""
     return header.SerializeToString()
 
 
@@ -64,6 +67,7 @@ def check_version(version: pb.Version, where: str) -> None:
         raise UnsupportedError(
             f"{where}: format version {version.producer} cannot be read by a reader of version 1 "
             f"(min_consumer {version.min_consumer}, bad_consumers {list(version.bad_consumers)[:8]})"
+            + ("; upgrade tensorbundle" if version.min_consumer > compression.VERSION else "")
         )
 
 
@@ -117,7 +121,8 @@ def check_payload(entry: pb.Entry, form: Form, shards: int) -> None:
     if not 0 <= entry.shard_id < shards or entry.offset < 0:
         raise ValueError(f"it lies at byte {entry.offset} of shard {entry.shard_id}, out of {shards}")
     size = entry.size
-    if size != form.info.nbytes if form.dtype.itemsize else size < form.elements:
+    fits = size == form.info.nbytes if form.dtype.itemsize else size >= form.elements
+    if not (fits or (entry.coding and size >= 0)):
         raise ValueError(f"{size} bytes cannot hold {form.dtype.name} {form.info.shape}")
 
 

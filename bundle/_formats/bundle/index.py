@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from bundle._core.errors import BundleError, CorruptError, UnsupportedError
-from bundle._formats.bundle import entries
+from bundle._formats.bundle import compression, entries
 from bundle._formats.bundle.table import Table
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location
@@ -55,15 +55,23 @@ class Index:
             raise self.file.damaged("the index has no header")
         try:
             header = pb.Header.FromString(value)
+            is_compressed = header.version.min_consumer == compression.VERSION
+            self.compression = pb.Compression.FromString(header.compression) if is_compressed else None
         except entries.MALFORMED:
             raise self.file.damaged("the index's header is malformed") from None
-        entries.check_version(header.version, self.file.name)
+        if not is_compressed:
+            entries.check_version(header.version, self.file.name)
         if not 0 <= header.num_shards <= entries.MAX_SHARDS or header.endianness not in (0, 1):
             raise self.file.damaged(
                 f"the header claims {header.num_shards} shards, endianness {header.endianness}"
             )
         self.shards, self.big_endian = header.num_shards, header.endianness == 1
         self.step_note: bytes = header.step_note
+
+    def header_for(self, shards: int) -> bytes:
+        """That of a copy with that many data files."""
+        packed = None if self.compression is None else self.compression.SerializeToString()
+        return entries.encode_header(shards, self.big_endian, self.step_note, packed)
 
     def data_file(self, shard: int) -> Location:
         return data_file(self.prefix, shard, self.shards)
@@ -74,6 +82,11 @@ class Index:
     def bad_entry(self, key: str, error: Exception) -> BundleError:
         kind = UnsupportedError if isinstance(error, UnsupportedError) else CorruptError
         return kind(f"{self.file.name}: tensor {key!r}: {error}")
+
+
+def stored_size(prefix: Location) -> int:
+    index = Index(prefix)
+    return index.file.size + sum((file.version() or (0,))[0] for file in index.data_files())
 
 
 class BundleFiles(FileSet):

@@ -4,7 +4,7 @@ import io
 from collections.abc import Sequence
 
 from bundle._core.errors import OverwrittenError
-from bundle._formats.bundle.entries import encode_key
+from bundle._formats.bundle.entries import encode_header, encode_key
 from bundle._formats.bundle.index import data_file, prefix_of
 from bundle._formats.bundle.merge_plan import MergePlan
 from bundle._formats.bundle.reader import BundleTensors
@@ -26,7 +26,7 @@ class _Joined(Storage):
         plan = MergePlan.of_bundles(prefixes, False, prefer_last, set(map(encode_key, keys)))
         self.prefix, count = " + ".join(map(str, prefixes[:3])), len(plan.data)
         self._versions = {prefix.path: version for prefix, version in plan.bundles}
-        self._index = plan.index(max(count, 1))
+        self._index = plan.index(encode_header(max(count, 1), plan.big_endian))
         own = Location(self, self.prefix)
         self._files = {data_file(own, at, count).path: data.location for at, data in enumerate(plan.data)}
         like = prefixes[0].storage

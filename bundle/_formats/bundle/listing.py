@@ -9,19 +9,22 @@ from bundle._core import ragged
 from bundle._core.dtypes import Array
 from bundle._core.ragged import Ragged
 from bundle._core.tensors import TensorInfo
-from bundle._formats.bundle import columns, entries
+from bundle._formats.bundle import columns, compression, entries
+from bundle._formats.bundle.index import Index
 from bundle._formats.bundle.table import Records
 from bundle._transfer.catalog import Catalog, Pieces
 
 
 class Listing:
-    def __init__(self, records: Records, shards: int) -> None:
-        self.records, self._shards = records, shards
+    def __init__(self, records: Records, index: Index) -> None:
+        self.records, self._shards = records, index.shards
         keys = records.keys
         is_shown = keys.lengths > 0
         # A user's key may start with a zero byte too, so only a parent can say what is a slice.
         if any(key.startswith(b"\0") for key in keys[:2].tolist()):
             is_shown[self._slice_rows()] = False
+            if index.compression is not None:
+                is_shown &= ~np.array(list(map(compression.is_hidden, keys.tolist())))
         shown = np.flatnonzero(is_shown)
         self.rows = dict(zip(decoded_keys(keys[shown]), shown.tolist(), strict=True))
 
@@ -49,13 +52,14 @@ class Listing:
         found, count = self.entries, len(self.records.keys)
         infos = [form and form.info for form in found.forms]
         pieces = Pieces.whole(found.shards, found.offsets, found.sizes, found.crcs)
-        firsts, counts = np.arange(count), (found.is_piece & found.is_numbers).astype(np.int64)
+        firsts, counts = np.arange(count), found.is_plain.astype(np.int64)
         if len((slices := found.slices).parents):
             sizes, steps = columns.axis_sizes(found, slices)
             is_plain = np.logical_and(*columns.tiles(slices.parents, slices, sizes)) & slices.is_sound
+            is_plain &= found.is_plain[slices.rows]
             parents, starts, numbers = np.unique(slices.parents, return_index=True, return_counts=True)
             firsts[parents] = count + starts
-            counts[parents] = numbers * np.logical_and.reduceat(is_plain, starts) * found.is_numbers[parents]
+            counts[parents] = numbers * np.logical_and.reduceat(is_plain, starts)
             spans = slices.starts * steps, (slices.stops - slices.starts) * steps, sizes * steps
             parts = Pieces(*pieces.rows(slices.rows)[:4], *spans)
             pieces = Pieces(*map(np.concatenate, zip(pieces, parts, strict=True)))
@@ -65,7 +69,7 @@ class Listing:
     @cached_property
     def _places(self) -> tuple[list[TensorInfo | None], Array]:
         catalog, found = self.catalog, self.entries
-        forms = np.where(found.is_piece & found.is_numbers, catalog.forms, -1)
+        forms = np.where(found.is_plain, catalog.forms, -1)
         return [*catalog.infos, None], np.column_stack(
             [forms, found.shards, found.offsets, found.sizes, found.crcs]
         )

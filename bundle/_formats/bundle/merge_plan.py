@@ -44,6 +44,10 @@ class GraphsDifferError(BundleError):
     """Only a merge that reads the object graphs could join them."""
 
 
+class CompressedInputError(UnsupportedError):
+    """Only a merge that reads the input could give TensorFlow's format."""
+
+
 class MergeInput(NamedTuple):
     name: str
     shards: Sequence[Data]
@@ -76,7 +80,7 @@ class MergePlan:
     ) -> None:
         """`records` has each input's in turn, in key order, and `counts` says how many."""
         self.bundles: list[tuple[Location, Version]] = []
-        self.watched: list[tuple[Location, Version]] = []  # What must not change before the commit.
+        self.watched: list[tuple[Location, Version | None]] = []  # What must not change before the commit.
         self.recorded: list[Location] = []  # The bundles that have a record, which is left out.
         self.big_endian = False
         self._inputs, self._sources = inputs, np.repeat(np.arange(len(inputs)), counts)
@@ -120,6 +124,10 @@ class MergePlan:
         indexes: list[Index] = []
         for prefix in dict.fromkeys(prefixes):
             indexes.append(Index(prefix))
+            if indexes[-1].compression is not None:
+                raise CompressedInputError(
+                    f"{prefix} is compressed, so it cannot be linked; convert it first"
+                )
             indexes[-1].table.detach()  # There may be more inputs than a process may have open.
         records, counts = read_all([index.table for index in indexes])
         keys, sources = records.keys, np.repeat(np.arange(len(indexes)), counts)
@@ -325,7 +333,7 @@ class MergePlan:
         self.data.append(data)
         self._record = Records.of({_RECORD_NAME: entry.SerializeToString()})
 
-    def index(self, shards: int, step_note: bytes = b"") -> bytes:
+    def index(self, header: bytes) -> bytes:
         found, kept = self._entries, self._kept
         keys, values = found.records.rows(kept)
 
@@ -345,8 +353,9 @@ class MergePlan:
                 values.after(found.slices_end[kept]),
             ]
         )
-        header = Records.of({b"": entries.encode_header(shards, self.big_endian, step_note)})
-        records = Records.concatenated([header, Records(keys, values), *filter(None, [self._record])])
+        records = Records.concatenated(
+            [Records.of({b"": header}), Records(keys, values), *filter(None, [self._record])]
+        )
         return build_table(records.sorted() if self._record else records)
 
     def confirm(self) -> None:

@@ -1,8 +1,9 @@
 """Fills one data file, and collects the index entries that describe it. All of a bundle's bytes pass here."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
-from itertools import groupby
+from itertools import filterfalse, groupby
 from operator import attrgetter, iadd
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from bundle._core.region import Box, Region, Shape
 from bundle._core.tensors import Tensors, distinct
 from bundle._core.window import sorted_into
 from bundle._formats.bundle import columns, entries, payloads, slice_key, slicing
+from bundle._formats.bundle.compression import FILE_ENTRY, MIN_COMPRESSED, Compression, Reference, is_hidden
+from bundle._formats.bundle.compression.bases import BaseTensors
 from bundle._formats.bundle.slicing import Slice, Sliced
 from bundle._formats.bundle.table import Records
 from bundle._protos import bundle_pb as pb
@@ -59,9 +62,16 @@ class Part:
         blocks: bool,
         alignment: int = 1,
         threads: int | None = None,
+        compression: Compression | None = None,
     ) -> None:
         self.appender = Appender(file, CRC32C, thread_count(threads), blocks)
         self._location, self._file, self._alignment = location, file, alignment
+        self._coder, self._base = None, None
+        if compression:
+            from bundle._formats.bundle.compression.coder import Coder
+
+            self._coder, base = Coder(self.appender, thread_count(threads)), compression.base
+            self._base = None if base is None else BaseTensors(lambda: base)
         self._names: set[bytes] = set()
         self._encoded: list[Records] = []
         self._rows: list[tuple[bytes, bytes, int, int, int]] = []  # Name, form, offset, size and CRC.
@@ -87,7 +97,9 @@ class Part:
             )
         self.add_slice(key, dtype, where, array)
 
-    def add_slice(self, key: str, dtype: DType, where: Slice, values: Values) -> bytes:
+    def add_slice(
+        self, key: str, dtype: DType, where: Slice, values: Values, against: Reference | None = None
+    ) -> bytes:
         """Returns the table key of its entry."""
         entries.code_of(key, dtype)
         if 0 in where.full_shape:  # No slice of it would store anything, so the first one stores it whole.
@@ -96,18 +108,37 @@ class Part:
                 self._empty[key] = dtype, where.full_shape
             return entries.encode_key(key)
         if name := self._claim(key, dtype, where):
-            self._write(name, dtype, where.shape, values)
+            if self._base:
+                against = self._in_base(key, dtype, where.full_shape, where.box)
+            self._write(name, dtype, where.shape, values, against=against)
         return name or b""
 
     def borrow(self, key: str, dtype: DType, where: Slice, file: Borrowed, entry: bytes) -> bytes:
         """As `add_slice`, for values that an earlier entry already describes."""
         name = self._claim(key, dtype, where)
         assert name is not None
+        self.refer(name, file, entry)
+        return name
+
+    def refer(self, name: bytes, file: Borrowed, entry: bytes) -> None:
+        """Puts another bundle's entry under that table key."""
         message = pb.Entry.FromString(entry)
         message.shard_id = self._borrowed.setdefault(file, len(self._borrowed) + 1)
         self._names.add(name)
         self._unusual[name] = message.SerializeToString()
-        return name
+
+    def uses_base(self, name: bytes) -> bool:
+        """Whether any chunk of that compressed entry has been stored as a difference."""
+        assert self._coder is not None
+        self._coder.drain()
+        return bool(pb.Coding.FromString(pb.Entry.FromString(self._unusual[name]).coding).base_key)
+
+    def add_files(self, files: Mapping[str, bytes]) -> None:
+        for name, data in files.items():
+            values = np.frombuffer(data, np.uint8)
+            self._compress(
+                FILE_ENTRY + entries.encode_key(name), dtypes.BY_NAME["uint8"], values.shape, values
+            )
 
     def add_tensors(self, tensors: Tensors, keys: Sequence[str]) -> None:
         """Each keeps the slices that its info gives."""
@@ -132,7 +163,13 @@ class Part:
                 for key, info, values in zip(batch.keys, batch.infos, batch.values(), strict=True):
                     dtype = dtypes.BY_NAME[info.dtype_name]
                     entries.code_of(key, dtype)
-                    self._write(self._new_name(key), dtype, info.shape, values, batch.held)
+                    against = self._in_base(key, dtype, info.shape)
+                    self._write(self._new_name(key), dtype, info.shape, values, batch.held, against)
+
+    def _in_base(self, key: str, dtype: DType, shape: Shape, box: Box | None = None) -> Reference | None:
+        if not (self._base and self._base.has(key, dtype, shape)):
+            return None
+        return Reference(entries.encode_key(key), partial(self._base.read, key, box or region.whole(shape)))
 
     @property
     def has_ties(self) -> bool:
@@ -140,7 +177,12 @@ class Part:
 
     def tensor_keys(self) -> list[str]:
         """For a part that has no slices."""
-        return list(map(entries.decode_key, sorted(self._names)))
+        return list(
+            map(
+                entries.decode_key,
+                sorted(filterfalse(is_hidden, self._names) if self._coder else self._names),
+            )
+        )
 
     def add_twins(self, twins: Mapping[str, str]) -> None:
         """Each key names the bytes, whole or in slices, that this part holds under the key it maps to."""
@@ -152,6 +194,8 @@ class Part:
         """Small tensors, a column at a time. False, with nothing done, unless all are ordinary."""
         infos, numbers = distinct(batch.infos)
         is_plain = all(info.dtype_name in entries.CODES for info in infos) and self._alignment == 1
+        if self._coder and max(info.nbytes for info in infos) >= MIN_COMPRESSED:
+            return False
         if not (is_plain and all(batch.keys) and "".join(batch.keys).isprintable()):
             return False
         names = list(map(str.encode, batch.keys))
@@ -159,6 +203,8 @@ class Part:
             return False
         data, sizes = batch.packed(), np.array([info.nbytes for info in infos], np.int64)[numbers]
         starts = starts_of(sizes)
+        if self._coder:
+            self._coder.pause()
         forms = Ragged.of([entries.encode_form(info.dtype_name, info.shape) for info in infos])[numbers]
         encoded = columns.encode(
             forms, starts + self.appender.offset, sizes, CRC32C.of_runs(data, starts, sizes)
@@ -170,6 +216,8 @@ class Part:
 
     def finish(self, meanwhile: Callable[[], object] | None = None) -> Written:
         """`meanwhile` runs while the file is synced, when the processor would be idle."""
+        if self._coder:
+            self._coder.drain()
         self.appender.flush()
         self._encode_rows()
         self._unusual.update(zip(self._sliced, map(Sliced.entry, self._sliced.values()), strict=True))
@@ -195,6 +243,8 @@ class Part:
             raise ValueError(f"the key {key!r} is not valid Unicode") from None
         if not name:
             raise ValueError("the key '' is empty; a bundle keeps that one for its header")
+        if self._coder and is_hidden(name):
+            raise ValueError(f"a compressed bundle keeps the key {key!r} for itself")
         if name in self._names and not (may_be_sliced and name in self._sliced):
             error = SliceError if may_be_sliced or name in self._sliced else ValueError
             raise error(f"the key {key!r} was already added")
@@ -227,7 +277,20 @@ class Part:
         self._names.add(name)
         return piece_name
 
-    def _write(self, name: bytes, dtype: DType, shape: Shape, values: Values, held: int = 0) -> None:
+    def _write(
+        self,
+        name: bytes,
+        dtype: DType,
+        shape: Shape,
+        values: Values,
+        held: int = 0,
+        against: Reference | None = None,
+    ) -> None:
+        if self._coder:
+            if math.prod(shape) * dtype.itemsize >= MIN_COMPRESSED:
+                self._compress(name, dtype, shape, values, against)
+                return
+            self._coder.pause()
         appender, form = self.appender, entries.encode_form(dtype.name, shape)
         offset = appender.offset
         self._names.add(name)
@@ -249,6 +312,16 @@ class Part:
             appender.write(bytes(-appender.offset % self._alignment))
         if len(self._rows) >= _ROWS_AT_ONCE:
             self._encode_rows()
+
+    def _compress(
+        self, name: bytes, dtype: DType, shape: Shape, values: Values, against: Reference | None = None
+    ) -> None:
+        def done(rest: pb.Entry) -> None:
+            self._unusual[name] = entries.encode_form(dtype.name, shape) + rest.SerializeToString()
+
+        assert self._coder is not None
+        self._names.add(name)
+        self._coder.add(dtype, math.prod(shape) * dtype.itemsize, values, against, done)
 
     def _done(
         self, name: bytes, form: bytes, offset: int, size: int, crc: int, blocks: Sequence[int]

@@ -15,8 +15,12 @@ from bundle._core.checksum import CRC32C, unmask
 from bundle._core.dtypes import BY_NAME, STRING, Array
 from bundle._core.errors import BundleError, ChecksumError, CorruptError, OverwrittenError, UnsupportedError
 from bundle._core.region import Box, Shape
-from bundle._core.tensors import Audit, Context, Request, TensorInfo
+from bundle._core.tensors import CHUNK_BYTES, Audit, Context, Request, TensorInfo, Tensors
 from bundle._formats.bundle import entries, payloads, slice_key
+from bundle._formats.bundle.compression import FILE_ENTRY
+from bundle._formats.bundle.compression.bases import BaseTensors
+from bundle._formats.bundle.compression.coded_entries import CodedEntries
+from bundle._formats.bundle.compression.packed import PackedFolder
 from bundle._formats.bundle.entries import MALFORMED, Form, Parent
 from bundle._formats.bundle.index import Index
 from bundle._formats.bundle.listing import Listing
@@ -54,24 +58,49 @@ class BundleTensors(StoredTensors):
         self._listing: Listing | None = None
         self._searches = 0
         self._parsed: dict[str, Stored] = {}
+        self._coded = None if self.index.compression is None else CodedEntries(self.index)
+        self._given_base: Tensors | None = None
 
     def close(self) -> None:
-        self._opened, self._maps = None, {}
+        self._opened, self._maps, self._coded = None, {}, None
+
+    @property
+    def is_delta(self) -> bool:
+        return bool(self.index.compression and self.index.compression.base_name)
+
+    @property
+    def base(self) -> Tensors:
+        return self._while_open(self._coded).base.tensors
+
+    def use_base(self, base: Tensors) -> None:
+        """In place of the one that a delta names."""
+        self._while_open(self._coded).base, self._given_base = BaseTensors(lambda: base), base
+        self.traits = self.traits._replace(
+            is_portable=base.traits.is_portable, suits_any_thread=base.traits.suits_any_thread
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), self._given_base
+
+    def __setstate__(self, base: Tensors) -> None:
+        self.use_base(base)
 
     @property
     def index(self) -> Index:
         return self._while_open(self._opened)[0]
 
     def _file(self, file_id: Any) -> ReadFile:
-        return self._while_open(self._opened)[1][file_id]
+        """A compressed piece is a file of its own, with a negative number."""
+        files = self._while_open(self._opened)[1]
+        return files[file_id] if file_id >= 0 else self._while_open(self._coded).file(file_id, files)
 
     def _open_together(self, file_ids: Collection[Any]) -> None:
-        self._while_open(self._opened)[1].prepare(file_ids)
+        self._while_open(self._opened)[1].prepare(self._coded.shards(file_ids) if self._coded else file_ids)
 
     def listing(self) -> Listing:
         if self._listing is None:
             with collector_paused(self.index.file.size // 32):
-                self._listing = Listing(read_all([self.index.table])[0], self.index.shards)
+                self._listing = Listing(read_all([self.index.table])[0], self.index)
         return self._listing
 
     def keys(self) -> list[str]:
@@ -89,15 +118,26 @@ class BundleTensors(StoredTensors):
     def audit(self) -> Audit:
         records, problems = {}, []
         try:
-            return Audit(list(self.listing().rows))
+            return Audit(list(self.listing().rows), self._damage_in_packed_files())
         except CorruptError:
             for number in range(self.index.table.block_count):
                 try:
                     records.update(self.index.table.block_records(number))
                 except CorruptError as error:
                     problems.append(str(error))
-        listing = Listing(Records.of(records), self.index.shards)
+        listing = Listing(Records.of(records), self.index)
         return Audit([key for key in listing.rows if not key.startswith("\0")], problems)
+
+    def _damage_in_packed_files(self) -> list[str]:
+        problems = []
+        for name in self.index.compression.file_names if self.index.compression else ():
+            try:
+                file = self.packed_file(name)
+                for start in range(0, file.size, CHUNK_BYTES):
+                    file.read(start, min(CHUNK_BYTES, file.size - start))
+            except (CorruptError, FileNotFoundError) as error:
+                problems.append(str(error))
+        return problems
 
     def _is_listed(self, searches: int) -> bool:
         """Counts these searches. After enough of them, one pass over the index is cheaper than more."""
@@ -164,6 +204,9 @@ class BundleTensors(StoredTensors):
                     if entry.slices:
                         parent = entries.parse_parent(entry.dtype, entry.shape, tuple(entry.slices))
                         tensors[at] = self._sliced(key, parent, shards)
+                    elif entry.coding:
+                        form = entries.parse_form(entry.dtype, entry.shape)
+                        tensors[at] = Stored(form.info, [self._coded_piece(key, entry, form, form.box)])
                     else:
                         tensors[at] = _whole(key, entry, entries.parse_form(entry.dtype, entry.shape), shards)
                     self._parsed[key] = tensors[at]
@@ -174,14 +217,36 @@ class BundleTensors(StoredTensors):
     def _sliced(self, key: str, parent: Parent, shards: int) -> Stored:
         get = self.listing().values.get if self._is_listed(len(parent.parts)) else self.index.table.get
         head, form = slice_key.head(entries.encode_key(key)), parent.form
+        found = [entries.parse_piece(get(head + part[2]), form, part, shards) for part in parent.parts]
         pieces = [
-            _piece(key, entries.parse_piece(get(head + part[2]), form, part, shards), form, part[0], part[1])
-            for part in parent.parts
+            self._coded_piece(key, entry, form, part.box)
+            if entry.coding
+            else _piece(key, entry, form, *part[:2])
+            for entry, part in zip(found, parent.parts, strict=True)
         ]
         if form.dtype.itemsize:
             return Stored(parent.info, pieces, parent.layout)
         info = dataclasses.replace(parent.info, nbytes=sum(piece.size for piece in pieces))
         return Stored(info, pieces, parent.layout, encoded=True)
+
+    def _coded_piece(self, key: str, entry: pb.Entry, whole: Form, box: Box) -> Piece:
+        if not self._coded:
+            raise ValueError("it is compressed, but the header does not say so")
+        number = self._coded.number(key, entry, (whole.info.shape, box))
+        return Piece(
+            number,
+            0,
+            region.volume(box) * whole.dtype.itemsize,
+            None,
+            key,
+            whole.dtype,
+            box,
+            region.shape_of(box),
+        )
+
+    def packed_file(self, name: str) -> ReadFile:
+        """One of the files of the model folder that a compressed bundle was made from."""
+        return self._file(self._while_open(self._coded).hidden(FILE_ENTRY + entries.encode_key(name), name))
 
     def _decode(self, piece: Piece, fetcher: Fetcher) -> Array:
         if self._big_endian and piece.dtype is not STRING:
@@ -209,7 +274,7 @@ class BundleTensors(StoredTensors):
     def _mapped(self, key: str, box: Box | None) -> Array | None:
         (stored,), (parts,) = self._plan([(key, box, None)])
         pieces = stored.pieces if parts is None else [piece for piece, _ in parts]
-        if stored.encoded or len(pieces) != 1 or self._big_endian == np.little_endian:
+        if stored.encoded or self._coded or len(pieces) != 1 or self._big_endian == np.little_endian:
             return None
         (piece,) = pieces
         if piece.file not in self._maps and len(self._maps) < _MAX_MAPPED_FILES:
@@ -242,12 +307,13 @@ class BundleTensors(StoredTensors):
 
     @cached_property
     def context(self) -> Context:
+        home, packed = self.location, self.index.compression
+        if packed and packed.file_names:
+            home = PackedFolder(home, packed.weights_name, packed.file_names, self.packed_file).weights
         if (found := self.record) is None:
-            return Context(home=self.location)
+            return Context(home=home)
         tree = record.reconcile(found.root, self.keys(), self.name)
-        return Context(
-            tree, metrics=found.metrics, folded=found.folded, variables=found.variables, home=self.location
-        )
+        return Context(tree, metrics=found.metrics, folded=found.folded, variables=found.variables, home=home)
 
 
 def _open(prefix: Location) -> tuple[Index, OpenFiles]:

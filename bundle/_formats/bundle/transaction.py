@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple, Self
 
 from bundle._core.errors import BundleError
 from bundle._core.tensors import Context
 from bundle._formats.bundle import entries
+from bundle._formats.bundle.compression import Compression, is_hidden
 from bundle._formats.bundle.index import BundleFiles
 from bundle._formats.bundle.merge_plan import MergeInput, MergePlan
 from bundle._formats.bundle.part import Part, Written
@@ -27,6 +29,7 @@ class Ticket(NamedTuple):
 
     lease: Lease
     blocks: bool
+    compression: Compression | None
 
     @contextmanager
     def part(self, prefix: Location) -> Iterator[Part]:
@@ -35,7 +38,7 @@ class Ticket(NamedTuple):
         name = lease.fresh_name()
         file = lease.create(name)
         try:
-            yield Part(name, file, self.blocks)
+            yield Part(name, file, self.blocks, compression=self.compression)
         except BaseException:
             file.discard()
             name.remove()
@@ -61,10 +64,16 @@ class Transaction:
     """Until `commit`, an old bundle is untouched. Closing it removes whatever was not committed."""
 
     def __init__(
-        self, prefix: Location, durable: bool, blocks: bool = False, inputs: Collection[Hashable] = ()
+        self,
+        prefix: Location,
+        durable: bool,
+        blocks: bool = False,
+        inputs: Collection[Hashable] = (),
+        compression: Compression | None = None,
     ) -> None:
         """`inputs` are the versions of the checkpoints from which the new one is made."""
-        self.prefix, self._blocks = prefix, blocks
+        self.prefix, self._blocks, self._compression = prefix, blocks, compression
+        self._files = compression.files if compression else {}
         self.as_step = _step_at(prefix) if inputs and (prefix + ".index").version() in inputs else None
         self._staging = stage(prefix, durable, BundleFiles)
         self.version: Version | None = None  # The committed index's, if that is known.
@@ -86,11 +95,12 @@ class Transaction:
 
     def sole_part(self, alignment: int = 1, threads: int | None = None) -> Part:
         """For `commit_sole`."""
-        return Part(*self._staging.create_sole(), self._blocks, alignment, threads)
+        return Part(*self._staging.create_sole(), self._blocks, alignment, threads, self._compression)
 
     def ticket(self) -> Ticket:
         lease = self._staging.share()
-        return Ticket(lease._replace(location=Location(None, lease.location.path)), self._blocks)  # type: ignore[arg-type]
+        lease = lease._replace(location=Location(None, lease.location.path))  # type: ignore[arg-type]
+        return Ticket(lease, self._blocks, self._compression and self._compression._replace(files={}))
 
     def commit_sole(
         self, part: Part, context: Context, meanwhile: Callable[[], object] | None = None
@@ -98,17 +108,29 @@ class Transaction:
         """One part's entries are the index as they are. Its slices may leave gaps, for a merge to fill."""
         if data := self._record(context, part.tensor_keys, part.has_ties):
             part.add(RECORD_KEY, data)
+        part.add_files(self._files)
         path, table, _ = part.finish(meanwhile)
 
-        def index(shards: int, note: bytes) -> bytes:
-            header = Records.of({b"": entries.encode_header(shards, step_note=note)})
-            return build_table(Records.concatenated([header, table]))
+        def index(header: bytes) -> bytes:
+            return build_table(Records.concatenated([Records.of({b"": header}), table]))
 
         self._publish([Data(self._at(path), True)], index)
 
-    def commit_parts(self, parts: Sequence[Written], context: Context) -> None:
-        """Check the parts that were written with this transaction's ticket, and publish them as one."""
-        inputs, watched = [], []
+    def commit_parts(
+        self,
+        parts: Sequence[Written],
+        context: Context,
+        watched: Sequence[tuple[Location, Version | None]] = (),
+    ) -> None:
+        """Check the parts that were written with this transaction's ticket, and publish them as one.
+
+        The commit is dropped unless each `watched` file still has its version.
+        """
+        inputs, watched = [], list(watched)
+        if self._files:
+            with self.ticket().part(self.prefix) as part:
+                part.add_files(self._files)
+                parts = [*parts, part.finish()]
         for number, written in enumerate(parts):
             borrowed = [(self._at(path), version) for path, version in written.borrowed]
             shards = [Data(self._at(written.path), True), *(Data(file, False) for file, _ in borrowed)]
@@ -117,17 +139,21 @@ class Transaction:
         plan = MergePlan.of_parts(inputs)
         plan.watched += watched
         if context.tree:
-            record.reconcile(context.tree.root, plan.tensor_keys(), f"the new {self.prefix}")
+            record.reconcile(context.tree.root, self._tensor_keys(plan), f"the new {self.prefix}")
         self.commit_plan(plan, context)
 
     def commit_plan(self, plan: MergePlan, context: Context, then: Callable[[], None] = lambda: None) -> None:
         """`then` runs before any other writer can commit."""
-        if data := self._record(context, plan.tensor_keys, plan.has_ties):
+        if data := self._record(context, partial(self._tensor_keys, plan), plan.has_ties):
             with self.ticket().part(self.prefix) as part:
                 part.add(RECORD_KEY, data)
                 written = part.finish()
                 plan.add_record(Data(self._at(written.path), True), written.entries)
-        self._publish(plan.data, plan.index, plan.confirm, then)
+        self._publish(plan.data, plan.index, plan.confirm, then, plan.big_endian)
+
+    def _tensor_keys(self, plan: MergePlan) -> list[str]:
+        keys = plan.tensor_keys()
+        return [key for key in keys if not is_hidden(entries.encode_key(key))] if self._compression else keys
 
     def _record(self, context: Context, keys: Callable[[], list[str]], has_ties: bool) -> bytes | None:
         """None if there is nothing to record, and the bundle is then TensorFlow's own."""
@@ -145,15 +171,21 @@ class Transaction:
     def _publish(
         self,
         data: Sequence[Data],
-        index: Callable[[int, bytes], bytes],
+        index: Callable[[bytes], bytes],
         confirm: Callable[[], None] = lambda: None,
         then: Callable[[], None] = lambda: None,
+        big_endian: bool = False,
     ) -> None:
+        """`index` takes the header."""
+
         def make_index(names: list[str]) -> bytes:
             self.placed = {
                 own.location.path: self.prefix.folder / name for own, name in zip(data, names, strict=False)
             }
-            return index(len(names), self.as_step.note() if self.as_step else b"")
+            note, packed = self.as_step.note() if self.as_step else b"", self._compression
+            return index(
+                entries.encode_header(len(names), big_endian, note, packed.header if packed else None)
+            )
 
         def commit() -> None:
             self.version = self._staging.commit(data, make_index, confirm)

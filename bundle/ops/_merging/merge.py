@@ -16,7 +16,12 @@ from bundle._formats.base import SaveOptions
 from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle import move_journal
 from bundle._formats.bundle.merge import commit_merge, plan_merge, resume_move
-from bundle._formats.bundle.merge_plan import GraphsDifferError, MergePlan, WholeAndSlicedError
+from bundle._formats.bundle.merge_plan import (
+    CompressedInputError,
+    GraphsDifferError,
+    MergePlan,
+    WholeAndSlicedError,
+)
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.commit.staging import run_requests
 from bundle.ops._merging.joining import joined_by_key
@@ -77,6 +82,10 @@ def plan_linking(
         if len(prefixes := [own.location for own in found if own and own.format is BUNDLE]) == len(sources):
             try:
                 plan, context = plan_merge(prefixes, allow_missing, prefer_last)
+            except CompressedInputError:
+                if move or allow_missing:
+                    raise
+                return None
             except GraphsDifferError as error:
                 if move or allow_missing:
                     raise BundleError(

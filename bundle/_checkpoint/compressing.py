@@ -1,0 +1,99 @@
+"""Prepares a compressed save: it checks the base, and collects a model's other files."""
+
+import tempfile
+from pathlib import Path
+
+from bundle._checkpoint import companions
+from bundle._checkpoint.destination import Destination
+from bundle._checkpoint.load import find
+from bundle._checkpoint.model_folder import ModelFolder
+from bundle._core.derived import Derived
+from bundle._core.errors import BundleError, UnsupportedError
+from bundle._core.reporting import notify, risk
+from bundle._core.tensors import Tensors
+from bundle._formats.bundle import FORMAT as BUNDLE
+from bundle._formats.bundle.compression import Compression, bases
+from bundle._formats.bundle.reader import BundleTensors
+from bundle._formats.composite import Composite
+from bundle._protos import bundle_pb as pb
+from bundle._storage import Location, resolve
+from bundle._transfer.stored import StoredTensors
+
+
+def compression_for(target: Destination, tensors: Tensors, base: Tensors | None) -> Compression:
+    if target.folder:
+        raise ValueError(
+            "a compressed checkpoint is a bundle, which no library loads from a model folder; write it to a "
+            "new name with no final slash, and it will hold the model's config and tokenizer too"
+        )
+    if target.format is not BUNDLE:
+        raise ValueError(f"only a bundle can be compressed, and {target.location} is not one")
+    header, files = pb.Compression(), dict[str, bytes]()
+    if companions.origin(tensors.context) or tensors.context.files:
+        header.weights_name, files = _model_files(tensors)
+        header.file_names.extend(files)
+    if base is not None:
+        _check_base(target.location, tensors, base)
+        header.base_name = base.name.rpartition("/")[2]
+        if place := _place_of(base):
+            header.base_path = bases.path_between(target.location, place)
+            header.base_format = form.name if (form := find(place).format) else ""
+        if not header.base_path:
+            notify(f"{target.location} cannot point to its base, so it opens only with base= or --base")
+    return Compression(header.SerializeToString(), base, files)
+
+
+def _model_files(tensors: Tensors) -> tuple[str, dict[str, bytes]]:
+    """The name of the weights, and the other files, that a save to a new model folder would give."""
+    with tempfile.TemporaryDirectory() as scratch:
+        name = ModelFolder(resolve(scratch) / "", tensors.context, None).write_all_but_weights(tensors)
+        paths = sorted(filter(Path.is_file, Path(scratch).rglob("*")))
+        return name, {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}
+
+
+def _place_of(base: Tensors) -> Location | None:
+    """None unless opening that place gives these very tensors."""
+    return base.location if isinstance(base, StoredTensors | Composite) else None
+
+
+def _check_base(target: Location, tensors: Tensors, base: Tensors) -> None:
+    replaced, chain = (target + ".index").version(), _chain_from(base)
+    for link in chain:
+        is_target = any((place + ".index").is_same_file(target + ".index") for place in link.traits.locations)
+        if replaced and is_target:
+            raise BundleError(
+                f"{target} is a base of the new delta, which would be lost with it; use another name"
+            )
+    risk(*base.traits.risks)
+    keys = tensors.keys()
+    shared = [
+        key
+        for key, new, old in zip(keys, tensors.infos(keys), base.find(keys), strict=True)
+        if old and (old.dtype_name, old.shape) == (new.dtype_name, new.shape)
+    ]
+    if not shared:
+        notify(f"{base.name} has no tensor with the same key, dtype and shape, so all are stored alone")
+    base.verify([(key, None, None) for key in shared])  # A delta of damage would not fit the mended base.
+
+
+def _chain_from(base: Tensors) -> list[Tensors]:
+    """The base, and every checkpoint that reading it may need."""
+    chain, level = list[Tensors](), [base]
+    for _ in range(bases.MAX_CHAIN):
+        found = [stored for tensors in level for stored in _stored_in(tensors)]
+        chain += found
+        level = [own.base for own in found if isinstance(own, BundleTensors) and own.is_delta]
+        if not level:
+            return chain
+    raise UnsupportedError(
+        f"{base.name} ends a chain of {bases.MAX_CHAIN} deltas, which is the limit; "
+        "save a full copy, and use that"
+    )
+
+
+def _stored_in(tensors: Tensors) -> list[Tensors]:
+    return (
+        [own for inner in tensors.inputs for own in _stored_in(inner)]
+        if isinstance(tensors, Derived)
+        else [tensors]
+    )
