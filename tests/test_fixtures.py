@@ -9,7 +9,7 @@ import pytest
 import bundle
 from bundle._state.record import LATEST_VERSION
 from tests.support.samples import DATA, assert_same, flip
-from tests.support.stored_state import METRICS, TENSORS_ONLY, every_node, nodes_of_version_2
+from tests.support.stored_state import METRICS, TENSORS_ONLY, drifting, every_node, nodes_of_version_2
 
 FIXTURES = Path(__file__).with_name("fixtures")
 RELEASES = ["0.2.0", "0.3.0"]
@@ -93,3 +93,13 @@ def test_a_summary_tells_of_a_step_that_is_lost_and_a_followers_file_holds_steps
 def test_the_names_of_variables_in_version_1():
     named = bundle.ops.rename(FIXTURES / "0.3.0/variables", readable=True)
     assert named["net/head/kernel"].tolist() == [[1], [1]]
+
+
+def test_compression_1_opens(tmp_path):
+    folder = FIXTURES / "0.3.0"
+    assert_same(bundle.load(folder / "compressed"), drifting(0))
+    assert_same(bundle.load(folder / "delta"), drifting(1))
+    bundle.save(f"{tmp_path}/model/", bundle.open(folder / "compressed"))
+    assert (tmp_path / "model/config.json").read_text() == '{"model_type": "tiny"}'
+    for step in (2, 3):
+        assert_same(bundle.load(folder / f"deltas/ckpt-{step}"), {"sparse": drifting(step)["sparse"]})

@@ -1,6 +1,7 @@
 """The two promises, held against each release as git has it."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -192,3 +193,29 @@ bundle.lightning.CheckpointIO().save_checkpoint({"epoch": 3, "state_dict": {"w":
     flip("old.ckpt", files(".")["old.ckpt"].index(torch.ones(2).numpy().tobytes()))
     with pytest.raises(bundle.CorruptError):
         plug_in.load_checkpoint("old.ckpt")
+
+
+REFUSE = """
+import sys, bundle
+assert bundle.__file__.startswith(sys.argv[1])
+
+def resume():
+    with bundle.CheckpointManager("deltas", max_to_keep=1) as manager:
+        manager.restore()
+
+jobs = [lambda: bundle.load("compressed"), lambda: bundle.load("delta"), lambda: bundle.merge(["delta"], "m")]
+for job in (*jobs, resume):
+    try:
+        job()
+    except bundle.UnsupportedError as error:
+        assert "min_consumer 1000" in str(error)
+    else:
+        sys.exit("it was read")
+"""
+
+
+@every_release
+def test_it_refuses_what_is_compressed(release, here):
+    before = files(shutil.copytree(ROOT / "tests/fixtures/0.3.0", here / "stored"))
+    run_in(release, here / "stored", REFUSE)
+    assert files("stored") == before

@@ -21,7 +21,7 @@ from bundle._storage import resolve
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
-from tests.support.stored_state import METRICS, TENSORS_ONLY, every_node, nodes_of_version_2  # noqa: E402
+from tests.support.stored_state import METRICS, TENSORS_ONLY, drifting, every_node, nodes_of_version_2  # noqa: E402
 
 
 def write_records(folder: Path) -> None:
@@ -51,6 +51,19 @@ def write_runs(folder: Path) -> None:
     with bundle.CheckpointManager(folder / "milestones", keep_every=2, max_to_keep=1) as manager:
         for step in (2, 3):
             manager.save(step, TENSORS_ONLY)
+
+
+def write_compressed(folder: Path) -> None:
+    """Between them, these have a chunk of each mode, a packed file and a step's full copy."""
+    bundle.save(folder / "model/model.safetensors", drifting(0))
+    (folder / "model/config.json").write_text('{"model_type": "tiny"}')
+    bundle.save(folder / "compressed", bundle.open(folder / "model"), compress=True)
+    bundle.save(folder / "delta", drifting(1), against=folder / "compressed")
+    with bundle.CheckpointManager(
+        folder / "deltas", incremental=True, compress=True, max_to_keep=2
+    ) as manager:
+        for step in range(4):
+            manager.save(step, {"sparse": drifting(step)["sparse"]})
 
 
 def write_side_files(folder: Path) -> None:
@@ -87,6 +100,7 @@ if __name__ == "__main__":
     write_variables(target)
     write_runs(target)
     write_folds(target)
+    write_compressed(target)
     write_side_files(target)
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(write_as_rank, (target, f"{scratch}/meeting"), 2)

@@ -38,7 +38,7 @@ def compression_for(target: Destination, tensors: Tensors, base: Tensors | None)
         if place := _place_of(base):
             header.base_path = bases.path_between(target.location, place)
             header.base_format = form.name if (form := find(place).format) else ""
-        if not header.base_path:
+        if base.traits.locations and not header.base_path:
             notify(f"{target.location} cannot point to its base, so it opens only with base= or --base")
     return Compression(header.SerializeToString(), base, files)
 
@@ -73,6 +73,15 @@ def _check_base(target: Location, tensors: Tensors, base: Tensors) -> None:
     ]
     if not shared:
         notify(f"{base.name} has no tensor with the same key, dtype and shape, so all are stored alone")
+    elif (
+        not base.traits.locations
+        and all(places := base.identities(shared))
+        and places == tensors.identities(shared)
+    ):
+        raise ValueError(
+            "the base is the very memory that is being saved, so the delta would hold nothing; a state dict "
+            "changes with its model, so give a copy that was made before the weights changed"
+        )
     base.verify([(key, None, None) for key in shared])  # A delta of damage would not fit the mended base.
 
 

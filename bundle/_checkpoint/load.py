@@ -15,6 +15,7 @@ from bundle._core.tensors import Tensors
 from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.weight_maps import SHARD
+from bundle._state.memory import MemoryTensors
 from bundle._state.restore import restore
 from bundle._state.restore.leeway import Leeway, Patterns
 from bundle._storage import Location, Options, PathLike, resolve
@@ -26,7 +27,7 @@ Input = str | os.PathLike[str] | Mapping[Any, Any]
 _ATTEMPTS = 50
 
 
-def open(path: PathLike, *, base: Input | None = None, storage_options: Options = None) -> Source:
+def open(path: PathLike, *, base: Any = None, storage_options: Options = None) -> Source:
     """A checkpoint of any format, as a read-only mapping of key to array that reads on demand.
 
     `base` is for a delta whose base has moved.
@@ -46,7 +47,7 @@ def load(
     fresh: Patterns = (),
     skip: Patterns = (),
     verify_first: bool = True,
-    base: Input | None = None,
+    base: Any = None,
     storage_options: Options = None,
 ) -> Any:
     """What was saved, verified. A source that is given stays open.
@@ -69,7 +70,7 @@ def load(
         )
 
     def read(tensors: Tensors) -> Any:
-        with with_base(base, storage_options, tensors):
+        with with_base(base, storage_options, tensors, into is not None):
             if (shard := SHARD.fullmatch(tensors.traits.locations[0].name)) and int(shard["count"]) > 1:
                 notify(
                     f"{tensors.name} is only shard {int(shard['number'])} of {int(shard['count'])}; "
@@ -80,11 +81,27 @@ def load(
     return open_with_retry(resolve(path, storage_options), read, falls_back=True)
 
 
-def with_base(base: Input | None, storage_options: Options, tensors: Tensors) -> Tensors:
-    """Anything but a delta needs no base, so a loop may pass one for every checkpoint that it reads."""
-    if base is not None and isinstance(tensors, BundleTensors) and tensors.is_delta:
-        tensors.use_base(as_tensors(base, storage_options))
+def with_base(base: Any, storage_options: Options, tensors: Tensors, may_change: bool = False) -> Tensors:
+    """Anything but a delta needs no base, so a loop may pass one for every checkpoint that it reads.
+
+    A base in memory `may_change` if it could be part of a template. It is then copied first.
+    """
+    if base is None or not (isinstance(tensors, BundleTensors) and tensors.is_delta):
+        return tensors
+    opened = as_base(base, storage_options)
+    if may_change and not opened.traits.locations:
+        keys = filter(opened.__contains__, tensors.keys())
+        opened = MemoryTensors({key: opened.read_whole([key])[0].copy() for key in keys})
+    tensors.use_base(opened)
     return tensors
+
+
+def as_base(given: Any, storage_options: Options) -> Tensors:
+    """A path, a source, or any state that can be saved."""
+    from bundle._checkpoint.save import of_state
+
+    is_path = isinstance(given, str | os.PathLike | Location)
+    return as_tensors(given, storage_options) if is_path else of_state(given, None)
 
 
 def as_tensors(given: Input | Location, storage_options: Options = None) -> Tensors:

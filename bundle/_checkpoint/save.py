@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from bundle._checkpoint.compressing import compression_for
 from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.fitting import fitted
-from bundle._checkpoint.load import Input, as_tensors
+from bundle._checkpoint.load import as_base
 from bundle._checkpoint.model_folder import is_model
 from bundle._checkpoint.pretrained import exported, is_sharded, on_first_rank, pretrained_in
 from bundle._core.batching import collector_paused
@@ -43,7 +43,7 @@ def save(
     object_graph: bool | None = None,
     block_checksums: bool | None = None,
     compress: bool = False,
-    against: Input | None = None,
+    against: Any = None,
     executor: "Executor | None" = None,
     storage_options: Options = None,
 ) -> None:
@@ -59,7 +59,7 @@ def save(
         durable, max_shard_size, split_any_dtype, allow_loss, block_checksums, executor, compress
     )
     if against is not None:
-        options = options._replace(against=as_tensors(against, storage_options))
+        options = options._replace(against=as_base(against, storage_options))
     model = pretrained_in(state)
     is_export = model is not None and (not location.name or is_model(location))
 

@@ -17,6 +17,7 @@ HOST_COPIES = 128 << 20  # Bounds the host copies of an accelerator's tensors th
 _BATCH_CHUNKS = 4
 _OVERHEAD = 400  # What a tensor takes in memory besides its values.
 _MANY = 500
+_HEAP_KEPT = 16 << 20
 _STRINGS = ("string", "variant")
 
 
@@ -73,6 +74,13 @@ class ElementStream:
         """The next elements, in the shape of a box that is not empty."""
         runs = list(self.take(region.volume(box)))
         return (runs[0] if len(runs) == 1 else np.concatenate(runs)).reshape(region.shape_of(box))
+
+
+def keep_freed_memory() -> None:
+    """glibc keeps twice the largest block that it has freed. With less, it would give each chunk's arrays
+    back to the system, and faulting them in again costs as much as the arithmetic.
+    """
+    np.empty(_HEAP_KEPT // 2, np.uint8)
 
 
 @contextmanager

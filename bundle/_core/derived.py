@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from bundle._core import region
-from bundle._core.batching import ElementStream, batches, collector_paused, runs_within
+from bundle._core.batching import ElementStream, batches, collector_paused, keep_freed_memory, runs_within
 from bundle._core.dtypes import Array, DType
 from bundle._core.finite import level_of
 from bundle._core.ragged import copy_runs, starts_of
@@ -38,7 +38,6 @@ from bundle._core.tensors import (
 )
 from bundle._core.window import Window
 
-_HEAP_KEPT = 16 << 20
 _COMPARED = 1 << 16
 _RECIPES_HELD = 1 << 13
 _BULK_READ, _BULK_STEP = 1 << 22, 1 << 16  # Elements that are read at once, and computed at once.
@@ -489,9 +488,7 @@ class Derived(Tensors):
         streams = [tensors.stream(name, count) for tensors, name in recipe.operands]
         if recipe.function is None:
             return streams[0]
-        # glibc keeps twice the largest block that it has freed. With less, it would give each chunk's
-        # arrays back to the system, and faulting them in again costs as much as the arithmetic.
-        np.empty(_HEAP_KEPT // 2, np.uint8)
+        keep_freed_memory()
         chunks = (Chunk(box, map(next, streams), tuple(stop for _, stop in box) == shape) for box in boxes)
         return _computed(key, recipe, chunks)
 

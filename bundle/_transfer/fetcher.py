@@ -19,6 +19,7 @@ from bundle._transfer.pieces import Piece
 
 # A piece; the part of its box that is wanted, or None for all; and where that goes, or None to verify it.
 Read = tuple[Piece, Box | None, Array | None]
+_TINY = 32 << 10
 _Job = Callable[[], tuple[int, int]]  # Gives the CRC and the size of what it read.
 
 
@@ -36,7 +37,7 @@ class Fetcher:
         batches: list[Callable[[], Any]] = [partial(self._read_batch, *b) for b in self._batches(small)]
         jobs = [job for _, own in large for job in own]
         # Tiny tensors cost interpreter time, for which threads would only compete.
-        if self.storage.min_threads == 1 and len(small) > 16 * len(batches):
+        if self.storage.min_threads == 1 and len(small) * _TINY > sum(read[0][2] for read in small):
             run_all(batches, 1)
         else:
             jobs += batches

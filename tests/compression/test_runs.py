@@ -61,12 +61,12 @@ def test_one_damaged_file_never_costs_every_step(here, keep):
         for step in range(7):
             manager.save(step, state(step))
     for path in Path("d").glob("ckpt-*"):
-        flip(path, 3)
+        flip(path, path.stat().st_size // 2)
         with listening(on_notice, lambda _: None):
             found = CheckpointManager("d").restore()
         assert found.step >= 5 and not ops.verify("d").ok
         assert_same(found.state, state(found.step))
-        flip(path, 3)
+        flip(path, path.stat().st_size // 2)
 
 
 def test_a_new_step_does_not_inherit_damage(here):

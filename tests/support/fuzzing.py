@@ -17,14 +17,17 @@ import bundle
 from bundle._checkpoint import state_file
 from bundle._core.checksum import crc32c
 from bundle._core.reporting import listening, on_notice
+from bundle._formats.bundle.compression import chunks
 from bundle._formats.bundle.table import Table, build_table
 from bundle._formats.bundle.table.footer import MAGIC
+from bundle._protos import bundle_pb as pb
 from bundle._state.record import RECORD_KEY
 from bundle._storage import resolve
 from tests.support.handmade import snappy_table
 from tests.support.oracles import ROOT
 from tests.support.samples import DATA, random_array, save_sliced
 from tests.support.simulated import Simulated
+from tests.support.stored_state import drifting
 
 SEPARATOR = b"\xfe\xfe\xfd"
 RECORDS = (
@@ -48,6 +51,7 @@ TARGETS = (
     "weight map",
     "adapter",
     "carry",
+    "chunk",
 )
 _MAX_READ = 1 << 24
 _FACTORS = {"a.lora_A.weight": np.ones((1, 2)), "a.lora_B.weight": np.ones((2, 1))}
@@ -89,6 +93,8 @@ def seeds(scratch, more=()):
     paths += sorted(
         [*ROOT.glob("tests/fixtures/torch/**/*"), *ROOT.glob("tests/fixtures/0.3.0/*/checkpoint")]
     )
+    bundle.save(f"{scratch}/compressed", {"w": np.arange(2048.0), "small": np.ones(2)}, compress=True)
+    paths.append(Path(scratch, "compressed.index"))
     found = [seed for path in paths if path.is_file() for seed in _seeds_from(path)]
     weight_map = {"weight_map": {"model/w": "model-00001-of-00001.safetensors"}}
     shard = (ROOT / "tests/fixtures/v1/nested.safetensors").read_bytes()
@@ -96,6 +102,12 @@ def seeds(scratch, more=()):
         pack("weight map", [json.dumps(weight_map).encode(), shard]),
         pack("adapter", [json.dumps(_ADAPTER).encode()]),
     ]
+    for key, values in drifting(1).items():
+        bases = (None, drifting(0)[key].view(np.uint8))
+        found += [
+            pack("chunk", [chunks.encode(values.view(np.uint8), chunks.Word(2, True), base)])
+            for base in bases
+        ]
     return [seed for seed in found if len(seed) < 20_000]
 
 
@@ -139,11 +151,26 @@ def _files(target, body):
         case "adapter":
             bundle.save((storage := Simulated()) / "m/adapter_model.safetensors", _FACTORS)
             return storage.image() | {"/m/adapter_config.json": body}
+        case "chunk":
+            return _delta_of_one_chunk(body)
         case "carry":
             return {"/m": _files("zip", body)["/m"]}
     # The summary gets a true checksum, so that a mutation reaches its parser.
     sealed = re.sub(rb"(?<=run: )\w+ (.*)", lambda found: b"%08x %s" % (crc32c(found[1]), found[1]), body)
     return {"/d/checkpoint": sealed}
+
+
+def _delta_of_one_chunk(chunk):
+    bundle.save((storage := Simulated()) / "base", base := {"w": drifting(0)["split"]})
+    bundle.save(storage / "m", base, against=storage / "base")
+    table = Table((storage / "m.index").open()).records()
+    coding = pb.Coding.FromString((entry := pb.Entry.FromString(table[b"w"])).coding)
+    coding.sizes[0], coding.stored_crcs[0] = len(chunk), crc32c(chunk)
+    entry.size, entry.coding = len(chunk), coding.SerializeToString()
+    return storage.image() | {
+        "/m" + DATA: chunk,
+        "/m.index": build_table(table | {b"w": entry.SerializeToString()}),
+    }
 
 
 def run(data):

@@ -35,3 +35,13 @@ def nodes_of_version_2():
         "stream": io.BytesIO(b"\0\xff"),
         "tied": [tied, tied],
     }
+
+
+def drifting(step):
+    """Floats that change in a few places, in all places, and where they are small."""
+    values = ((np.arange(4096) ** 3 % 4099 - 2049) / 4096).astype(np.float16)
+    sparse, dense, split = (values.copy() for _ in range(3))
+    sparse[:step] += 1
+    dense.view(np.uint16)[...] += step
+    split.view(np.uint16)[abs(values) < 0.025] += step
+    return {"sparse": sparse, "dense": dense, "split": split}

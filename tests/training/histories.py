@@ -28,6 +28,7 @@ from tests.support.simulated import Simulated
 EVERY = 4
 POLICY = {"max_to_keep": 2, "keep_every": EVERY, "keep_best": 1, "best_metric": "score"}
 FROZEN = np.arange(3000.0)
+DRIFTING = np.random.default_rng(0).random(3000)  # Each save changes one more element, so deltas pay.
 
 
 @dataclass(eq=False)
@@ -44,7 +45,7 @@ class Save:
         return [self, *(self.parent.line() if self.parent else ())]
 
     def state(self):
-        return {"w": np.full(4, self.key), "frozen": FROZEN}
+        return {"w": np.full(4, self.key), "frozen": FROZEN, "drifting": DRIFTING + (self.key > FROZEN)}
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ class History:
     def __init__(self, seed):
         self.rng, self.counts = random.Random(seed), Counter()
         self.empty_disk = Place("disk", self.rng.choice(["links", "no links"]))
-        self.incremental = self.rng.random() < 0.3
+        style = self.rng.random()
+        self.style = {"incremental": style < 0.3, "compress": style < 0.2 or style > 0.9}
         self.saves, self.turns = [], []  # A turn makes a save the newest: it is that save, or a rollback.
         self.disk, self.far, self.old_disks = (
             self.empty_disk,
@@ -127,6 +129,7 @@ class History:
     def identify(self, state):
         save = self.saves[state["w"][0]]
         assert np.array_equal(state["frozen"], FROZEN) and set(state["w"]) == {save.key}
+        assert np.array_equal(state["drifting"], save.state()["drifting"])
         return save
 
     def check(self, place):
@@ -186,7 +189,7 @@ class Job:
 
     def run(self):
         history = self.history
-        self.trainer = self.manager(blocking=True, incremental=history.incremental, **self.options)
+        self.trainer = self.manager(blocking=True, **history.style, **self.options)
         try:
             self.resume()
             actions = [self.save] * 6 + [self.copy] * 3 + [self.evaluate] * 3

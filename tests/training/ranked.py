@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 
 import bundle
+from bundle._formats.bundle.index import stored_size
+from bundle._storage import resolve
 from bundle._storage.backends import local
 
 os.chdir(sys.argv[1])
@@ -111,6 +113,18 @@ def save():
         manager.wait()
         large = [entry.stat() for entry in os.scandir("table") if entry.stat().st_size > 1 << 20]
         assert len(large) == 3 * SIZE and len({status.st_ino for status in large}) == 2 * SIZE
+
+    def drifted(step):
+        return TABLE + (torch.arange(len(TABLE)) % 500 < step).view(-1, *[1] * (TABLE.ndim - 1))
+
+    for steps in ((0, 1, 2), (3, 4)):
+        with bundle.CheckpointManager("deltas", incremental=True, compress=True) as manager:
+            manager.restore()
+            for step in steps:
+                manager.save(step, {"table": distribute_tensor(drifted(step), MESH, [Shard(0)])})
+    assert all(torch.equal(bundle.load(f"deltas/ckpt-{step}")["table"], drifted(step)) for step in (2, 3, 4))
+    sizes = {entry.inode(): entry.stat().st_size for entry in os.scandir("deltas")}
+    assert sum(sizes.values()) < 2.1 * stored_size(resolve("deltas/ckpt-4"))
 
     descriptors, heard = len(os.listdir("/proc/self/fd")), []
     signal.signal(signal.SIGUSR1, lambda *_: heard.append(bundle.load("signalled")["step"]))

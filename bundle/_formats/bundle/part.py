@@ -20,7 +20,14 @@ from bundle._core.region import Box, Region, Shape
 from bundle._core.tensors import Tensors, distinct
 from bundle._core.window import sorted_into
 from bundle._formats.bundle import columns, entries, payloads, slice_key, slicing
-from bundle._formats.bundle.compression import FILE_ENTRY, MIN_COMPRESSED, Compression, Reference, is_hidden
+from bundle._formats.bundle.compression import (
+    FILE_ENTRY,
+    MIN_ALONE,
+    MIN_DELTA,
+    Compression,
+    Reference,
+    is_hidden,
+)
 from bundle._formats.bundle.compression.bases import BaseTensors
 from bundle._formats.bundle.slicing import Slice, Sliced
 from bundle._formats.bundle.table import Records
@@ -194,7 +201,7 @@ class Part:
         """Small tensors, a column at a time. False, with nothing done, unless all are ordinary."""
         infos, numbers = distinct(batch.infos)
         is_plain = all(info.dtype_name in entries.CODES for info in infos) and self._alignment == 1
-        if self._coder and max(info.nbytes for info in infos) >= MIN_COMPRESSED:
+        if self._coder and max(info.nbytes for info in infos) >= (MIN_DELTA if self._base else MIN_ALONE):
             return False
         if not (is_plain and all(batch.keys) and "".join(batch.keys).isprintable()):
             return False
@@ -287,7 +294,7 @@ class Part:
         against: Reference | None = None,
     ) -> None:
         if self._coder:
-            if math.prod(shape) * dtype.itemsize >= MIN_COMPRESSED:
+            if math.prod(shape) * dtype.itemsize >= (MIN_DELTA if against else MIN_ALONE):
                 self._compress(name, dtype, shape, values, against)
                 return
             self._coder.pause()

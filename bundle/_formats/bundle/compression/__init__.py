@@ -7,7 +7,8 @@ from bundle._core.tensors import ByteReader, Tensors
 
 # The header's `min_consumer`. It makes TensorFlow, and each release that lacks this codec, refuse the bundle.
 VERSION = 1000
-MIN_COMPRESSED = 512  # Bytes. A smaller tensor would not shrink.
+# A tensor of fewer bytes stays plain, since it would take much time and save little room.
+MIN_ALONE, MIN_DELTA = 8 << 10, 512
 # The table keys of entries that are no tensors. No slice's key begins so, since it would escape the 0xff.
 HIDDEN = b"\0\xff"
 BASE_ENTRY, FILE_ENTRY = HIDDEN + b"\x01", HIDDEN + b"\x02"

@@ -1,15 +1,18 @@
 """Codes one chunk of numbers, alone or as its difference from another.
 
-    chunk   u8 mode, then for ALONE and DENSE the planes of its words; for SPARSE a u32 count of the words
-            that differ, the planes of the gaps between them as u32, and the planes of their differences
-    planes  for each byte of a word, the lowest first: a u32 size, and that many bytes
+A chunk is one byte for its mode, and then:
 
-A plane of size 0 is all zeros, one of its full size is stored as it is, and any other is a zstandard frame.
+    ALONE   the planes of its words
+    DENSE   the planes of the differences
+    SPARSE  how many words differ, the planes of the gaps between them as u32, and those of their differences
+    SPLIT   a bound; a DENSE or SPARSE chunk; and a chunk of the words whose base is smaller than the bound
+
+There is a plane for each byte of a word, the lowest first: a size, and that many bytes. One of size 0 is all
+zeros, one of its full size is stored as it is, and any other is a zstandard frame. Numbers are varints.
 """
 
-import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -17,11 +20,12 @@ import numpy as np
 import zstandard
 
 from bundle._core.dtypes import Array, DType
+from bundle._formats.bundle.table import varint
 
-_U32 = struct.Struct("<I")
 _SAMPLE_SIZE = 2048
 _MIN_SAVING = 0.02
 _MAX_SPARSE_FRACTION = 1 / 8
+_SPLIT_FRACTION, _MIN_SPLIT, _MAX_SPLITS = 1 / 16, 4096, 3
 # A float's bytes seldom repeat in runs, so the search for matches is cut down to almost nothing.
 _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, write_content_size=True
@@ -36,6 +40,7 @@ class Mode(IntEnum):
     ALONE = 0
     DENSE = 1
     SPARSE = 2
+    SPLIT = 3
 
 
 class Word(NamedTuple):
@@ -74,26 +79,40 @@ def encode(data: Array, word: Word, base: Array | None = None) -> bytes:
     """`data` and `base` are bytes. The base is used only if that makes the result smaller."""
     words, delta = data.view(word.unsigned), None
     if base is not None:
-        delta = _encode_delta(words, base.view(word.unsigned))
+        delta = b"".join(_delta(words, base.view(word.unsigned), _MAX_SPLITS if word.is_rotated else 0))
         if len(delta) < len(data) // 2:
             return delta
-    if word.is_rotated:
-        rotated = words + words
-        rotated |= words >> 8 * word.size - 1
-        words = rotated
     coder = _contexts.entropy if word.is_float else _contexts.general
-    alone = b"".join([b"%c" % Mode.ALONE, *_planes(words, coder)])
+    planes = _rotated_planes(words) if word.is_rotated else _planes(words)
+    alone = b"".join([b"%c" % Mode.ALONE, *_coded(planes, coder)])
     return delta if delta and len(delta) < len(alone) else alone
 
 
-def _encode_delta(words: Array, base: Array) -> bytes:
+def _delta(words: Array, base: Array, splits: int) -> list[Any]:
     is_changed = words != base
-    if (count := int(np.count_nonzero(is_changed))) > _MAX_SPARSE_FRACTION * len(words):
-        return b"".join([b"%c" % Mode.DENSE, *_planes(_zigzag(words - base), _contexts.entropy)])
+    count = int(np.count_nonzero(is_changed))
+    # An optimizer moves all weights about equally far, and that is more last places for a small float.
+    if splits and len(words) >= _MIN_SPLIT and _MIN_SPLIT // 32 < count < 0.75 * len(words):
+        sample = np.sort(_magnitudes(base[:: len(base) // 512 | 1]))
+        bound = int(sample[int(len(sample) * _SPLIT_FRACTION)])
+        small = np.flatnonzero(_magnitudes(base) < bound)
+        if np.count_nonzero(is_changed[small]) > 1.25 * count * len(small) / len(words):
+            others, small_base = words.copy(), base[small]
+            others[small] = small_base
+            head = b"%c%b" % (Mode.SPLIT, varint.encode(bound >> 1))
+            return [head, *_delta(others, base, 0), *_delta(words[small], small_base, splits - 1)]
+    if count > _MAX_SPARSE_FRACTION * len(words):
+        return [b"%c" % Mode.DENSE, *_coded(_planes(_zigzag(words - base)), _contexts.entropy)]
     places = np.flatnonzero(is_changed)
     gaps, differences = (np.diff(places, prepend=-1) - 1).astype("<u4"), _zigzag(words[places] - base[places])
-    planes = [*_planes(gaps, _contexts.entropy), *_planes(differences, _contexts.entropy)] if count else []
-    return b"".join([b"%c" % Mode.SPARSE, _U32.pack(count), *planes])
+    planes = [*_planes(gaps), *_planes(differences)] if count else []
+    return [b"%c%b" % (Mode.SPARSE, varint.encode(count)), *_coded(planes, _contexts.entropy)]
+
+
+def _magnitudes(floats: Array) -> Array:
+    """Twice each one's bits without its sign."""
+    doubled: Array = floats + floats
+    return doubled
 
 
 def _zigzag(differences: Array) -> Array:
@@ -104,15 +123,31 @@ def _zigzag(differences: Array) -> Array:
     return differences
 
 
-def _planes(words: Array, coder: zstandard.ZstdCompressor) -> list[Any]:
+def _byte_at(words: Array, bit: int) -> Array:
+    return np.right_shift(words, bit, out=np.empty(len(words), np.uint8), casting="unsafe")
+
+
+def _planes(words: Array) -> Iterator[Array]:
+    yield words.astype(np.uint8)
+    yield from (_byte_at(words, 8 * byte) for byte in range(1, words.itemsize))
+
+
+def _rotated_planes(words: Array) -> Iterator[Array]:
+    lowest = words.astype(np.uint8)
+    lowest += lowest
+    lowest |= _byte_at(words, 8 * words.itemsize - 1)
+    yield lowest
+    yield from (_byte_at(words, 8 * byte - 1) for byte in range(1, words.itemsize))
+
+
+def _coded(planes: Iterable[Array], coder: zstandard.ZstdCompressor) -> list[Any]:
     parts: list[Any] = []
-    for byte in range(words.itemsize):
-        plane = (words >> 8 * byte if byte else words).astype(np.uint8)
+    for plane in planes:
         stored: Any = plane.data
         if _may_shrink(plane, coder):
             frame = coder.compress(plane.data) if plane.max() else b""
             stored = frame if len(frame) < (1 - _MIN_SAVING) * len(plane) else stored
-        parts += [_U32.pack(len(stored)), stored]
+        parts += [varint.encode(len(stored)), stored]
     return parts
 
 
@@ -135,7 +170,17 @@ class _Fields:
         return taken
 
     def number(self) -> int:
-        return int.from_bytes(self.take(_U32.size), "little")
+        try:
+            number, size = varint.decode(self.rest, 0)
+        except ValueError:
+            raise MalformedChunk("it is cut short") from None
+        self.take(size)
+        return number
+
+    def mode(self) -> Mode:
+        if (number := self.take(1)[0]) > max(Mode):
+            raise MalformedChunk(f"its mode {number} is unknown")
+        return Mode(number)
 
     def plane(self, count: int) -> Array | None:
         if not (stored := self.take(self.number())):
@@ -162,31 +207,39 @@ class _Fields:
 def decode(stored: memoryview, word: Word, out: Array, read_base: Callable[[Array], None]) -> Mode:
     """Fills `out` with bytes. `read_base` is asked to fill it with the base's, if the chunk needs those."""
     fields, words = _Fields(stored), out.view(word.unsigned)
-    if (number := fields.take(1)[0]) > max(Mode):
-        raise MalformedChunk(f"its mode {number} is unknown")
-    mode = Mode(number)
-    if mode is Mode.ALONE:
+    if (mode := fields.mode()) is Mode.ALONE:
         fields.words(words)
         if word.is_rotated:
             signs = words * (1 << 8 * word.size - 1)
             words >>= 1
             words |= signs
-    elif mode is Mode.DENSE:
-        differences = _unzigzag(fields.words(np.empty_like(words)))
-        read_base(out)
-        words += differences
     else:
+        read_base(out)
+        _apply_delta(fields, mode, words, _MAX_SPLITS)
+    if fields.rest:
+        raise MalformedChunk("it has bytes after its end")
+    return mode
+
+
+def _apply_delta(fields: _Fields, mode: Mode, words: Array, splits: int) -> None:
+    if mode is Mode.DENSE:
+        words += _unzigzag(fields.words(np.empty_like(words)))
+    elif mode is Mode.SPARSE:
         if (count := fields.number()) > len(words):
             raise MalformedChunk("it has more differences than numbers")
-        read_base(out)
         if count:
             places = fields.words(np.empty(count, "<u4")).cumsum(dtype=np.int64) + np.arange(count)
             if places[-1] >= len(words):
                 raise MalformedChunk("a difference lies past its end")
-            words[places] += _unzigzag(fields.words(np.empty(count, word.unsigned)))
-    if fields.rest:
-        raise MalformedChunk("it has bytes after its end")
-    return mode
+            words[places] += _unzigzag(fields.words(np.empty(count, words.dtype)))
+    elif mode is Mode.SPLIT and splits:
+        small = np.flatnonzero(_magnitudes(words) < 2 * fields.number())
+        small_words = words[small]
+        _apply_delta(fields, fields.mode(), words, 0)
+        _apply_delta(fields, fields.mode(), small_words, splits - 1)
+        words[small] = small_words
+    else:
+        raise MalformedChunk(f"it has a part of the mode {mode.name} where none can be")
 
 
 def _unzigzag(folded: Array) -> Array:

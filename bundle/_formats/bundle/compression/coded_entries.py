@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from itertools import count
 
+from bundle._core.batching import keep_freed_memory
 from bundle._core.errors import UnsupportedError
 from bundle._core.region import Box, Shape
 from bundle._formats.bundle import entries
@@ -20,6 +21,7 @@ class CodedEntries:
         assert index.compression is not None
         if index.big_endian:
             raise index.file.damaged("a compressed bundle cannot be big-endian")
+        keep_freed_memory()
         self._index, self.base = index, BaseTensors.named_in(index.prefix, index.compression)
         self._numbers: dict[object, int] = {}  # Tied tensors have equal entries, and so one number.
         self._pieces: dict[int, CodedPiece] = {}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bundle._core import region
+from bundle._core.batching import keep_freed_memory
 from bundle._core.checksum import CRC32C, crc32c, mask
 from bundle._core.dtypes import Array, DType, stored_form
 from bundle._core.parallel import run_all
@@ -21,6 +22,7 @@ CHUNK_BITS = 19
 CHUNK_SIZE = 1 << CHUNK_BITS
 _BATCH_PER_THREAD = 16 * CHUNK_SIZE
 _MAX_BATCH = 32 << 20
+_WORTH_A_THREAD = 64 << 10
 
 
 @dataclass
@@ -45,6 +47,7 @@ class _Coded(NamedTuple):
 
 class Coder:
     def __init__(self, appender: Appender, threads: int) -> None:
+        keep_freed_memory()
         self._appender, self._threads = appender, threads
         self._jobs: list[Callable[[], _Coded]] = []
         self._unwritten: list[_Coded] = []
@@ -82,9 +85,11 @@ class Coder:
             self._run()
 
     def _run(self) -> None:
+        # Small chunks cost interpreter time, for which threads would only compete.
+        threads = self._threads if self._held >= _WORTH_A_THREAD * len(self._jobs) else 1
         jobs, self._jobs, self._held = self._jobs, [], 0
         write: Callable[[], Any] = partial(self._write, self._unwritten)
-        self._unwritten = run_all([write, *jobs], self._threads)[1:]
+        self._unwritten = run_all([write, *jobs], threads)[1:]
 
     def _write(self, batch: list[_Coded]) -> None:
         for tensor, start, size, crc, stored, stored_crc in batch:
