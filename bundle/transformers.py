@@ -1,6 +1,7 @@
 """Safe, background checkpoints for Hugging Face's Trainer. Importing this module imports transformers."""
 
 import importlib
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -14,22 +15,26 @@ import torch
 
 from bundle._checkpoint import checksums
 from bundle._checkpoint.run.names import TRAINER_STATE
+from bundle._checkpoint.run.note import Note
 from bundle._core.errors import MismatchError, UnsupportedError
+from bundle._core.finite import INFINITE, NAN
+from bundle._frameworks import private
 from bundle._frameworks.torch_saving import Unwritten, withheld
 from bundle._state.memory import describe
-from bundle._storage import resolve
+from bundle._storage import Location, Options, PathLike, resolve
 from bundle._training import ranks, trainer_steps
 from bundle._training.background import Background
 from bundle._training.commits import Commit
 from bundle._training.foreign_steps import hidden
-from bundle._training.place import Place
 from bundle._training.snapshot import Snapshot
+from bundle._training.trainer_run import TrainerRun
 from bundle.ops._warm.start import warm_start
 
 __all__ = ["TrainerMixin"]
 
 _library: Any = importlib.import_module("transformers")
 _OVERRIDDEN = ("_save_checkpoint", "_get_output_dir", "_load_best_model", "_issue_warnings_after_load")
+_NO_METRIC = re.compile(r"step|epoch|.*(_runtime|_per_second|_time)")
 _TRUSTED = ("bundle", "transformers", "trl")  # Their code reads no step unasked.
 # Whether each of these callbacks is set to read a step in its `on_save`.
 _UPLOADS: dict[str, Callable[[Any], Any]] = {
@@ -40,16 +45,25 @@ _UPLOADS: dict[str, Callable[[Any], Any]] = {
 
 
 class TrainerMixin:
-    """Place it before `transformers.Trainer` or any subclass of that."""
+    """Place it before `transformers.Trainer` or any subclass of that.
 
-    def __init__(self: Any, *arguments: Any, **options: Any) -> None:
-        if not (
-            _library.__version__.startswith("5.") and all(hasattr(_library.Trainer, n) for n in _OVERRIDDEN)
-        ):
+    `mirror` is a second folder, or a URL, to which the steps are copied in the background.
+    """
+
+    def __init__(
+        self: Any,
+        *arguments: Any,
+        mirror: PathLike | None = None,
+        storage_options: Options = None,
+        **options: Any,
+    ) -> None:
+        if not _library.__version__.startswith("5."):
             raise UnsupportedError(f"TrainerMixin needs transformers 5, not {_library.__version__}")
+        for name in _OVERRIDDEN:
+            private.attribute("transformers", _library.Trainer, name)
         if not isinstance(self, _library.Trainer):
             raise TypeError("TrainerMixin goes with a Trainer: class MyTrainer(TrainerMixin, Trainer)")
-        self._steps = _Steps(self)
+        self._steps = _Steps(self, None if mirror is None else resolve(mirror, storage_options))
         for given in (*arguments, *options.values()):
             if isinstance(given, _library.TrainingArguments):
                 _expect_servable(given, None)
@@ -100,26 +114,25 @@ class TrainerMixin:
 def _expect_servable(args: Any, trainer: Any) -> None:
     """`trainer` is None until it is made, which a strategy may fail to do in a less telling way."""
     kind = getattr(getattr(trainer, "accelerator", None), "distributed_type", None)
-    strategies = {
-        "DeepSpeed": args.deepspeed or getattr(trainer, "is_deepspeed_enabled", False),
-        "FSDP": args.fsdp or getattr(trainer, "is_fsdp_enabled", False),
-        "tensor parallelism": any(hasattr(p, "device_mesh") for p in trainer.model.parameters())
-        if trainer
-        else False,
+    engine = getattr(getattr(getattr(trainer, "accelerator", None), "state", None), "deepspeed_plugin", None)
+    config = engine.deepspeed_config if engine else {}
+    checkpoint = config.get("checkpoint") or {}
+    obstacles = {
         "XLA or Megatron": getattr(kind, "value", "") in ("XLA", "MEGATRON_LM"),
-        "save_on_each_node": args.save_on_each_node,
+        "save_on_each_node": args.save_on_each_node or checkpoint.get("use_node_local_storage"),
+        "DeepSpeed's own background writers": checkpoint.get("writer")
+        or {"nebula", "datastates"} & {*config},
     }
-    for name in filter(strategies.get, strategies):
-        raise UnsupportedError(
-            f"TrainerMixin serves one process and DDP, but not {name}; use the stock Trainer"
-        )
+    for name in filter(obstacles.get, obstacles):
+        raise UnsupportedError(f"TrainerMixin does not serve {name}; use the stock Trainer")
 
 
 class _Steps(_library.TrainerCallback):  # type: ignore[misc]
     """The Trainer saves a step as ever, but into a hidden folder, and with its tensors held back."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, mirror: Location | None) -> None:
         self._trainer, self._snapshot, self._ranks = trainer, Snapshot(), ranks.Ranks()
+        self._mirror, self._runs = mirror, dict[Path, TrainerRun]()  # A search has a run for each trial.
         self._background: Background | None = None
         self._is_training = False
         self.loading: Path | None = None
@@ -132,6 +145,14 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
     def _on_first_rank(self, job: Callable[[], Any]) -> Any:
         return self._ranks.gather_and_broadcast(self.wait, lambda _: job())
 
+    def _run_in(self, folder: Path) -> TrainerRun:
+        if folder not in self._runs:
+            is_trial = folder != Path(self._trainer.args.output_dir)
+            self._runs[folder] = TrainerRun(
+                folder, self._mirror / folder.name if self._mirror and is_trial else self._mirror
+            )
+        return self._runs[folder]
+
     def expect_intact(self, step: Path) -> None:
         self.loading = step
         self._on_first_rank(partial(trainer_steps.expect_intact, step))
@@ -139,22 +160,28 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
     @contextmanager
     def training(self, resume: Any) -> Iterator[Any]:
         """Gives the step to resume from."""
-        run, self._ranks = Path(self._trainer.args.output_dir), ranks.of_this_job()
+        folder, self._ranks, self._runs = Path(self._trainer.args.output_dir), ranks.of_this_job(), {}
         self._trainer.add_callback(self)
         try:
-            self._on_first_rank(partial(trainer_steps.tidy, run))
-            if resume is True:  # With no step at all, the Trainer has its own error.
-                resume = self._on_first_rank(partial(trainer_steps.newest_intact, run)) or True
-            elif resume and Path(resume, TRAINER_STATE).exists():
-                self.expect_intact(Path(resume))
-            self._is_training, self.loading = True, Path(resume) if resume and resume is not True else None
-            yield resume
-            self._on_first_rank(lambda: None)
+            if self._ranks.size > 1:
+                ranks.expect_shared(self._ranks, resolve(folder))
+            wanted = resume is True or (bool(resume) and Path(resume))
+            self.loading = self._on_first_rank(lambda: self._run_in(folder).begin(wanted))
+            self._is_training = True
+            yield (
+                str(self.loading) if self.loading else resume
+            )  # With no step, the Trainer has its own error.
+            self._on_first_rank(self._settle)
         finally:
             self._trainer.remove_callback(self)
             self._ranks.close()
-            self._snapshot, self._ranks, self._is_training = Snapshot(), ranks.Ranks(), False
+            self._ranks, self._is_training = ranks.Ranks(), False
             self.wait()
+            self._snapshot.keep_only(())
+
+    def _settle(self) -> None:
+        for run in self._runs.values():
+            run.settle()
 
     def _is_watched(self, is_best: bool) -> bool:
         """Whether other code may read the step as soon as it is saved. Any hook is told of the best one."""
@@ -170,28 +197,38 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
 
     def save(self, stock_save: Callable[[], None], trial: Any) -> None:
         trainer, start = self._trainer, time.perf_counter()
-        state, run = trainer.state, Path(trainer._get_output_dir(trial))
-        step = run / f"checkpoint-{state.global_step}"
-        scratch = hidden(step, "unfinished")
+        state, folder = trainer.state, Path(trainer._get_output_dir(trial))
+        step = folder / f"checkpoint-{state.global_step}"
+        # A subclass must find what it would under the stock Trainer, so its step is written in place.
         is_custom = any(_takes_part_in_saves(cls) for cls in type(trainer).__mro__ if not _is_trusted(cls))
-        self._on_first_rank(partial(self._prepare, scratch, is_custom))
-        withholding: Any = nullcontext({}) if is_custom else withheld(str(scratch), ("optimizer.pt",))
-        with self._redirected(scratch), withholding as files:
+        scratch = None if is_custom else hidden(step, "unfinished")
+        self._on_first_rank(partial(self._prepare, step, is_custom))
+        withholding: Any = (
+            withheld(str(scratch), ("optimizer.pt",))
+            if scratch and not _is_sharded(trainer)
+            else nullcontext({})
+        )
+        with self._redirected(folder, scratch), withholding as files:
             stock_save()
             staged = Path(trainer._get_output_dir(trial), step.name)
-        best = run / f"checkpoint-{state.best_global_step}"
+        best = folder / f"checkpoint-{state.best_global_step}"
         if best == step or best.exists():
             state.best_model_checkpoint = str(Path(trainer._get_output_dir(trial), best.name))
-        # Also the sign that every rank has written its own files.
+        level = self._ranks.highest(
+            _level_of(trainer.model)
+        )  # Also the sign that each rank has written its files.
         is_blocking = self._ranks.highest(int(is_custom or self._is_watched(best == step)))
         if trainer.args.should_save:
             state.save_to_json(staged / TRAINER_STATE)
             if (staged / "training_args.bin").exists():
                 torch.save(trainer.args, staged / "training_args.bin")
             files = files if is_blocking else self._copied(files)
-            kept = Path(state.best_model_checkpoint or step).name
+            run = self._run_in(folder)
+            note = partial(
+                run.next_note, state.global_step, trainer.args.save_total_limit, _metrics_of(state), level
+            )
             commit = Commit(state.global_step, str(step), 0, time.perf_counter() - start, 0)
-            self._background = Background(partial(self._finish, files, staged, scratch, kept, commit))
+            self._background = Background(partial(self._finish, files, staged, run, note, commit))
             self._background.start()
         if is_blocking:
             self._on_first_rank(lambda: None)
@@ -199,29 +236,26 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
                 trainer._push_from_checkpoint(str(step))
             self._shown = (step, _versions(step)) if trainer.args.should_save else None
 
-    def _prepare(self, scratch: Path, is_custom: bool) -> None:
-        """A subclass may read or extend the run's other files, so they are linked into the hidden folder."""
-        shutil.rmtree(scratch, ignore_errors=True)
-        run = Path(self._trainer.args.output_dir).absolute()
-        if is_custom and run.exists():
-            (scratch / run.name).mkdir(parents=True)
-            for entry in run.iterdir():
-                if not entry.name.lstrip(".").startswith(("checkpoint-", "run-")):
-                    (scratch / run.name / entry.name).symlink_to(entry, entry.is_dir())
+    def _prepare(self, step: Path, is_in_place: bool) -> None:
+        shutil.rmtree(hidden(step, "unfinished"), ignore_errors=True)
+        if is_in_place:
+            trainer_steps.open_in_place(step)
 
     @contextmanager
-    def _redirected(self, scratch: Path) -> Iterator[None]:
-        """A subclass finds the step through the same setting as the Trainer does."""
-        args, folder = self._trainer.args, self._trainer.args.output_dir
-        args.output_dir = str(scratch / Path(folder).absolute().name)
+    def _redirected(self, folder: Path, scratch: Path | None) -> Iterator[None]:
+        """Nothing is deleted or pushed before the step is durable."""
+        args = self._trainer.args
+        settings = args.output_dir, args.save_total_limit
+        args.output_dir, args.save_total_limit = str(scratch) if scratch else args.output_dir, None
         self._trainer._push_from_checkpoint = lambda _: None
         try:
             yield
         except BaseException:
-            shutil.rmtree(scratch, ignore_errors=True)
+            if args.should_save:
+                trainer_steps.tidy(folder)
             raise
         finally:
-            args.output_dir = folder
+            args.output_dir, args.save_total_limit = settings
             del self._trainer._push_from_checkpoint
 
     def _copied(self, files: dict[str, Unwritten]) -> dict[str, Unwritten]:
@@ -235,25 +269,23 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         }
 
     def _finish(
-        self, files: dict[str, Unwritten], staged: Path, scratch: Path, best: str, commit: Commit
+        self,
+        files: dict[str, Unwritten],
+        staged: Path,
+        run: TrainerRun,
+        make_note: Callable[[], Note],
+        commit: Commit,
     ) -> None:
-        args, step, start = self._trainer.args, Path(commit.path), time.perf_counter()
+        step, start = Path(commit.path), time.perf_counter()
         try:
             for path, file in files.items():
                 trainer_steps.write_file(path, *file)
-            trainer_steps.commit(staged, step)
-            for own in scratch.iterdir():  # What a subclass saved beside the step, such as a model card.
-                for link in filter(Path.is_symlink, list(own.iterdir())):
-                    link.unlink()
-                for path, file_in in checksums.files_in(own).items():
-                    Path(args.output_dir, path).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.move(file_in.path, Path(args.output_dir, path))
+            trainer_steps.commit(staged, step, note := make_note())
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-        if (args.save_total_limit or 0) > 0:
-            trainer_steps.rotate(Place(resolve(step.parent)), args.save_total_limit, step.name, best)
+            trainer_steps.tidy(step.parent)
         nbytes = sum(version[0] for version in _versions(step).values())
         replace(commit, nbytes=nbytes, write_seconds=time.perf_counter() - start).log()
+        run.note_commit(note, step.name)
 
     def on_save(self, *_: Any, **__: Any) -> None:
         """It comes after the other hooks, whose changes to the step get checksums too."""
@@ -262,13 +294,52 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
             checksums.record(step, [name for name, version in now.items() if before.get(name) == version])
 
 
+def _is_sharded(trainer: Any) -> bool:
+    """Every rank then writes files, which it must finish before the first can commit them."""
+    is_parallel = any(hasattr(parameter, "device_mesh") for parameter in trainer.model.parameters())
+    return bool(is_parallel or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
+
+
+def _level_of(model: Any) -> int:
+    """How far this rank's trained weights are from finite. A sum shows that with no copy."""
+    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    parts = [
+        own.to_local() if hasattr(own, "to_local") else getattr(own, "ds_tensor", own) for own in trained
+    ]
+    with torch.no_grad():
+        sums = [part.sum() for part in parts]
+        suspects = [part for part, total in zip(parts, sums, strict=True) if not total.isfinite()]
+        return max(
+            (NAN if part.isnan().any() else INFINITE * bool(part.isinf().any()) for part in suspects),
+            default=0,
+        )
+
+
+def _metrics_of(state: Any) -> dict[str, float]:
+    """What the Trainer has logged at this step, less its timings."""
+    logged = {
+        name: value
+        for log in state.log_history
+        if log.get("step") == state.global_step
+        for name, value in log.items()
+    }
+    return {
+        name: float(value)
+        for name, value in logged.items()
+        if isinstance(value, int | float) and not _NO_METRIC.fullmatch(name)
+    }
+
+
 def _is_trusted(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in _TRUSTED
 
 
 def _takes_part_in_saves(cls: type) -> bool:
     """Such a class may read the files, or change the tensors, as soon as the stock code has saved them."""
-    return any(name == "save_model" or name.startswith("_save") for name in vars(cls))
+    return any(
+        name in ("save_model", "_get_output_dir", "store_flos") or name.startswith("_save")
+        for name in vars(cls)
+    )
 
 
 def _has_on_save(callback: Any) -> bool:

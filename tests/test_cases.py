@@ -7,10 +7,7 @@ from tests.support.samples import python
 
 CASES = CORPUS.with_name("cases")
 NEEDS = {"command": "click", "tensorflow": "tensorflow", "huggingface": "peft", "trainers": "lightning"}
-UNMENDED = {"pipeline_stages_cannot_resume"}
-SCRIPTS = [
-    path for kind in NEEDS for path in sorted((CASES / kind).glob("*.py")) if path.stem not in UNMENDED
-]
+SCRIPTS = [path for kind in NEEDS for path in sorted((CASES / kind).glob("*.py"))]
 
 
 @pytest.mark.parametrize("script", SCRIPTS or [None], ids=lambda path: path and path.stem)

@@ -1,8 +1,10 @@
 """The file that gives the size and the CRC of every other file in a Trainer's step; see docs/format.md."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from bundle._checkpoint.folders import SIDE_FILE
 from bundle._core.checksum import crc32c
@@ -30,14 +32,26 @@ def files_in(folder: Path) -> dict[str, Location]:
     return {path.relative_to(folder).as_posix(): resolve(path) for path in found}
 
 
-def record(folder: Path, unchanged: Collection[str] = ()) -> None:
-    """The files that are `unchanged` keep the checksums that they have."""
+def record(folder: Path, unchanged: Collection[str] = (), note: Mapping[str, Any] | None = None) -> None:
+    """The files that are `unchanged` keep the checksums that they have. By default, so does the note."""
     old = read(resolve(folder)) if unchanged else {}
     files = {
         name: old[name] if name in unchanged else measured(file) for name, file in files_in(folder).items()
     }
+    write(folder, files, note or note_in(resolve(folder)))
+
+
+def write(folder: Path, files: Mapping[str, list[int]], note: Mapping[str, Any] | None = None) -> None:
+    fields = {"version": _VERSION, "files": files, **({"note": note} if note else {})}
     with replacing(resolve(folder / NAME), durable=True) as file:
-        file.write_at(0, memoryview(json.dumps({"version": _VERSION, "files": files}).encode()))
+        file.write_at(0, memoryview(json.dumps(fields).encode()))
+
+
+def note_in(folder: Location) -> Any:
+    """The fields of the step's note. None if it has none, or if the file cannot be read."""
+    with suppress(FileNotFoundError, CorruptError):
+        return read_json((folder / NAME).open()).get("note")
+    return None
 
 
 def read(folder: Location) -> dict[str, list[int]]:

@@ -61,7 +61,7 @@ def load(
     leeway = Leeway.of(fresh, skip)
     if isinstance(path, Source):
         return restore(
-            with_base(base, storage_options, inside(path)),
+            with_base(base, storage_options, inside(path), into is not None),
             framework,
             into,
             strict,

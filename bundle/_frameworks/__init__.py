@@ -42,7 +42,9 @@ def is_installed(framework: str) -> bool:
 def in_use() -> list[Adapter]:
     """Those of the frameworks that the caller has imported, the more particular first."""
     return [
-        adapter(name) for name in ("numpy", "keras", *FRAMEWORKS[1:]) if sys.modules.get(name) is not None
+        adapter(name)
+        for name in ("numpy", "keras", "deepspeed", *FRAMEWORKS[1:])
+        if sys.modules.get(name) is not None
     ]
 
 

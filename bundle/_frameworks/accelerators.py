@@ -1,10 +1,21 @@
 """accelerate's Accelerator, as everything that it has prepared."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from bundle._core.errors import UnsupportedTypeError
+from bundle._frameworks import private
 from bundle._frameworks.base import ANY, Live, Misfit
+
+_get = partial(private.attribute, "accelerate")
+
+
+def _outside_engines(prepared: list[Any]) -> dict[int, Any]:
+    """A DeepSpeed engine saves its own optimizer and scheduler, for which accelerate has only wrappers."""
+    return {
+        at: own for at, own in enumerate(prepared) if type(own).__module__ != "accelerate.utils.deepspeed"
+    }
 
 
 class Accelerator(Live):
@@ -13,26 +24,28 @@ class Accelerator(Live):
         self._per_rank, self._random_states = per_rank, random_states
 
     def members(self) -> list[Any]:
-        return [own for own in self.value._dataloaders if getattr(own, "use_stateful_dataloader", False)]
+        return [
+            own for own in _get(self.value, "_dataloaders") if getattr(own, "use_stateful_dataloader", False)
+        ]
 
     def _prepared(self) -> dict[str, Any]:
         value, stateful = self.value, self.members()
-        if (kind := value.distributed_type.value) in ("DEEPSPEED", "MEGATRON_LM"):
+        if (kind := value.distributed_type.value) == "MEGATRON_LM":
             raise UnsupportedTypeError(f"{kind} keeps a state of its own; use the accelerator's save_state")
-        if value._save_model_state_pre_hook:
+        if _get(value, "_save_model_state_pre_hook"):
             raise UnsupportedTypeError(
                 "its save_state hooks write files of their own; remove them, and give the objects that "
                 "they save to register_for_checkpointing"
             )
         return {
-            "models": dict(enumerate(value._models)),
-            "optimizers": dict(enumerate(value._optimizers)),
-            "schedulers": dict(enumerate(value._schedulers)),
+            "models": dict(enumerate(_get(value, "_models"))),
+            "optimizers": _outside_engines(_get(value, "_optimizers")),
+            "schedulers": _outside_engines(_get(value, "_schedulers")),
             "loaders": {
                 at: self._per_rank(own) if own in stateful else _Epoch(own)
-                for at, own in enumerate(value._dataloaders)
+                for at, own in enumerate(_get(value, "_dataloaders"))
             },
-            "registered": dict(enumerate(value._custom_objects)),
+            "registered": dict(enumerate(_get(value, "_custom_objects"))),
             **({"scaler": value.scaler} if value.scaler else {}),
             "random": self._random_states,
             "step": value.step,
@@ -40,7 +53,7 @@ class Accelerator(Live):
         }
 
     def _parameters(self) -> dict[str, Any]:
-        models = enumerate(self.value._models)
+        models = enumerate(_get(self.value, "_models"))
         return {
             f"{at}.{number}": own for at, model in models for number, own in enumerate(model.parameters())
         }
@@ -50,9 +63,9 @@ class Accelerator(Live):
         if self.value.sync_gradients:
             return state
         # Inside an accumulation window, each rank has the sum of its own gradients so far.
-        if self.value.distributed_type.value == "FSDP":
+        if (kind := self.value.distributed_type.value) in ("FSDP", "DEEPSPEED"):
             raise UnsupportedTypeError(
-                "FSDP hides the gradients of an accumulation; save when sync_gradients is true"
+                f"{kind} hides the gradients of an accumulation; save when sync_gradients is true"
             )
         gradients = {name: own.grad for name, own in self._parameters().items() if own.grad is not None}
         return state | {"gradients": self._per_rank(gradients)}

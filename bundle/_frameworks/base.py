@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,6 +19,18 @@ ATTRIBUTES_KEY, UNTRACKED_KEY = ".ATTRIBUTES", ".UNTRACKED"
 
 
 LEARNED_KEY = ".LEARNED"  # In a Keras object's state, its layers' vocabularies and bins.
+
+
+# Set by a manager while its ranks restore: the jobs that wait until all of them have succeeded.
+awaiting_ranks: ContextVar[list[Callable[[], None]] | None] = ContextVar("awaiting_ranks", default=None)
+
+
+def when_all_are_restored(job: Callable[[], None]) -> None:
+    """For a collective call, which would hang if another rank had met damage and gone on to an earlier step."""
+    if (waiting := awaiting_ranks.get()) is None:
+        job()
+    else:
+        waiting.append(job)
 
 
 class LocalShard(NamedTuple):
@@ -62,6 +75,7 @@ class Live(ABC):
     # Set by whoever saves or restores it: the whole state, and whether all ranks are saving together.
     surroundings: Any = None
     is_joint = False
+    is_staged = False  # Whether the ranks are a pipeline's stages, which hold different parameters.
     # Set by whoever restores it from a flat checkpoint with no object graph: see `Context.places`.
     places: Mapping[str, str] | None = None
 
@@ -96,6 +110,10 @@ class Live(ABC):
     def members(self) -> Sequence[Any]:
         """The objects in it that must be seen before they run; see `live.watch`."""
         return ()
+
+    def stage_mark(self) -> Hashable:
+        """It differs between ranks if they are a pipeline's stages. Asked only in a job of several ranks."""
+        return None
 
     def buffers(self) -> Collection[Any]:
         """The keys of its state that are a model's buffers. Asked only in a job of several ranks."""

@@ -85,7 +85,7 @@ def _expect_no_engine(module: Any) -> None:
     is_engine = any(cls.__module__ == "deepspeed.runtime.engine" for cls in type(module).__mro__)
     if is_engine and getattr(module, "optimizer", None) is not None:
         raise UnsupportedTypeError(
-            "a DeepSpeed engine keeps master weights of its own; use its save_checkpoint and load_checkpoint"
+            "a DeepSpeed engine keeps master weights of its own; put the engine itself in the state"
         )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +14,7 @@ from bundle._core.tensors import TensorInfo
 from bundle._frameworks.base import ANY, KEEP, Live, Misfit
 
 _NAMES = "parameter_names"  # In the state's `_metadata`, which no optimizer reads.
+_GROUPS = "named_groups.v1"  # The only key in the state of a pipeline's optimizer.
 _known_names: WeakKeyDictionary[Any, tuple[object, list[str] | None]] = WeakKeyDictionary()
 
 
@@ -49,6 +50,9 @@ class Optimizer(Live):
             known = _known_names[self.value] = layout, found
         return known[1]
 
+    def stage_mark(self) -> Hashable:
+        return tuple(self._names() or ())
+
     def take(self) -> Any:
         if any(
             getattr(p, "_fsdp_flattened", False) or type(p).__name__ == "FlatParameter"
@@ -66,6 +70,8 @@ class Optimizer(Live):
         if type(state) is dict and "state" in state:
             state["state"] = {number: _dense(values) for number, values in state["state"].items()}
         if type(state) is dict and (names := self._names()):
+            if self.is_staged and state.keys() == {"state", "param_groups"}:
+                return _by_name(state, names)
             state = OrderedDict(state)
             vars(state)["_metadata"] = {_NAMES: "\n".join(names)}
         return state
@@ -73,6 +79,10 @@ class Optimizer(Live):
     def template(self, saved: Callable[[], Any]) -> Any:
         """Made from what was saved, since an optimizer has no state until it has stepped."""
         stored = saved()
+        if is_by_name := isinstance(stored, Mapping) and stored.keys() == {_GROUPS}:
+            stored = _numbered(stored)
+            if not self._names():
+                raise Misfit("was saved by a pipeline's stages, so its model must be in the template too")
         if not (isinstance(stored, Mapping) and {"state", "param_groups"} <= stored.keys()):
             raise Misfit("is an optimizer, but something else was saved")
         groups, own = stored["param_groups"], self.value.param_groups
@@ -82,22 +92,32 @@ class Optimizer(Live):
             foreign := groups[0].keys() - own[0].keys() - {"initial_lr"}
         ):
             raise Misfit(f"has the settings {sorted(lacking)}, but one with {sorted(foreign)} was saved")
-        self._pair(stored)
+        self._pair(stored, is_by_name)
         self._held = _separate_tensors((self._zero or self.value).state)
         state = {number: self._state_for(number, own) for number, own in stored["state"].items()}
-        return dict.fromkeys(stored, ANY) | {"state": state}
+        if not is_by_name:
+            return dict.fromkeys(stored, ANY) | {"state": state}
+        return {
+            _GROUPS: [
+                dict.fromkeys(group, ANY)
+                | {"params": {name: state.get(name, KEEP) for name in group["params"]}}
+                for group in groups
+            ]
+        }
 
-    def _pair(self, stored: Any) -> None:
+    def _pair(self, stored: Any, is_by_name: bool) -> None:
         """Finds where each saved parameter is now: by name if the sides share any, and else by position."""
         saved_groups, groups = stored["param_groups"], self.value.param_groups
         numbers = [str(number) for group in saved_groups for number in group["params"]]
         recorded = str(getattr(stored, "_metadata", {}).get(_NAMES, "")).split("\n")
         given = _given_names(saved_groups), _given_names(groups)
         has_recorded = len(recorded) == len(numbers) and not set(recorded).isdisjoint(self._names() or ())
-        theirs, ours = given if all(given) and not has_recorded else (recorded, self._names() or [])
+        theirs, ours = (
+            given if all(given) and not (has_recorded or is_by_name) else (recorded, self._names() or [])
+        )
         places = dict(zip(ours, count()))
         is_named = len(set(theirs)) == len(numbers) and len(places) == len(self._parameters)
-        if not is_named or places.keys().isdisjoint(theirs):
+        if not is_by_name and (not is_named or places.keys().isdisjoint(theirs)):
             sizes, own_sizes = ([len(group["params"]) for group in side] for side in (saved_groups, groups))
             if sizes != own_sizes:
                 raise Misfit(f"has groups of {own_sizes} parameters, but groups of {sizes} were saved")
@@ -161,6 +181,7 @@ class Optimizer(Live):
         return {name: _template_for(name, value, held.get(name), parameter) for name, value in saved.items()}
 
     def put(self, state: Any) -> Any:
+        state = _numbered(state) if _GROUPS in state else state
         states = {
             self._numbers.get(str(at), at): own for at, own in state["state"].items() if own is not KEEP
         }
@@ -200,6 +221,29 @@ class Optimizer(Live):
         for group, own in zip(self.value.param_groups, settings, strict=True):
             group.update({name: _kept_in_place(own[name], group[name]) for name in own.keys() & group.keys()})
         return self.value
+
+
+def _by_name(state: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """Each stage counts its parameters from 0, so their states can be joined only by name."""
+    name_of = dict(
+        zip((number for group in state["param_groups"] for number in group["params"]), names, strict=True)
+    )
+    return {
+        _GROUPS: [
+            {setting: value for setting, value in group.items() if setting != "param_names"}
+            | {"params": {name_of[number]: state["state"].get(number, {}) for number in group["params"]}}
+            for group in state["param_groups"]
+        ]
+    }
+
+
+def _numbered(by_name: Mapping[str, Any]) -> Any:
+    """In torch's own layout, with each parameter's name for its number."""
+    states = {name: own for group in by_name[_GROUPS] for name, own in group["params"].items()}
+    groups = [{**group, "params": list(group["params"])} for group in by_name[_GROUPS]]
+    state = OrderedDict(state={name: own for name, own in states.items() if own}, param_groups=groups)
+    vars(state)["_metadata"] = {_NAMES: "\n".join(states)}
+    return state
 
 
 def _separate_tensors(states: Mapping[Any, Any]) -> dict[int, dict[Any, Any]]:

@@ -3,6 +3,7 @@
 import copy
 import re
 import sys
+from collections.abc import Hashable
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -47,7 +48,11 @@ def _attributes(container: Any) -> list[str]:
 
 
 class Captured:
-    def __init__(self, state: Any, numbers_as_tensors: bool = False, at: Path = ()) -> None:
+    def __init__(
+        self, state: Any, numbers_as_tensors: bool = False, at: Path = (), is_staged: bool = False
+    ) -> None:
+        self.stage_marks: dict[Path, Hashable] = {}
+        self._is_staged = is_staged
         self.tensors: dict[str, Any] = {}
         self.infos: dict[str, TensorInfo] = {}
         self.variables: dict[str, tuple[str, str]] = {}  # See `Context.variables`.
@@ -132,11 +137,13 @@ class Captured:
         return value
 
     def _live(self, live: Live, path: Path) -> Any:
-        live.surroundings, live.is_joint = self._state, self._is_joint
+        live.surroundings, live.is_joint, live.is_staged = self._state, self._is_joint, self._is_staged
         if isinstance(live, ranked.ByRank):
             self.ranked.add(path)
         if self._is_joint:
             self._buffers.update((*path, key) for key in live.buffers())
+            if (mark := live.stage_mark()) and not any(path[: len(own)] == own for own in self.ranked):
+                self.stage_marks[path] = mark
         try:
             state = live.take()
         except UnsupportedTypeError as error:

@@ -111,6 +111,7 @@ def for_this_rank(
             change["path"]
             for change in entry["changes"]
             if not change["is_buffer"]
+            and "value" in change
             and entry["size"] != here.size
             and not may_differ(tuple(change["path"]))
         ]

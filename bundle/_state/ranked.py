@@ -24,6 +24,11 @@ class RankInJob(NamedTuple):
 place: ContextVar[RankInJob | None] = ContextVar("place", default=None)
 
 
+# Set by the manager while its ranks restore. It takes what this rank's template has no place for, and gives
+# what each rank's has none for. A pipeline's stage holds only a part of the model.
+pooling: ContextVar[Callable[[list[Any]], list[list[Any]]] | None] = ContextVar("pooling", default=None)
+
+
 def job() -> tuple[str | None, Any]:
     """The framework that has joined this process to others, if any, and its handle on them."""
     torch: Any = sys.modules.get("torch.distributed")

@@ -32,6 +32,7 @@ class Ranks:
 
     rank = 0
     size = 1
+    are_stages: bool | None = None  # Whether they are a pipeline's, once a save has shown that.
 
     @property
     def place(self) -> RankInJob:

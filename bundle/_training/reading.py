@@ -14,6 +14,7 @@ from bundle._core.errors import OverwrittenError
 from bundle._core.reporting import listening, notify
 from bundle._core.tensors import Tensors
 from bundle._formats.bundle.reader import BundleTensors
+from bundle._frameworks.base import awaiting_ranks
 from bundle._state import ranked
 from bundle._storage import Location
 from bundle._training import resuming
@@ -105,6 +106,12 @@ class Reading:
             return damage
         path = local.location / step.name
 
+        pooled, waiting = list[list[Any]](), list[Callable[[], None]]()
+
+        def pool(unused: list[Any]) -> list[list[Any]]:
+            pooled.extend(ranks.gather_and_broadcast(lambda: unused, lambda reports: reports))
+            return pooled
+
         def load() -> Exception | None:
             """Damage is returned, so that any other failure on another rank comes first for all."""
             try:
@@ -116,9 +123,13 @@ class Reading:
                         if look.step.id != step.id and not look.damage:
                             raise OverwrittenError.at(path)
                         notes.append(look.note)
-                    states.extend([read(tensors), tensors.context.metrics])
+                    with listening(ranked.pooling, pool), listening(awaiting_ranks, waiting):
+                        states.extend([read(tensors), tensors.context.metrics])
             except DAMAGE as error:
                 return as_damage(error, partial(_opened, path), path)
+            finally:
+                if not pooled:  # Another rank may be waiting for this one's answer.
+                    pool([])
             return None
 
         def conclude(reports: list[Exception | None]) -> Exception | dict[str, float]:
@@ -140,6 +151,8 @@ class Reading:
         if isinstance(outcome, Exception):
             self.has_met_damage = True
             return outcome
+        for job in waiting:
+            job()
         self._shown[step.number] = step
         return Restored(step.number, states[0], outcome)
 

@@ -1,7 +1,7 @@
 """Writes one step. One process is a job of one rank, which has no other to share its tensors with."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -118,8 +118,17 @@ class StepWrite:
         """Each rank writes its own shards. They share out the tensors that several of them hold whole."""
         job, taken, shards, states = self._job, _Taken(None), dict[str, list[LocalShard]](), list[Captured]()
 
+        def capture() -> Mapping[Path, Hashable]:
+            states[:] = [Captured(state, is_staged=bool(self._ranks.are_stages))]
+            return states[0].stage_marks
+
+        if self._ranks.are_stages is None:
+            self._ranks.are_stages = self._ranks.gather_and_broadcast(capture, _are_stages)
+            states = [] if self._ranks.are_stages else states
+
         def report() -> _Report:
-            states.append(Captured(state))
+            if not states:
+                capture()
             holding = _holding_of(states[0], shards)
             return _Report(job.step, job.metrics, record.encode(Record(states[0].root)), holding)
 
@@ -257,6 +266,11 @@ class StepWrite:
         placed = gather(write, commit)
         if outlook:
             shares[0].remember(job.step, placed)
+
+
+def _are_stages(marks: list[Mapping[Path, Hashable]]) -> bool | None:
+    """None while the state holds nothing that could tell."""
+    return any(own != marks[0] for own in marks) if any(marks) else None
 
 
 def _pieces_of(

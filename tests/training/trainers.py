@@ -38,8 +38,8 @@ if __name__ == "__main__":
 
     folder, fatal = sys.argv[1], sys.argv[2:]
     commit = trainer_steps.commit
-    trainer_steps.commit = lambda staged, step: (
-        os.kill(os.getpid(), signal.SIGKILL) if fatal == [step.name] else commit(staged, step)
+    trainer_steps.commit = lambda staged, step, note: (
+        os.kill(os.getpid(), signal.SIGKILL) if fatal == [step.name] else commit(staged, step, note)
     )
     running = trainer(folder, transformers.Trainer if folder == "stock" else Ours, **BEST)
     running.train(resume_from_checkpoint=folder != "stock" and not fatal)

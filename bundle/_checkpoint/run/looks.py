@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64
 
-from bundle._checkpoint import folders
+from bundle._checkpoint import checksums, folders
 from bundle._checkpoint.run.names import OWN_SERIES, TRAINER_STATE, lightnings_record
-from bundle._checkpoint.run.note import Note, note_of
+from bundle._checkpoint.run.note import MALFORMED, Note, decoded, note_of
 from bundle._checkpoint.run.step import LONG_AGO, Step
 from bundle._core.errors import CorruptError, OverwrittenError
 from bundle._formats.bundle.index import Index
@@ -80,8 +80,26 @@ def weight_files(path: Location) -> list[Location]:
     return [file for name in sorted(chosen or names) if (file := path / name).exists()]
 
 
+def at_noted(path: Location, number: int) -> Look | None:
+    """For a step of `TrainerMixin`. One that was renamed has another step's note, which does not count."""
+    if not (path.name == f"checkpoint-{number}" and (fields := checksums.note_in(path))):
+        return None
+    try:
+        note = decoded(fields, path)
+    except MALFORMED:
+        return Look(
+            None, Step.unread(number, path.name), None, f"{path} is unfinished, or its note is malformed"
+        )
+    if not note.id or note.number != number:
+        return None
+    damage = None if (path / TRAINER_STATE).exists() else f"{path / TRAINER_STATE} is missing"
+    return Look(None, Step.of(note, path.name), note, damage)
+
+
 def at_foreign(path: Location, number: int, earlier: Look | None) -> Look:
-    """Its id is a hash of the ends and the middle of its files, so it is equal in a copy."""
+    """Unless it has a note, its id is a hash of the ends and the middle of its files, as in any copy."""
+    if noted := at_noted(path, number):
+        return noted
     files = weight_files(path)
     version = tuple(file.version() for file in files)
     if earlier and earlier.version == version:

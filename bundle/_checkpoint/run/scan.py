@@ -232,13 +232,18 @@ class Scanner:
         steps, damage = [Step.unread(number, name) for number, name in sorted(names.items())], {}
         if self._is_thorough:
             found = run_requests(self.location, [partial(self.look, step) for step in steps])
-            steps = [look.step for look in found]
             unfinished = looks.unfinished([self.location / step.name for step in steps])
             found = [look._replace(damage=look.damage or unfinished.get(look.step.name)) for look in found]
             damage = {
                 look.step.id: why for look in found if (why := look.damage or self._damage.get(look.step.id))
             }
-        return replace(holding, steps=steps, tip=Note(), damage=damage, is_foreign=True) if steps else holding
+        else:
+            jobs = [partial(looks.at_noted, self.location / step.name, step.number) for step in steps]
+            noted = run_requests(self.location, jobs)
+            found = [look or Look(None, step) for look, step in zip(noted, steps, strict=True)]
+        tip = max((look.note for look in found if look.note), key=lambda note: note.serial, default=Note())
+        steps = [_dated_by(tip, look.step) for look in found]
+        return replace(holding, steps=steps, tip=tip, damage=damage, is_foreign=True) if steps else holding
 
     def _with_side_files(self, holding: Holding, known: Summary | None) -> Holding:
         names = holding.listing.names
@@ -252,6 +257,12 @@ class Scanner:
         cached.update(zip(unread, run_requests(self.location, jobs), strict=True))
         scores = self._scores = {name: cached[name] for name in files}
         return replace(holding, scores=scores, holds=holds)
+
+
+def _dated_by(tip: Note, step: Step) -> Step:
+    """The stock Trainer records no time, but it may have gone on from a step that has a note."""
+    is_later = tip.id and not step.branch and step.number > tip.number and step.number not in tip.abandoned
+    return step._replace(serial=tip.serial + step.number - tip.number) if is_later else step
 
 
 def _saved_by_older_release(steps: Mapping[str, Step], state: State, summarised: Collection[str]) -> set[str]:

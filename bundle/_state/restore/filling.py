@@ -14,11 +14,12 @@ from bundle._core.region import Box
 from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Request, Tensors
 from bundle._frameworks.base import Live
+from bundle._state import ranked
 from bundle._state import tree as trees
 from bundle._state.restore.leeway import Leeway, patterns_for
 from bundle._state.restore.matching import Match
 from bundle._state.restore.sharing import clashes
-from bundle._state.tree import where
+from bundle._state.tree import Path, where
 
 _HELD_SIZE = 32 << 20  # Up to this much is kept from its verification, and so is read only once.
 _MAX_SHOWN = 15
@@ -100,7 +101,15 @@ def _put_back(live: Live, state: Any) -> None:
         live.put(state)
 
 
+def _unused_by_all(unused: list[list[Path]]) -> list[Path]:
+    """Each rank gives the paths that it leaves unused, with everything below them."""
+    sets, paths = list(map(set, unused)), dict.fromkeys(path for own in unused for path in own)
+    return [path for path in paths if all(any(path[:n] in own for n in range(len(path) + 1)) for own in sets)]
+
+
 def _judge(tensors: Tensors, match: Match, strict: bool) -> None:
+    if pool := ranked.pooling.get():
+        match.unexpected = _unused_by_all(pool(match.unexpected))
     mismatched = match.mismatched or clashes(tensors, match.targets, match.infos)
     is_unfilled = match.lacks_tensors and not (match.keys or match.fresh)
     missing, unexpected = (match.missing, match.unexpected) if strict or is_unfilled else ([], [])
