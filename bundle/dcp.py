@@ -24,7 +24,7 @@ from bundle._core.reporting import listed
 from bundle._core.tensors import Context, Request, Tensors, Tree
 from bundle._formats.bundle import slicing
 from bundle._formats.bundle.transaction import Transaction
-from bundle._frameworks import adapter, convert
+from bundle._frameworks import adapter, convert, private
 from bundle._frameworks.for_torch import torch_dtype
 from bundle._state import ranked, record
 from bundle._state import tree as trees
@@ -186,7 +186,7 @@ def _state_being_saved() -> Any:
         ):
             return frame.f_locals["state_dict"]
         frame = frame.f_back
-    return None
+    raise private.moved("torch", "state_dict in a frame of checkpoint.state_dict_saver")
 
 
 def _integer_keys(node: Any, path: Path = ()) -> set[Path]:

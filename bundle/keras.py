@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras.src.trainers.epoch_iterator import EpochIterator
 
+from bundle._frameworks import private
 from bundle._frameworks.base import ANY, Live
 from bundle._state.ranked import RandomStates
 
@@ -55,6 +56,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             )
         self._data = getattr(_in_callers(EpochIterator), "data_adapter", None)
         if found := self._manager.restore(into=self._state()):
+            private.attribute("keras", self.model, "_initial_epoch")
             self.model._initial_epoch = found.step
             if self.model.stop_training:  # The saved run had stopped early, so no epoch is left.
                 self.model._initial_epoch = max(found.step, self.params["epochs"])

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,7 +32,11 @@ def main() -> None:
         + "\n }"
         for name, own in table.items()
     ]
-    TARGET.write_text("{\n" + ",\n".join(parts) + "\n}\n")
+    text = "{\n" + ",\n".join(parts) + "\n}\n"
+    if "--check" not in sys.argv:
+        TARGET.write_text(text)
+    elif text != TARGET.read_text():
+        sys.exit(f"{TARGET.name} is out of date: run tools/generate_float32_modules.py")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """Prepares a compressed save: it checks the base, and collects a model's other files."""
 
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from bundle._checkpoint import companions
 from bundle._checkpoint.destination import Destination
+from bundle._checkpoint.folders import CONFIG
 from bundle._checkpoint.load import find
 from bundle._checkpoint.model_folder import ModelFolder
 from bundle._core.derived import Derived
@@ -15,6 +17,7 @@ from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle.compression import Compression, bases
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.composite import Composite
+from bundle._formats.weight_maps import INDEX_SUFFIX
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location, resolve
 from bundle._transfer.stored import StoredTensors
@@ -33,11 +36,14 @@ def compression_for(target: Destination, tensors: Tensors, base: Tensors | None)
         header.weights_name, files = _model_files(tensors)
         header.file_names.extend(files)
     if base is not None:
-        _check_base(target.location, tensors, base)
-        header.base_name = base.name.rpartition("/")[2]
-        if place := _place_of(base):
-            header.base_path = bases.path_between(target.location, place)
-            header.base_format = form.name if (form := find(place).format) else ""
+        _check_base(target, tensors, base)
+        place = _place_of(base)
+        header.base_name = place.name if place else base.name
+        header.base_path = bases.path_between(target.location, place) if place else ""
+        if isinstance(base, BundleTensors) and base.index.step_note:
+            notify(
+                f"{target.location} needs the step {base.name}, so copy that before its manager deletes it"
+            )
         if base.traits.locations and not header.base_path:
             notify(f"{target.location} cannot point to its base, so it opens only with base= or --base")
     return Compression(header.SerializeToString(), base, files)
@@ -53,17 +59,42 @@ def _model_files(tensors: Tensors) -> tuple[str, dict[str, bytes]]:
 
 def _place_of(base: Tensors) -> Location | None:
     """None unless opening that place gives these very tensors."""
-    return base.location if isinstance(base, StoredTensors | Composite) else None
+    if not isinstance(base, StoredTensors | Composite):
+        return None
+    # A model's folder stays its name if its weights are resharded, or change their format.
+    is_model = (base.location.folder / CONFIG).exists() and find(
+        base.location.folder / ""
+    ).location == base.location
+    return base.location.folder if is_model else base.location
 
 
-def _check_base(target: Location, tensors: Tensors, base: Tensors) -> None:
-    replaced, chain = (target + ".index").version(), _chain_from(base)
-    for link in chain:
-        is_target = any((place + ".index").is_same_file(target + ".index") for place in link.traits.locations)
-        if replaced and is_target:
-            raise BundleError(
-                f"{target} is a base of the new delta, which would be lost with it; use another name"
-            )
+def expect_no_base(target: Destination, tensors: Tensors) -> None:
+    """Any write may be given a delta to read, whose base other deltas need too."""
+    deltas = [own for own in _stored_in(tensors) if isinstance(own, BundleTensors) and own.is_delta]
+    if not (deltas and target.replaces):
+        return
+    for delta in deltas:
+        with suppress(FileNotFoundError, UnsupportedError):  # Reading it will say so, if it needs them.
+            for place in (place for base in _chain_from(delta.base) for place in base.traits.locations):
+                if _replaces(target, place):
+                    risk(
+                        f"{place} is a base of {delta.name}, which could then not be read; write to another name"
+                    )
+
+
+def _replaces(target: Destination, place: Location) -> bool:
+    new = target.location
+    pairs = [(place, new), (place + ".index", new + ".index"), (place, new + INDEX_SUFFIX)]
+    if target.folder:  # All the weights in it go, whatever their names.
+        pairs.append((place, target.location.folder / place.name))
+    return any(ours.exists() and ours.is_same_file(theirs) for ours, theirs in pairs)
+
+
+def _check_base(target: Destination, tensors: Tensors, base: Tensors) -> None:
+    if any(_replaces(target, place) for link in _chain_from(base) for place in link.traits.locations):
+        raise BundleError(
+            f"{target.location} is a base of the new delta, which would be lost with it; use another name"
+        )
     risk(*base.traits.risks)
     keys = tensors.keys()
     shared = [

@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from bundle._checkpoint.compressing import compression_for
+from bundle._checkpoint.compressing import compression_for, expect_no_base
 from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.fitting import fitted
 from bundle._checkpoint.load import as_base
@@ -116,6 +116,7 @@ def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> Sa
     reasons: list[str] = []
     with listening(on_risk, reasons.append), collector_paused(len(tensors.keys())):
         tensors = fitted(tensors, target.location, target.writer)
+        expect_no_base(target, tensors)
         if options.compress or options.against is not None:
             options = options._replace(compression=compression_for(target, tensors, options.against))
         tensors = target.folder.fitted(tensors) if target.folder else tensors

@@ -2,9 +2,8 @@ from typing import Any
 
 import click
 
-from bundle._checkpoint.load import with_base
 from bundle._cli import editing, options
-from bundle._cli.writing import write
+from bundle._cli.writing import open_with_bases, write
 from bundle.ops._lora.adapters import open_adapter
 from bundle.ops._lora.several import folded_together
 from bundle.ops._recipes.models import located, open_named
@@ -27,9 +26,7 @@ from bundle.ops._translation.translate import shaped_like, translated
 @click.option(
     "--like", metavar="TARGET", help="Require the names and shapes of this checkpoint, and take its config."
 )
-@click.option(
-    "--base", type=options.PATH, metavar="BASE", help="The base of INPUT, a delta, if that has moved."
-)
+@options.bases
 @options.writing
 def convert(
     path: str,
@@ -38,7 +35,7 @@ def convert(
     rules: str | None,
     reverse: bool,
     like: str | None,
-    base: str | None,
+    bases: tuple[str, ...],
     edits: editing.Edits,
     **writing: Any,
 ) -> None:
@@ -50,8 +47,7 @@ def convert(
     if reverse and rules is None:
         raise click.UsageError("--reverse needs --map")
     parsed = None if rules is None else read_rules(rules, writing["storage_options"])
-    tensors = open_named(path, writing["storage_options"])
-    tensors = with_base(base and located(base), writing["storage_options"], tensors)
+    tensors = open_with_bases(path, bases, writing["storage_options"])
     if adapters or lora_weights:
         opened = [open_adapter(located(adapter), writing["storage_options"]) for adapter in adapters]
         tensors = folded_together(tensors, opened, lora_weights, bool(edits.cast))

@@ -18,7 +18,8 @@ from bundle.ops._recipes.models import located
 @options.writing
 def extract(tuned: str, base: str, rank: int, **writing: Any) -> None:
     """Make a peft LoRA adapter from a fine-tune, and show how much of each update it keeps."""
-    writing["dest"] = writing["dest"].rstrip("/") + "/"  # An adapter is always a folder.
+    if not (writing["compress"] or writing["against"]):  # peft loads an adapter only from a folder.
+        writing["dest"] = writing["dest"].rstrip("/") + "/"
     with output.progress("extracting", None):
         adapter = ops.extract_lora(
             located(tuned), located(base), rank=rank, storage_options=writing["storage_options"]

@@ -102,6 +102,14 @@ slices = click.option(
 )
 compress = click.option("--compress", is_flag=True, help="Compress without loss; TensorFlow cannot read it.")
 against = click.option("--against", type=PATH, metavar="BASE", help="Store only the differences from BASE.")
+bases = click.option(
+    "--base",
+    "bases",
+    type=PATH,
+    multiple=True,
+    metavar="BASE",
+    help="A delta's base, if that has moved; then the base's own.",
+)
 rest_from = click.option(
     "--rest-from", metavar="MODEL", help="Take the config, and what the inputs do not share, from this."
 )

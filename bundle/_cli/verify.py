@@ -7,6 +7,7 @@ import click
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
 from bundle._core.reporting import without_secrets
+from bundle._core.source import Source
 from bundle._storage import Options
 from bundle.ops import _verify
 from bundle.ops._verify_tensors import Verification
@@ -17,6 +18,7 @@ from bundle.ops._verify_tensors import Verification
 @click.option("-r", "--recursive", is_flag=True, help="Check the checkpoints in every folder below PATH too.")
 @click.option("--finite", is_flag=True, help="Fail for a tensor that holds a NaN or an infinity.")
 @click.option("--allow-missing", is_flag=True, help="Pass a worker's part, whose slices leave gaps.")
+@options.bases
 @options.as_json
 @options.scheduler
 @options.storage_options
@@ -25,6 +27,7 @@ def verify(
     recursive: bool,
     finite: bool,
     allow_missing: bool,
+    bases: tuple[str, ...],
     as_json: bool,
     scheduler: str | None,
     storage_options: Options,
@@ -42,13 +45,21 @@ def verify(
         )
         for given in paths:
             path = without_secrets(given) if given.startswith("http") or "@" in given else given
-            reports[path] = _check(partial(check, given))
+            reports[path] = _check(partial(check, _with_bases(given, bases, storage_options)))
             if not as_json:
                 _print(path, reports[path])
     if as_json:
         output.say_json({path: {"ok": report.ok, **asdict(report)} for path, report in reports.items()})
     if not all(report.ok for report in reports.values()):
         raise SystemExit(1)
+
+
+def _with_bases(path: str, bases: tuple[str, ...], storage_options: Options) -> str | Source:
+    if not bases:
+        return path
+    from bundle._cli.writing import open_with_bases
+
+    return Source(open_with_bases(path, bases, storage_options))
 
 
 def _check(check: Callable[[], Verification]) -> Verification:
@@ -68,5 +79,5 @@ def _print(path: str, report: Verification) -> None:
             f"{path}: FAILED"
             + (f", {len(report.bad_tensors):,} of {tensors} bad" if report.bad_tensors else "")
         )
-    output.say(*(f"  {line}" for line in (*report.problems, *report.bad_tensors.values())))
+    output.say(*(f"  {line}" for line in dict.fromkeys([*report.problems, *report.bad_tensors.values()])))
     output.say(*(f"  note: {note}" for note in report.notes))

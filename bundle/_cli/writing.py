@@ -1,8 +1,11 @@
 """What the verbs that write have in common."""
 
 import errno
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import click
+
+from bundle._checkpoint.companions import origin
 from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.load import as_tensors
 from bundle._checkpoint.save import plan_save
@@ -12,10 +15,23 @@ from bundle._core.reporting import without_secrets
 from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions
 from bundle._formats.bundle.index import stored_size
+from bundle._formats.bundle.reader import BundleTensors
 from bundle._storage import Options, resolve
 from bundle.ops._partition import partitioned
 from bundle.ops._recipes.models import open_named
 from bundle.ops._serving import into_template
+
+
+def open_with_bases(path: str, bases: Sequence[str], storage_options: Options) -> Tensors:
+    """Each of the bases is that of the checkpoint before it."""
+    tensors = open_named(path, storage_options)
+    if bases and not (isinstance(tensors, BundleTensors) and tensors.is_delta):
+        raise click.UsageError(
+            f"{without_secrets(path)} is no delta, so it has no --base; --against makes one"
+        )
+    if bases and isinstance(tensors, BundleTensors):
+        tensors.use_base(open_with_bases(bases[0], bases[1:], storage_options))
+    return tensors
 
 
 def refuse_existing(target: Destination, force: bool) -> None:
@@ -49,6 +65,7 @@ def write(
         tensors = partitioned(tensors, slices)
     base = None if against is None else open_named(against, storage_options)
     with tensors:
+        has_files = origin(tensors.context) or tensors.context.files
         target = destination(resolve(dest, storage_options), tensors.context, format_name)
         if slices and not target.writer.keeps_graph:
             raise ValueError(f"only a bundle holds slices, and {target.location} is not one")
@@ -73,4 +90,5 @@ def write(
     )
     if (compress or against) and not dry_run:
         summary += f", stored in {output.size(stored_size(target.location))}"
+        summary += " with the model's other files" if has_files else ""
     output.say(f"{'would write' if dry_run else 'wrote'} {without_secrets(dest)}: {summary}")

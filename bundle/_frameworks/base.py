@@ -26,7 +26,7 @@ awaiting_ranks: ContextVar[list[Callable[[], None]] | None] = ContextVar("awaiti
 
 
 def when_all_are_restored(job: Callable[[], None]) -> None:
-    """For a collective call, which would hang if another rank had met damage and gone on to an earlier step."""
+    """For a collective call, which would hang if another rank had met damage and fallen back."""
     if (waiting := awaiting_ranks.get()) is None:
         job()
     else:

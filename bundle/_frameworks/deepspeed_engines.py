@@ -17,7 +17,7 @@ from bundle._core.region import Shape
 from bundle._frameworks import private
 from bundle._frameworks.base import ANY, Live, Misfit, when_all_are_restored
 from bundle._frameworks.torch_objects import unwrapped
-from bundle._frameworks.torch_optimizers import plain_name
+from bundle._frameworks.torch_optimizers import expect_same_class, plain_name
 
 _get = partial(private.attribute, "deepspeed")
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
@@ -251,13 +251,7 @@ class _Moments(Live):
             group_of.get(name, place.group) != place.group for name, place in self._trained.items()
         ):
             raise Misfit("has other groups of parameters than were saved")
-        if lacking := self.value.defaults.keys() - stored["groups"][0]["settings"].keys():
-            if (
-                foreign := stored["groups"][0]["settings"].keys()
-                - self.value.param_groups[0].keys()
-                - {"initial_lr"}
-            ):
-                raise Misfit(f"has the settings {sorted(lacking)}, but one with {sorted(foreign)} was saved")
+        expect_same_class(self.value, stored["groups"][0]["settings"])
         kinds = {group_of[name]: moments for name, moments in stored["state"].items()}
         for number, place in self._flats.items():
             held = self._kinds(place.flat)[0]

@@ -10,6 +10,7 @@ from bundle._core import dtypes
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import UnsupportedTypeError
 from bundle._core.region import Box, Shape, resolve
+from bundle._frameworks import private
 from bundle._frameworks.base import Adapter, Live, LocalShard
 
 
@@ -56,9 +57,10 @@ def _box(index: Any, shape: Shape) -> Box:
 
 
 def _weakened(tensor: Any) -> Any:
-    from jax._src.lax.lax import _convert_element_type  # No public call makes a weak type of an array.
-
-    weak = _convert_element_type(tensor, tensor.dtype, weak_type=True)
+    convert = private.imported(
+        "jax._src.lax.lax", "_convert_element_type"
+    )  # No public call makes a weak type.
+    weak = convert(tensor, tensor.dtype, weak_type=True)
     return (
         weak
         if weak.sharding.memory_kind == tensor.sharding.memory_kind

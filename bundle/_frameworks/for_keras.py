@@ -9,7 +9,7 @@ import keras
 from bundle._core.dtypes import Array, DType
 from bundle._core.region import Shape
 from bundle._core.roles import Role
-from bundle._frameworks import adapter
+from bundle._frameworks import adapter, private
 from bundle._frameworks.base import ANY, LEARNED_KEY, Adapter, Links, Live, LocalShard
 from bundle._frameworks.keras_files import clear_lora, template_for
 from bundle._frameworks.keras_roles import training_roles
@@ -37,6 +37,7 @@ class _Variables(Live):
     def put(self, state: Any) -> Any:
         optimizer = getattr(self.value, "optimizer", None)
         if keras.backend.backend() == "torch" and optimizer is not None and int(optimizer.iterations):
+            private.attribute("keras", self.value, "_symbolic_build")
             vars(self.value)["_symbolic_build"] = partial(_build_again, self.value)
         return self.value
 
@@ -182,9 +183,13 @@ class _Keras(Adapter):
             hasattr(keras, "Variable") and isinstance(value, keras.Layer | keras.Optimizer | keras.Metric)
         ):
             return None
-        getattr(value, "state_sync", bool)()  # While JAX trains a model, its variables are elsewhere.
+        if keras.backend.backend() == "jax" and isinstance(value, keras.Model):
+            private.attribute("keras", value, "state_sync")()  # While it trains, its variables are elsewhere.
         inner = _tracked(value) if keras.backend.backend() == "tensorflow" else _Variables(value)
-        layers = [own for own in getattr(value, "_flatten_layers", list)() if hasattr(own, "finalize_state")]
+        members = (
+            private.attribute("keras", value, "_flatten_layers")() if isinstance(value, keras.Layer) else ()
+        )
+        layers = [layer for layer in members if hasattr(layer, "finalize_state")]
         return _Object(inner, layers)
 
     def own_shards(self, tensor: Any) -> list[LocalShard] | None:

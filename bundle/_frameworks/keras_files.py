@@ -16,6 +16,7 @@ from bundle._core.keras_names import (
     place_of,
 )
 from bundle._core.reporting import notify
+from bundle._frameworks import private
 from bundle._frameworks.base import ANY, KEEP, Live, Misfit
 
 
@@ -42,7 +43,11 @@ def template_for(model: Any, places: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _with_lora(model: Any) -> list[Any]:
-    return [layer for layer in model._flatten_layers() if getattr(layer, "lora_enabled", False)]
+    return [
+        layer
+        for layer in private.attribute("keras", model, "_flatten_layers")()
+        if getattr(layer, "lora_enabled", False)
+    ]
 
 
 def clear_lora(model: Any) -> None:
@@ -98,8 +103,9 @@ def _by_legacy_place(model: Any) -> Iterator[tuple[str, Any]]:
 
 def _by_place(model: Any) -> dict[str, Any]:
     """Keras' own walk decides the places, so it is run with a store that only takes note of them."""
-    from keras.src.saving import saving_lib
-
+    walk, store = (
+        private.imported("keras.src.saving.saving_lib", name) for name in ("_save_state", "H5IOStore")
+    )
     groups: dict[str, dict[str, Any]] = {}
 
     def make(_: Any, path: str, **__: Any) -> dict[str, Any]:
@@ -110,7 +116,7 @@ def _by_place(model: Any) -> dict[str, Any]:
         for layer in _with_lora(model):  # It would store a sum, and not its own kernel.
             undoing.callback(vars(layer).update, lora_enabled=True)
             vars(layer)["lora_enabled"] = False
-        saving_lib._save_state(model, type("Noting", (saving_lib.H5IOStore,), members)(), None, "", set())
+        walk(model, type("Noting", (store,), members)(), None, "", set())
     for path in groups:  # An optimizer stores copies of its variables.
         if isinstance(
             owner := reduce(lambda own, name: getattr(own, name, None), path.split("/"), model),

@@ -9,11 +9,13 @@ import torch
 from torch.utils import data
 
 from bundle._core.errors import UnsupportedTypeError
+from bundle._frameworks import private
 from bundle._frameworks.accelerators import epoch_of, is_running, samplers_of, set_epoch
 from bundle._frameworks.base import ANY, Misfit
 from bundle._frameworks.stateful import Stateful
 
 _EPOCH = "_tensorbundle_epoch"  # What the loader's own state leaves out.
+_TORCHDATA_FIELDS = ("_iterator", "_initial_iter_for_state_dict", "_get_iterator")
 _SHUFFLING = (data.RandomSampler, data.WeightedRandomSampler, data.SubsetRandomSampler)
 
 
@@ -25,6 +27,9 @@ class Loader(Stateful):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._base = base = getattr(value, "base_dataloader", value)  # accelerate wraps torchdata's.
+        self._is_torchdatas = any(cls.__module__.startswith("torchdata") for cls in type(base).__mro__)
+        for name in _TORCHDATA_FIELDS if self._is_torchdatas else ():
+            private.attribute("torchdata", base, name)
         self._sampler: Any = next(
             (found for found in samplers_of(base) if isinstance(found, _SHUFFLING)), None
         )
@@ -50,6 +55,8 @@ class Loader(Stateful):
             )
         state, epoch = super().take(), dict[str, Any]()
         if not isinstance(state, Mapping) or "_iterator_finished" not in state:
+            if self._is_torchdatas and type(self._base).state_dict.__module__.startswith("torchdata"):
+                raise private.moved("torchdata", "_iterator_finished in a loader's state")
             return state
         if self._sampler is not None and self._sampler.drawn_from:
             epoch["drawn_from"] = self._sampler.drawn_from
@@ -81,7 +88,9 @@ class Loader(Stateful):
 
 
 def _is_inside_epoch(state: Mapping[str, Any]) -> bool:
-    has_begun = state.get("_num_yielded") or state.get("_snapshot", {}).get("_snapshot_step")
+    has_begun = state.get("_num_yielded", state.get("_snapshot", {}).get("_snapshot_step"))
+    if has_begun is None:
+        raise private.moved("torchdata", "count of batches in a loader's state")
     return bool(has_begun and not state["_iterator_finished"])
 
 

@@ -1,6 +1,5 @@
 """torch's modules and generators as live objects."""
 
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from bundle._core.errors import UnsupportedTypeError
+from bundle._frameworks import private
 from bundle._frameworks.base import ANY, Live
 from bundle._frameworks.torch_loaders import Loader
 from bundle._frameworks.torch_optimizers import Optimizer, plain_name
@@ -24,11 +24,13 @@ def live_object(value: Any) -> Live | None:
 
 
 def unwrapped(module: Any) -> Any:
-    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
-    wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
-    while isinstance(module, (compiled, wrappers)):
-        module = module.module if isinstance(module, wrappers) else module._orig_mod
-    return module
+    while True:
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            module = module.module
+        elif type(module).__module__.startswith("torch._dynamo"):  # What torch.compile returns.
+            module = private.attribute("torch", module, "_orig_mod")
+        else:
+            return module
 
 
 class _Module(Live):

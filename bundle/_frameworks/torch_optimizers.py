@@ -1,6 +1,7 @@
 """torch's optimizers as live objects. Each parameter gets back its own state, as it was saved."""
 
 import math
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import count
@@ -11,6 +12,7 @@ import torch
 
 from bundle._core.errors import UnsupportedTypeError
 from bundle._core.tensors import TensorInfo
+from bundle._frameworks import private
 from bundle._frameworks.base import ANY, KEEP, Live, Misfit
 
 _NAMES = "parameter_names"  # In the state's `_metadata`, which no optimizer reads.
@@ -20,6 +22,13 @@ _known_names: WeakKeyDictionary[Any, tuple[object, list[str] | None]] = WeakKeyD
 
 def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
+
+
+def expect_same_class(optimizer: Any, saved_settings: Mapping[str, Any]) -> None:
+    """A scheduler or a new version of torch adds settings on one side. Another class has some on both."""
+    lacking = optimizer.defaults.keys() - saved_settings.keys()
+    if lacking and (foreign := saved_settings.keys() - optimizer.param_groups[0].keys() - {"initial_lr"}):
+        raise Misfit(f"has the settings {sorted(lacking)}, but one with {sorted(foreign)} was saved")
 
 
 class Optimizer(Live):
@@ -54,10 +63,7 @@ class Optimizer(Live):
         return tuple(self._names() or ())
 
     def take(self) -> Any:
-        if any(
-            getattr(p, "_fsdp_flattened", False) or type(p).__name__ == "FlatParameter"
-            for p in self._parameters
-        ):
+        if _has_flattened(self._parameters):
             raise UnsupportedTypeError(
                 "FullyShardedDataParallel flattens its optimizer's state; use fully_shard, or bundle.dcp"
             )
@@ -85,13 +91,8 @@ class Optimizer(Live):
                 raise Misfit("was saved by a pipeline's stages, so its model must be in the template too")
         if not (isinstance(stored, Mapping) and {"state", "param_groups"} <= stored.keys()):
             raise Misfit("is an optimizer, but something else was saved")
-        groups, own = stored["param_groups"], self.value.param_groups
-        # Settings on one side only come from a scheduler or a new version of torch; on both, from
-        # another class.
-        if (lacking := self.value.defaults.keys() - groups[0].keys()) and (
-            foreign := groups[0].keys() - own[0].keys() - {"initial_lr"}
-        ):
-            raise Misfit(f"has the settings {sorted(lacking)}, but one with {sorted(foreign)} was saved")
+        groups = stored["param_groups"]
+        expect_same_class(self.value, groups[0])
         self._pair(stored, is_by_name)
         self._held = _separate_tensors((self._zero or self.value).state)
         state = {number: self._state_for(number, own) for number, own in stored["state"].items()}
@@ -161,7 +162,10 @@ class Optimizer(Live):
         if str(number) not in self._numbers or not isinstance(saved, Mapping):
             return ANY
         parameter = self._parameters[self._numbers[str(number)]]
-        if self._zero and self.value._param_to_rank[parameter] != self.value.rank:
+        if (
+            self._zero
+            and private.attribute("torch", self.value, "_param_to_rank")[parameter] != self.value.rank
+        ):
             return KEEP
         if torch.nn.parameter.is_lazy(parameter):
             return ANY
@@ -221,6 +225,15 @@ class Optimizer(Live):
         for group, own in zip(self.value.param_groups, settings, strict=True):
             group.update({name: _kept_in_place(own[name], group[name]) for name in own.keys() & group.keys()})
         return self.value
+
+
+def _has_flattened(parameters: list[Any]) -> bool:
+    """Whether FullyShardedDataParallel manages any of them."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return False
+    flat = private.imported("torch.distributed.fsdp._flat_param", "FlatParameter")
+    mark = private.imported("torch.distributed.fsdp._common_utils", "FSDP_FLATTENED")
+    return any(isinstance(parameter, flat) or getattr(parameter, mark, False) for parameter in parameters)
 
 
 def _by_name(state: Mapping[str, Any], names: list[str]) -> dict[str, Any]:

@@ -20,12 +20,11 @@ class Header(Message):
 
 class Compression(Message):
     base_path: str
-    base_format: str
     base_name: str
     weights_name: str
     file_names: containers.RepeatedScalarFieldContainer[str]
     archived_step: str
-    def __init__(self, *, base_path: str | None = ..., base_format: str | None = ..., base_name: str | None = ..., weights_name: str | None = ..., file_names: Iterable[str] | None = ..., archived_step: str | None = ...) -> None: ...
+    def __init__(self, *, base_path: str | None = ..., base_name: str | None = ..., weights_name: str | None = ..., file_names: Iterable[str] | None = ..., archived_step: str | None = ...) -> None: ...
 
 class Coding(Message):
     chunk_bits: int

@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from bundle._core.reporting import notify
-from bundle._frameworks import adapter, is_installed
+from bundle._frameworks import adapter, is_installed, private
 from bundle._frameworks.base import KEEP, Live, Misfit, Unrestorable
 
 T = TypeVar("T")
@@ -34,9 +34,10 @@ def job() -> tuple[str | None, Any]:
     torch: Any = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized() and torch.get_world_size() > 1:
         return "torch", torch
-    jax: Any = sys.modules.get("jax._src.distributed")
-    if jax and jax.global_state.client is not None and jax.global_state.num_processes > 1:
-        return "jax", jax.global_state
+    if hasattr(sys.modules.get("jax"), "distributed"):
+        state = private.imported("jax._src.distributed", "global_state")
+        if private.attribute("jax", state, "client") is not None and state.num_processes > 1:
+            return "jax", state
     return None, None
 
 

@@ -26,6 +26,7 @@ class Follower:
             [place.location for place in (places.local, places.far) if place],
         )
         self._passed: set[str] = set()  # The ids of the steps that were given, or skipped for good.
+        self._newest_given = -math.inf  # A serial.
         self._reported: set[str] = set()
         self._queue: deque[Step] = deque()
         self._hold = self._finished = side_files.EVERY_STEP
@@ -89,9 +90,12 @@ class Follower:
         else:
             ledger = self._places.survey()
         new = [step for step in ledger.alive if step.id not in self._passed]
+        if latest:  # A mirror gets the newest step first, so an older one may turn up after it.
+            new = [step for step in new if step.serial > self._newest_given]
         ready = [step for step in new if self._is_ready(ledger, step)]
         if latest and ready:
             self._passed.update(step.id for step in new if step.order < ready[0].order)
+            self._newest_given = ready[0].serial
             return ready[0]
         self._queue = deque(reversed(ready))
         return self._queue.popleft() if self._queue else None
@@ -106,6 +110,8 @@ class Follower:
             except (BundleError, OSError) as error:
                 problem = error
         if problem and step.id not in self._reported and not (holder.is_foreign and step == ledger.head):
+            if not self._places.of(holder).scan().has(step):  # It was pruned while it was being looked at.
+                return False
             self._reported.add(step.id)
             notify(f"skipped the damaged step {step.number}: {problem}")
         return not problem

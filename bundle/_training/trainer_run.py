@@ -144,8 +144,8 @@ class TrainerRun:
             return Ledger.of(near)
         if is_fresh and far.steps and not near.steps:
             raise Refusal(
-                f"the mirror {far.location} holds a run, at step {far.steps[-1].number}; to go on from it, pass "
-                "resume_from_checkpoint=True, and to start afresh, use another mirror"
+                f"the mirror {far.location} holds a run, at step {far.steps[-1].number}; to go on from it, "
+                "pass resume_from_checkpoint=True, and to start afresh, use another mirror"
             )
         ledger, self._known_far = joined(near, far), [far]
         expect_no_rivals(ledger, far)

@@ -116,6 +116,8 @@ def test_an_optimizers_step_costs_little(here, name, rate, most):
     bundle.save("old", old), bundle.save("m", new, against="old")
     assert_same(bundle.load("m"), new)
     assert Path("m" + DATA).read_bytes()[0] == chunks.Mode.SPLIT and size("m") < most * new["w"].nbytes
+    with pytest.raises(bundle.CorruptError, match="the wrong base"):
+        bundle.load("m", base={"w": new["w"][::-1]})
 
 
 def test_a_region_and_rows_decode_only_their_chunks(here, monkeypatch):
@@ -182,6 +184,8 @@ def test_a_delta_never_replaces_what_it_needs(here):
     for target, base in (("a", "a"), ("a", "b"), ("link/a", "a.index"), ("a", ops.select("b", include="w"))):
         with pytest.raises(bundle.BundleError, match="is a base of the new delta"):
             bundle.save(target, state, against=base)
+    with pytest.raises(bundle.UnsupportedError, match="could then not be read"):
+        bundle.save("a", bundle.open("b"))
     for target in ("m.pt", "m.safetensors", "folder/"):
         with pytest.raises(ValueError, match="bundle"):
             bundle.save(target, state, compress=True)
@@ -205,6 +209,19 @@ def test_an_actor_applies_a_delta_to_its_own_model(torch, here, either_size):
     assert_same(actor.state_dict(), trainer.state_dict())
 
 
+def test_a_chain_that_has_moved(here, cli):
+    for number, name in enumerate(("far/root", "near/a", "near/b")):
+        bundle.save(
+            name, {"w": weights() + (number > np.arange(200))}, against=[None, "far/root", "near/a"][number]
+        )
+    os.rename("far", "moved")
+    assert "is missing" in cli("verify", "near/b", exits=1).output
+    cli("verify", "near/b", "--base", "near/a", "--base", "moved/root")
+    assert (
+        "--against makes one" in cli("convert", "moved/root", "--base", "near/a", "-o", "m", exits=2).output
+    )
+
+
 def test_a_chain_has_a_limit_and_a_circle_is_an_error(here):
     bundle.save("0", state := {"w": weights(0, (40, 40))})
     for number in range(1, bases.MAX_CHAIN + 1):
@@ -226,9 +243,7 @@ def rewrite(prefix, change, options=None):
 def point_to(path):
     def change(table):
         header = pb.Header.FromString(table[b""])
-        header.compression = pb.Compression(
-            base_path=path, base_format="bundle", base_name="b"
-        ).SerializeToString()
+        header.compression = pb.Compression(base_path=path, base_name="b").SerializeToString()
         table[b""] = header.SerializeToString()
 
     return change
@@ -304,7 +319,10 @@ def test_a_hostile_chunk_under_a_true_checksum(here, name):
     tracemalloc.start()
     try:
         with pytest.raises(
-            bundle.CorruptError, match="once it is decoded" if name == "other values" else "malformed"
+            bundle.CorruptError,
+            match={"other values": "once it is decoded", "endless splits": "wrong base"}.get(
+                name, "malformed"
+            ),
         ):
             bundle.load(source)
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
@@ -322,6 +340,11 @@ def test_a_model_folder_comes_back(torch, here, cli, flags):
     expected = files("tuned")
     cli("convert", "tuned", *flags, "-o", "ship/delta")
     shutil.rmtree("tuned"), Path("ship/config.json").write_text("{}")
+    if "--against" in flags:
+        assert (
+            "could then not be read" in cli("convert", "ship/delta", "-o", "base", "--force", exits=1).output
+        )
+        cli("convert", "base", "-o", "base", "--force")  # It joins the shards.
     assert "LlamaForCausalLM" in cli("ls", "ship/delta", "--depth", 1).output and ops.verify("ship/delta").ok
     cli("convert", "ship/delta", "-o", "back/"), cli("convert", "ship/delta", "--cast", "bf16", "-o", "half/")
     assert torch.equal(logits(pretrained("back")), logits(tuned))
@@ -335,4 +358,6 @@ def test_an_adapter_comes_back_and_folds(torch, here, cli):
     cli("convert", "adapter", "--compress", "-o", "packed"), cli("convert", "packed", "-o", "back/")
     assert sorted(os.listdir("back")) == ["adapter_config.json", "adapter_model.safetensors"]
     cli("convert", "base", "--lora", "packed", "-o", "folded/")
+    cli("extract", "folded", "--base", "base", "--rank", 16, "--compress", "-o", "extracted")
+    cli("convert", "base", "--lora", "extracted", "-o", "folded/", "--force")
     torch.testing.assert_close(logits(pretrained("folded")), logits(wrapped))

@@ -300,3 +300,13 @@ def test_close_raises_for_a_damaged_step_that_nothing_replaces(here, monkeypatch
             manager.save(step, state(step))
             manager.wait(), manager._mirror.join()
     assert CheckpointManager("far").steps() == [step for step in (1, 2, 3) if step != lost]
+
+
+def test_the_latest_step_never_goes_back_when_an_older_one_arrives(here):
+    with CheckpointManager("local") as manager:
+        manager.save(1, {"n": 1}), manager.save(2, {"n": 2})
+    shutil.copytree("local", "far", ignore=shutil.ignore_patterns("ckpt-1*", "checkpoint"))
+    following = CheckpointManager("actor", mirror="far").follow(timeout=0, latest=True)
+    assert next(following) == 2
+    shutil.copytree("local", "far", ignore=shutil.ignore_patterns("ckpt-2*"), dirs_exist_ok=True)
+    assert list(following) == []

@@ -9,6 +9,7 @@ from bundle._checkpoint.folders import ADAPTER_CONFIG
 from bundle._core.errors import MismatchError
 from bundle._core.tensors import Tensors
 from bundle._formats.weight_maps import read_json
+from bundle._frameworks import private
 from bundle.ops._configs import config_of
 from bundle.ops._spellings import EMBEDDING, HEAD
 
@@ -35,12 +36,12 @@ def namings(model: Any, tensors: Mapping[str, Any]) -> Iterator[dict[str, str]]:
 
 def names_in_files(model: Any) -> dict[str, str] | None:
     """The name under which transformers saves each tensor that it does not join, split or permute."""
-    loading: Any = sys.modules.get("transformers.core_model_loading")
-    if not hasattr(loading, "revert_weight_conversion"):
+    if getattr(sys.modules.get("transformers"), "__version__", "4").startswith("4"):  # It renames nothing.
         return None
+    revert = private.imported("transformers.core_model_loading", "revert_weight_conversion")
     # A tensor that is only renamed comes back as the same object.
     stand_ins = {key: own.new_empty(own.shape, device="meta") for key, own in model.state_dict().items()}
-    names = {id(own): name for name, own in loading.revert_weight_conversion(model, dict(stand_ins)).items()}
+    names = {id(own): name for name, own in revert(model, dict(stand_ins)).items()}
     return {key: names[id(own)] for key, own in stand_ins.items() if id(own) in names}
 
 

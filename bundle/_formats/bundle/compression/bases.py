@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pkgutil import resolve_name
 
 from bundle._core.dtypes import DType
 from bundle._core.errors import CorruptError, MissingBaseError, UnsupportedError
@@ -17,7 +18,8 @@ from bundle._storage import Location
 
 MAX_CHAIN = 32  # Deltas of deltas. A read goes through all of them, and a circle would never end.
 _READERS_KEPT = 2  # One may hold a whole tensor.
-_ADVICE = "give its place with base= or --base"
+_ADVICE = "give its place with base=, or with --base in `convert` and `verify`"
+_OPENER = "bundle._checkpoint.load:as_tensors"  # A base may be anything that a user could open.
 _depth = ContextVar("depth", default=0)
 
 
@@ -64,14 +66,12 @@ class BaseTensors:
     @classmethod
     def named_in(cls, prefix: Location, header: pb.Compression) -> "BaseTensors":
         def open_it() -> Tensors:
-            from bundle._formats import formats
-
-            form = next((form for form in formats() if form.name == header.base_format), None)
-            if not (form and (place := base_at(prefix, header.base_path))):
+            if not (place := base_at(prefix, header.base_path)):
                 problem = f"This delta needs its base, {header.base_name!r}; {_ADVICE}"
                 raise MissingBaseError(errno.ENOENT, problem, str(prefix))
             try:
-                return form.open(place)
+                base: Tensors = resolve_name(_OPENER)(place)
+                return base
             except FileNotFoundError:
                 problem = f"The base of the delta {prefix} is missing; {_ADVICE}"
                 raise MissingBaseError(errno.ENOENT, problem, str(place)) from None

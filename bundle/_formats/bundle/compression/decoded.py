@@ -111,14 +111,21 @@ class DecodedFile(ReadFile):
         try:
             mode = chunks.decode(stored, Word.of(piece.form.dtype), out, read_base)
         except chunks.MalformedChunk as error:
+            if (
+                self._base and stored[:1] == b"%c" % Mode.SPLIT
+            ):  # The base decides how many words each part has.
+                raise self._wrong_base(self._base) from None
             raise self._damage(number, f"has a malformed chunk: {error}") from None
         if crc32c(out.data) == coding.crcs[number]:
             return
         if mode is Mode.ALONE or not self._base:
             raise self._damage(number, "fails its checksum once it is decoded", ChecksumError)
-        raise CorruptError(
-            f"{self.name}: tensor {piece.key!r} was stored against other values than {self._base.name} "
-            "has; that is the wrong base, or it has changed"
+        raise self._wrong_base(self._base)
+
+    def _wrong_base(self, base: Base) -> CorruptError:
+        return CorruptError(
+            f"{self.name}: tensor {self._piece.key!r} was stored against other values than {base.name} has; "
+            "that is the wrong base, or it has changed"
         )
 
     def _read_base(self, start: int, out: Array) -> None:
