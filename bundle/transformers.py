@@ -218,7 +218,7 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
             _level_of(trainer.model)
         )  # Also the sign that each rank has written its files.
         is_blocking = self._ranks.highest(int(is_custom or self._is_watched(best == step)))
-        if trainer.args.should_save:
+        if self._ranks.rank == 0:
             state.save_to_json(staged / TRAINER_STATE)
             if (staged / "training_args.bin").exists():
                 torch.save(trainer.args, staged / "training_args.bin")
@@ -234,7 +234,7 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
             self._on_first_rank(lambda: None)
             if trainer.args.push_to_hub:
                 trainer._push_from_checkpoint(str(step))
-            self._shown = (step, _versions(step)) if trainer.args.should_save else None
+            self._shown = (step, _versions(step)) if self._ranks.rank == 0 else None
 
     def _prepare(self, step: Path, is_in_place: bool) -> None:
         shutil.rmtree(hidden(step, "unfinished"), ignore_errors=True)
@@ -251,7 +251,7 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         try:
             yield
         except BaseException:
-            if args.should_save:
+            if self._ranks.rank == 0:
                 trainer_steps.tidy(folder)
             raise
         finally:

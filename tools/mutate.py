@@ -18,6 +18,38 @@ INCREMENTAL, BLOCKS = "training/test_incremental.py", "bundles/test_blocks_and_t
 
 # For each file: the text, what replaces it, and the tests to run.
 MUTATIONS = {
+    "_formats/bundle/compression/decoded.py": [
+        (
+            "if crc32c(stored) != coding.stored_crcs[number]:",
+            "if False:",
+            "compression/test_bundles.py -k flipped",
+        ),
+        ("if crc32c(out.data) == coding.crcs[number]:", "if True:", "compression/test_bundles.py -k changed"),
+    ],
+    "_formats/bundle/compression/chunks.py": [
+        (
+            "if zstandard.frame_content_size(stored) != count:",
+            "if False:",
+            "compression/test_bundles.py -k bomb",
+        )
+    ],
+    "_checkpoint/compressing.py": [
+        (
+            "    return any(ours.exists()",
+            "    return False and any(ours.exists()",
+            "compression/test_bundles.py -k never_replaces",
+        )
+    ],
+    "_training/trainer_run.py": [
+        (
+            'nonfinite={"weights": level} if level else {}',
+            "nonfinite={}",
+            "training/test_trainer.py -k divergence",
+        )
+    ],
+    "_training/following.py": [
+        ("step.serial > self._newest_given", "True", "training/test_mirror.py -k never_goes_back")
+    ],
     "ops/_serving.py": [
         ("    if rivals:", "    if False:", "tensorflow_jobs/test_jobs.py -k guess"),
         ("in lacked_by(template, tensors)", "in ()", "tensorflow_jobs/test_jobs.py -k same_vocabulary"),

@@ -77,9 +77,7 @@ def expect_no_base(target: Destination, tensors: Tensors) -> None:
         with suppress(FileNotFoundError, UnsupportedError):  # Reading it will say so, if it needs them.
             for place in (place for base in _chain_from(delta.base) for place in base.traits.locations):
                 if _replaces(target, place):
-                    risk(
-                        f"{place} is a base of {delta.name}, which could then not be read; write to another name"
-                    )
+                    risk(f"{place} is a base of {delta.name}, which could then not be read; use another name")
 
 
 def _replaces(target: Destination, place: Location) -> bool:
@@ -93,7 +91,7 @@ def _replaces(target: Destination, place: Location) -> bool:
 def _check_base(target: Destination, tensors: Tensors, base: Tensors) -> None:
     if any(_replaces(target, place) for link in _chain_from(base) for place in link.traits.locations):
         raise BundleError(
-            f"{target.location} is a base of the new delta, which would be lost with it; use another name"
+            f"{target.location} is a base of the new delta, which would be lost; use another name"
         )
     risk(*base.traits.risks)
     keys = tensors.keys()

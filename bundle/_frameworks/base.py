@@ -243,6 +243,10 @@ class Adapter(ABC):
         """For one of the framework's own objects that holds tensors."""
         return None
 
+    def composite(self, tensor: Any) -> Live | None:
+        """For a tensor that is stored as several dense ones."""
+        return None
+
     def global_generators(self, saved: Collection[str] | None) -> dict[str, Any]:
         """Those in use, by name; or those that there are here of the ones that were saved."""
         return {}

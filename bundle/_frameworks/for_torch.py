@@ -15,6 +15,7 @@ from bundle._core.region import Box, Shape, index, shape_of, volume
 from bundle._frameworks import torch_devices as devices
 from bundle._frameworks.base import Adapter, Footprint, Live, LocalShard, Named
 from bundle._frameworks.torch_objects import DeviceGenerator, live_object
+from bundle._frameworks.torch_sparse import SPARSE_PARTS, SparseTensor
 
 # torch's quantized and sub-byte integer types share these names, but not their meaning.
 _FALSE_FRIENDS = {"qint8", "quint8", "qint32", "int2", "uint2", "int4", "uint4"}
@@ -316,6 +317,9 @@ class _Torch(Adapter):
 
     def live(self, value: object) -> Live | None:
         return live_object(value)
+
+    def composite(self, tensor: Any) -> Live | None:
+        return SparseTensor(tensor) if tensor.layout in SPARSE_PARTS else None
 
     def global_generators(self, saved: Collection[str] | None) -> dict[str, Any]:
         generators: dict[str, Any] = {"torch": torch.default_generator}

@@ -102,6 +102,8 @@ class Captured:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"{where(path[:8])}... nests deeper than {MAX_DEPTH} levels")
         if found := adapter_for(node):
+            if composite := found.composite(node):
+                return self._live(composite, path)
             return node.item() if type(node) in _NUMPY_TEXT else self._leaf(path, node, found)
         if type(node) in PLAIN:
             if (

@@ -85,6 +85,7 @@ def dtensors():
         torch.save(expected, "expected.pt")
 
 
-globals()[sys.argv[1]]()
-dist.barrier()
-dist.destroy_process_group()
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    dist.barrier()
+    dist.destroy_process_group()

@@ -87,7 +87,7 @@ def test_a_result_does_not_depend_on_how_it_is_stored_or_made(here):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_ties_keeps_its_density_where_many_values_are_equal(here, dtype):
     tuned = np.random.default_rng(0).integers(1, 6, (700, 600)).astype(dtype)
-    bundle.save("base", {"w": tuned * 0}), bundle.save("a", {"w": tuned})
+    bundle.save("base", {"w": np.zeros_like(tuned)}), bundle.save("a", {"w": tuned})
     merged = ops.combine(["a"], method="ties", base="base", density=0.25)["w"]
     kept = merged != 0
     assert kept.mean() == pytest.approx(0.25, abs=0.002) and tuned[kept].min() >= tuned[~kept].max()

@@ -27,8 +27,6 @@ def test_torch_tensors(torch, here):
     assert_same(bundle.load("m"), state)
     assert bundle.load("m", framework="numpy")["bfloat16"].dtype.name == "bfloat16"
     assert to_array("", state["bfloat16"])[1].ctypes.data == state["bfloat16"].data_ptr()
-    with pytest.raises(TypeError, match=r"\['s'\].*sparse"):
-        bundle.save("m", {"s": torch.eye(2).to_sparse()})
 
 
 def test_adam_resumes_with_no_template(torch, here):

@@ -235,3 +235,34 @@ def test_an_optimizers_tensors_are_filled_where_they_lie(torch, here):
     bundle.load("m", into=state)
     torch.testing.assert_close(held, expected, atol=0, rtol=0)
     assert list(map(id, train())) == list(map(id, held))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["coo", "uncoalesced", "csr", "csc", "bsr", "bsc"])
+def test_a_sparse_tensor_is_restored_in_place(torch, here, layout):
+    def sparse(seed):
+        dense = torch.randn(4, 6, generator=torch.manual_seed(seed)).mul(torch.rand(4, 6) < 0.2 + 0.5 * seed)
+        if layout == "uncoalesced":
+            return torch.sparse_coo_tensor([[1, 1, seed], [2, 2, 0]], dense[0, :3] + 1, (4, 6))
+        return dense.to_sparse(
+            layout=getattr(torch, f"sparse_{layout}"), blocksize=(2, 2) if "b" in layout else None
+        )
+
+    def state(seed):
+        (module := torch.nn.Module()).register_buffer("edges", sparse(seed))
+        return {"module": module, "alone": sparse(seed)}
+
+    with bundle.CheckpointManager("run") as manager:
+        manager.save(1, state(0))
+        held = (template := state(1))["alone"], template["module"].edges
+        manager.restore(into=template)
+    for tensor in held:
+        assert tensor.layout == sparse(0).layout and torch.equal(tensor.to_dense(), sparse(0).to_dense())
+    with pytest.raises(bundle.MismatchError, match="another was saved"):
+        bundle.load("run", into=state(1) | {"alone": sparse(0).double()})
+
+
+def test_a_private_name_that_has_moved_is_an_error(torch, jax, here, monkeypatch):
+    monkeypatch.delattr("jax._src.distributed.global_state")
+    with pytest.raises(bundle.UnsupportedError, match=rf"jax {jax.__version__} has no .*; use jax \d"):
+        bundle.CheckpointManager("run")

@@ -190,6 +190,46 @@ def test_the_trainer_resumes(torch, gpu, precision):
         same(torch, trained("again", cls, "ours/checkpoint-4"), expected)
 
 
+@pytest.mark.parametrize("offloads", [False, True])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_deepspeed_engine_resumes(torch, gpu, monkeypatch, stage, offloads):
+    settings = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    deepspeed, zero = (
+        need("deepspeed"),
+        {"stage": stage, "offload_optimizer": {"device": "cpu"} if offloads else None},
+    )
+    config = {
+        "train_micro_batch_size_per_gpu": 64,
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+    def run(folder, last, seed):
+        model = network(torch, seed, gpu)
+        optimizer, half = (
+            torch.optim.AdamW(model.parameters()),
+            {"fp16": {"enabled": True, "loss_scale_window": 2}},
+        )
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config | half)[0]
+        state = {"engine": engine, "random": bundle.RandomStates()}
+        with bundle.CheckpointManager(folder) as manager:
+            manager.restore(into=state)
+            while engine.global_steps < last:
+                engine.backward(engine(torch.randn(64, 512, device=gpu).half()).float().square().mean())
+                engine.step(), manager.save(engine.global_steps, state)
+        assert engine.skipped_steps < last
+        return engine(torch.ones(64, 512, device=gpu).half().cumsum(0)).detach()
+
+    torch.distributed.init_process_group("nccl", f"file://{os.path.abspath('store')}", rank=0, world_size=1)
+    try:
+        expected, _ = run("straight", 9, 0), run("broken", 5, 0)
+        same(torch, run("broken", 9, 1), expected)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 JAX_LOOP = """
 import bundle, jax, numpy as np
 assert jax.default_backend() == "gpu"

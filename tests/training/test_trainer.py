@@ -1,5 +1,6 @@
 """TrainerMixin, beside the stock Trainer."""
 
+import json
 import os
 import shutil
 import threading
@@ -11,7 +12,7 @@ import bundle
 from bundle import ops
 from tests.support.models import adapted, logits, pretrained, tiny
 from tests.support.oracles import need
-from tests.support.samples import assert_same, flip, torchrun
+from tests.support.samples import assert_same, files, flip, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -193,3 +194,111 @@ def test_a_model_that_is_saved_under_older_names_resumes_whole(runs, torch, kind
 def test_accelerates_ranks_resume_at_any_step(torch, here):
     need("accelerate")
     torchrun(2, Path(__file__).with_name("accelerated.py"))
+
+
+def at_step(number, action):
+    class Acting(need("transformers").TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == number:
+                action(model)
+
+    return Acting()
+
+
+def interrupt(_):
+    raise KeyboardInterrupt
+
+
+def numbers_in(folder):
+    return sorted(int(path.name.partition("-")[2]) for path in Path(folder).glob("checkpoint-*"))
+
+
+def test_a_divergence_keeps_the_last_finite_step_and_steps_shows_the_metrics(runs, cli):
+    diverging = at_step(5, lambda model: model.lm_head.weight.data.fill_(float("nan")))
+    options = {"save_total_limit": 1, "logging_steps": 1, "eval_strategy": "steps", "eval_steps": 2}
+    trained(runs.trainer("run", callbacks=[diverging], mixin={"mirror": "far"}, **options))
+    assert numbers_in("run") == numbers_in("far") == [4, 8]
+    first, last = json.loads(cli("steps", "run", "--json").output)["steps"]
+    assert first["kept"] == ["last finite"] and last["kept"] == ["newest"]
+    assert first["metrics"].keys() == {"loss", "grad_norm", "learning_rate", "eval_loss"}
+
+
+@pytest.mark.parametrize("first", ["stock", "ours"])
+def test_a_rollback_holds_after_a_kill(runs, first):
+    stock = need("transformers").Trainer
+    trained(runs.trainer("run", stock if first == "stock" else runs.Ours))
+    shutil.copytree("run/checkpoint-2", "straight/checkpoint-2")
+    nudge = at_step(3, lambda model: model.lm_head.weight.data.mul_(0.5))
+    expected = trained(runs.trainer("straight", stock, callbacks=[nudge], max_steps=12), True)
+    with pytest.raises(KeyboardInterrupt):
+        trained(
+            runs.trainer("run", callbacks=[nudge, at_step(5, interrupt)], max_steps=12), "run/checkpoint-2"
+        )
+    assert numbers_in("run") == [2, 4, 6, 8] and ops.diff("run", "straight/checkpoint-4").equal
+    with pytest.raises(KeyboardInterrupt):
+        trained(runs.trainer("run", callbacks=[at_step(9, interrupt)], max_steps=12), True)
+    with pytest.raises(KeyboardInterrupt):
+        trained(runs.trainer("run", stock, callbacks=[at_step(11, interrupt)], max_steps=12), True)
+    assert ops.diff("run", "straight/checkpoint-10").equal
+    assert_same(trained(runs.trainer("run", max_steps=12), True), expected)
+
+
+def test_a_new_machine_goes_on_from_the_mirror(runs, s3_server):
+    mixin = {"mirror": s3_server.folder(), "storage_options": s3_server.options}
+    options = runs.BEST | {"save_total_limit": 2, "greater_is_better": True}
+    expected = trained(runs.trainer("stock", need("transformers").Trainer, max_steps=12, **options))
+    trainer = runs.trainer("run", mixin=mixin, max_steps=12, **options)
+    trainer.add_callback(at_step(8, lambda _: setattr(trainer.control, "should_training_stop", True)))
+    trained(trainer), shutil.rmtree("run")
+    with pytest.raises(bundle.BundleError, match="resume_from_checkpoint=True"):
+        trained(runs.trainer("run", mixin=mixin))
+    assert_same(trained(runs.trainer("run", mixin=mixin, max_steps=12, **options), True), expected)
+    far = bundle.CheckpointManager(mixin["mirror"], storage_options=s3_server.options)
+    assert numbers_in("run") == numbers_in("stock") == far.steps()
+    trained(runs.trainer("other", max_steps=2))
+    with pytest.raises(bundle.BundleError, match="holds another run"):
+        trained(runs.trainer("other", mixin=mixin), True)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "_save_checkpoint",
+        "save_model",
+        "_save",
+        "_save_optimizer_and_scheduler",
+        "_save_scaler",
+        "_save_rng_state",
+    ],
+)
+def test_a_subclass_sees_what_it_would_under_the_stock_trainer(runs, method):
+    stock, seen = need("transformers").Trainer, []
+
+    def override(self, *arguments, **options):
+        getattr(stock, method)(self, *arguments, **options)
+        step = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        (step / "copy.bin").write_bytes((step / "model.safetensors").read_bytes())
+        Path(self.args.output_dir, f"log-{len(seen)}.txt").write_text(str(arguments[0])[:20])
+        seen.append((self.args.output_dir, sorted({*os.listdir(step)} - {"tensorbundle.checksums.json"})))
+
+    results, theirs = [], type("Theirs", (stock,), {method: override})
+    for cls in (theirs, type("Both", (bundle.transformers.TrainerMixin, theirs), {})):
+        trained(runs.trainer("run", cls, save_total_limit=2))
+        names = sorted(name for name in files("run") if "checksums" not in name)
+        results.append((seen.copy(), names, dict(bundle.load("run/checkpoint-8/copy.bin"))))
+        assert ops.verify("run").ok
+        shutil.rmtree("run"), seen.clear()
+    assert_same(*results)
+
+
+def test_a_subclass_that_dies_in_a_save_loses_no_step(runs):
+    class Dying(runs.Ours):
+        def _save_rng_state(self, folder):
+            if self.state.global_step == 4:
+                shutil.copytree("run", "image")
+            super()._save_rng_state(folder)
+
+    expected = trained(runs.trainer("run"))
+    trained(runs.trainer("run", Dying), "run/checkpoint-2")
+    assert not ops.verify("image/checkpoint-4").ok
+    assert_same(trained(runs.trainer("image"), "image/checkpoint-4"), expected)

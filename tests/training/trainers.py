@@ -15,7 +15,7 @@ class Ours(bundle.transformers.TrainerMixin, transformers.Trainer):
     pass
 
 
-def trainer(folder, cls=Ours, is_peft=False, callbacks=(), **options):
+def trainer(folder, cls=Ours, is_peft=False, callbacks=(), mixin=None, **options):
     model = tiny("gpt2")
     if is_peft:
         import peft
@@ -28,7 +28,9 @@ def trainer(folder, cls=Ours, is_peft=False, callbacks=(), **options):
     usual = {"max_steps": 8, "save_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 0.05}
     quiet = {"report_to": "none", "disable_tqdm": True, "use_cpu": True}
     args = transformers.TrainingArguments(str(folder), **usual | quiet | options)
-    return cls(model, args, train_dataset=rows[:20], eval_dataset=rows[20:], callbacks=list(callbacks))
+    return cls(
+        model, args, train_dataset=rows[:20], eval_dataset=rows[20:], callbacks=list(callbacks), **mixin or {}
+    )
 
 
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "save_total_limit": 1}

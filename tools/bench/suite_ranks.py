@@ -1,8 +1,10 @@
 """Two ranks save the model, sharded, through torch.distributed.checkpoint. Both writers sync."""
 
+import itertools
 import json
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +47,39 @@ def on_rank(rank: int) -> None:
             "1,000 barriers": lambda: [dist.barrier() for _ in range(1000)],
         }
         Path(f"skips-{rank}").write_text(json.dumps(race(contenders, runs=3, warm=1)))
+    Path(f"engine-{rank}").write_text(json.dumps(engine_stalls(model, clear)))
     dist.destroy_process_group()
+
+
+def engine_stalls(model: dict[str, Any], clear: Callable[[], None]) -> dict[str, tuple[float, float]]:
+    """Three of the model's layers under ZeRO's stage 2, in bfloat16 with Adam. DeepSpeed does not sync."""
+    os.environ.update(
+        DS_ACCELERATOR="cpu", RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE="2"
+    )
+    import deepspeed
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would run a compiler.
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    weights = torch.nn.ParameterList(
+        torch.from_numpy(a) for k, a in model.items() if k.startswith(("layer_0", "layer_1", "layer_2"))
+    )
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": 2},
+    }
+    engine = deepspeed.initialize(
+        model=weights, optimizer=torch.optim.Adam(weights.parameters()), config=config
+    )[0]
+    engine.backward(sum(weight.sum() for weight in weights))
+    engine.step()
+    steps = itertools.count()
+    with bundle.CheckpointManager("engine-run", max_to_keep=1) as manager:
+        contenders = {
+            OURS: lambda: manager.save(next(steps), {"engine": engine}),
+            "save_checkpoint": lambda: engine.save_checkpoint("out"),
+        }
+        return race(contenders, lambda: (manager.wait(), clear()), warm=600 << 20)
 
 
 def run() -> Iterator[Row]:
@@ -57,3 +91,5 @@ def run() -> Iterator[Row]:
     yield from against(
         "1,000 skipped saves on two ranks, by clock", json.loads(Path("skips-0").read_text()), {}
     )
+    times = json.loads(Path("engine-0").read_text())
+    yield from against("Stall for a DeepSpeed engine on two ranks", times, {"save_checkpoint": 0.5})

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 from bundle._checkpoint import state_file
@@ -230,6 +231,11 @@ class Scanner:
 
     def _with_foreign(self, holding: Holding, names: Mapping[int, str]) -> Holding:
         steps, damage = [Step.unread(number, name) for number, name in sorted(names.items())], {}
+        if self.location.storage.is_store:  # Some stores go on listing a folder whose files were deleted.
+            paths = [self.location / step.name for step in steps]
+            steps = list(
+                compress(steps, run_requests(self.location, [partial(_has_files, path) for path in paths]))
+            )
         if self._is_thorough:
             found = run_requests(self.location, [partial(self.look, step) for step in steps])
             unfinished = looks.unfinished([self.location / step.name for step in steps])
@@ -257,6 +263,10 @@ class Scanner:
         cached.update(zip(unread, run_requests(self.location, jobs), strict=True))
         scores = self._scores = {name: cached[name] for name in files}
         return replace(holding, scores=scores, holds=holds)
+
+
+def _has_files(path: Location) -> bool:
+    return bool(path.names()) or path.exists()
 
 
 def _dated_by(tip: Note, step: Step) -> Step:

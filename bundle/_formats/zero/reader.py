@@ -23,6 +23,8 @@ from bundle._state import tree as trees
 from bundle._state.tree import Leaf
 from bundle._storage import Location
 
+_JOIN_FIRST = "join it with DeepSpeed's ds_to_universal.py first"
+
 Run = tuple[TorchTensors, str, int, int]  # A flat tensor of a file, and the start and length of a run in it.
 Found = dict[str, Operand | Recipe]
 
@@ -34,7 +36,7 @@ def open_zero(location: Location) -> Tensors:
     if others := sorted(name for name, match in matches.items() if not match or int(match[2])):
         raise UnsupportedError(
             f"{folder} is split by tensor, pipeline or expert parallelism, as {listed(others, 3)} show; "
-            "join it with DeepSpeed's ds_to_universal.py first"
+            + _JOIN_FIRST
         )
     ranked = [_in_rank_order(folder, names, form) for form in (OPTIMIZER_FILE, MODEL_FILE)]
     names = [*ranked[0], *ranked[1]]
@@ -83,6 +85,9 @@ class _Zero:
         self._folder, self._ranks, self._models = folder, ranks, models
         self._states = [trees.root_of(rank)["optimizer_state_dict"] for rank in ranks]
         self._model = trees.root_of(models[0])
+        experts = self._model.get("ds_autoep_layers") or self._model.get("autoep_layers") or ()
+        if any(layer.get("checkpoint_format") == "zero3_partitioned" for layer in experts):
+            raise UnsupportedError(f"{folder} is split by expert parallelism; {_JOIN_FIRST}")
         self._is_stage_3 = "fp32_flat_groups" in self._states[0]
         count = max(int(np.max(state["partition_count"])) for state in self._states)
         if len(ranks) < count:

@@ -119,7 +119,9 @@ class Match:
         if template is KEEP:
             self._passed_over.update(leaf.key for leaf in trees.leaves(self._saved.as_tree(saved)))
             return lambda: KEEP
-        if not adapter_for(template) and (live := live_for(template)):
+        if live := (
+            adapter.composite(template) if (adapter := adapter_for(template)) else live_for(template)
+        ):
             return self._live(live, saved, path)
         if _are_alike_and_plain(template, saved):
             return partial(_assigned, template, saved)

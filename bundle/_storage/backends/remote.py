@@ -111,7 +111,12 @@ class RemoteStorage(Storage):
                 paths = [path.rstrip("/") for path in self.filesystem.ls(folder, detail=False)]
         except FileNotFoundError:
             return []
-        return [self.split(path)[1] for path in paths if path.strip("/") != folder.strip("/")]
+        # A file lists as itself, and an old adlfs lists the files that begin with a missing folder's name.
+        itself, beside = folder.strip("/"), self.split(folder.strip("/"))[0]
+        others = (path for path in paths if path.strip("/") != itself)
+        return [
+            self.split(path)[1] for path in others if not beside or self.split(path.strip("/"))[0] != beside
+        ]
 
     def create(self, path: str, durable: bool) -> WriteFile:
         return SpooledUpload(self, path, self.put)
