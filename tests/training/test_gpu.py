@@ -1,5 +1,6 @@
 """Real training on a GPU. A resumed run must equal an unbroken one. Without a GPU, these tests skip."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -190,23 +191,19 @@ def test_the_trainer_resumes(torch, gpu, precision):
         same(torch, trained("again", cls, "ours/checkpoint-4"), expected)
 
 
-@pytest.mark.parametrize("offloads", [False, True])
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_a_deepspeed_engine_resumes(torch, gpu, monkeypatch, stage, offloads):
+def test_a_deepspeed_engine_resumes(torch, gpu, monkeypatch):
+    """In one test, since DeepSpeed remembers its first process group."""
     settings = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "NCCL_SOCKET_IFNAME": "lo"}
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    deepspeed, zero = (
-        need("deepspeed"),
-        {"stage": stage, "offload_optimizer": {"device": "cpu"} if offloads else None},
-    )
-    config = {
-        "train_micro_batch_size_per_gpu": 64,
-        "zero_optimization": zero,
-        "zero_force_ds_cpu_optimizer": False,
-    }
+    deepspeed = need("deepspeed")
 
-    def run(folder, last, seed):
+    def run(folder, last, seed, zero):
+        config = {
+            "train_micro_batch_size_per_gpu": 64,
+            "zero_optimization": zero,
+            "zero_force_ds_cpu_optimizer": False,
+        }
         model = network(torch, seed, gpu)
         optimizer, half = (
             torch.optim.AdamW(model.parameters()),
@@ -224,8 +221,10 @@ def test_a_deepspeed_engine_resumes(torch, gpu, monkeypatch, stage, offloads):
 
     torch.distributed.init_process_group("nccl", f"file://{os.path.abspath('store')}", rank=0, world_size=1)
     try:
-        expected, _ = run("straight", 9, 0), run("broken", 5, 0)
-        same(torch, run("broken", 9, 1), expected)
+        for at, (stage, offload) in enumerate(itertools.product((1, 2, 3), (None, {"device": "cpu"}))):
+            zero = {"stage": stage, "offload_optimizer": offload}
+            expected, _ = run(f"straight{at}", 9, 0, zero), run(f"broken{at}", 5, 0, zero)
+            same(torch, run(f"broken{at}", 9, 1, zero), expected)
     finally:
         torch.distributed.destroy_process_group()
 
