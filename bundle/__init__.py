@@ -65,7 +65,7 @@ if _typing.TYPE_CHECKING:
     from bundle._state.ranked import PerRank, RandomStates
     from bundle._training.manager import CheckpointManager
     from bundle.ops._merging.merge import merge
-    from bundle.ops._warm.start import warm_start
+    from bundle.ops._warm_start import warm_start
 else:
 
     def __getattr__(name):

@@ -28,7 +28,7 @@ from bundle._training.commits import Commit
 from bundle._training.foreign_steps import hidden
 from bundle._training.snapshot import Snapshot
 from bundle._training.trainer_run import TrainerRun
-from bundle.ops._warm.start import warm_start
+from bundle.ops._warm_start import warm_start
 
 __all__ = ["TrainerMixin"]
 

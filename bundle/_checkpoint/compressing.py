@@ -4,11 +4,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from bundle._checkpoint import companions
 from bundle._checkpoint.destination import Destination
 from bundle._checkpoint.folders import CONFIG
 from bundle._checkpoint.load import find
-from bundle._checkpoint.model_folder import ModelFolder
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import notify, risk
@@ -18,6 +16,8 @@ from bundle._formats.bundle.compression import Compression, bases
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.composite import Composite
 from bundle._formats.weight_maps import INDEX_SUFFIX
+from bundle._models import companions
+from bundle._models.model_folder import ModelFolder
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location, resolve
 from bundle._transfer.stored import StoredTensors

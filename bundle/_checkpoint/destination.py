@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 from bundle import _formats as formats
-from bundle._checkpoint import companions, model_folder
 from bundle._checkpoint.identify import Folder, Found, candidates
-from bundle._checkpoint.model_folder import ModelFolder
 from bundle._core.errors import BundleError
 from bundle._core.tensors import Context
 from bundle._formats.base import Format, Writer
 from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.weight_maps import INDEX
+from bundle._models import companions, model_folder
+from bundle._models.model_folder import ModelFolder
 from bundle._storage import Location
 
 

@@ -5,7 +5,6 @@ import re
 from contextlib import suppress
 
 from bundle._checkpoint import folders, state_file
-from bundle._checkpoint.companions import text_of
 from bundle._checkpoint.folders import GRAPH, VARIABLES
 from bundle._checkpoint.identify import not_found
 from bundle._checkpoint.run.names import LIGHTNINGS_LAST, OWN_SERIES, lightnings_last, series_and_step
@@ -14,6 +13,7 @@ from bundle._core.errors import BundleError, CorruptError
 from bundle._core.reporting import listed
 from bundle._formats.dcp import METADATA
 from bundle._formats.weight_maps import INDEX, is_plain_name
+from bundle._models.companions import text_of
 from bundle._storage import Location
 from bundle._storage.base import Listing
 

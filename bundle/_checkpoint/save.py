@@ -11,8 +11,6 @@ from bundle._checkpoint.compressing import compression_for, expect_no_base
 from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.fitting import fitted
 from bundle._checkpoint.load import as_base
-from bundle._checkpoint.model_folder import is_model
-from bundle._checkpoint.pretrained import exported, is_sharded, on_first_rank, pretrained_in
 from bundle._core.batching import collector_paused
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, RiskError
@@ -20,6 +18,8 @@ from bundle._core.reporting import bullets, listening, notify, on_risk, risk
 from bundle._core.source import Source, inside
 from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions, SavePlan
+from bundle._models.model_folder import is_model
+from bundle._models.pretrained import exported, is_sharded, on_first_rank, pretrained_in
 from bundle._state.capture import Captured
 from bundle._state.memory import MemoryTensors, local_parts
 from bundle._state.record import OBJECT_GRAPH_KEY, RECORD_KEY

@@ -4,9 +4,9 @@ import click
 
 from bundle._cli import editing, options
 from bundle._cli.writing import open_with_bases, write
-from bundle.ops._lora.adapters import open_adapter
+from bundle._models.adapters import open_adapter
 from bundle.ops._lora.several import folded_together
-from bundle.ops._recipes.models import located, open_named
+from bundle.ops._named import located, open_named
 from bundle.ops._translation.rules import read_rules
 from bundle.ops._translation.translate import shaped_like, translated
 

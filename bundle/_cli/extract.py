@@ -7,7 +7,7 @@ from bundle._cli import options, output
 from bundle._cli.writing import write
 from bundle._core.reporting import natural_order
 from bundle._core.source import inside
-from bundle.ops._recipes.models import located
+from bundle.ops._named import located
 
 
 @click.command()

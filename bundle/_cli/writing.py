@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import click
 
-from bundle._checkpoint.companions import origin
 from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.load import as_tensors
 from bundle._checkpoint.save import plan_save
@@ -16,9 +15,10 @@ from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions
 from bundle._formats.bundle.index import stored_size
 from bundle._formats.bundle.reader import BundleTensors
+from bundle._models.companions import origin
 from bundle._storage import Options, resolve
+from bundle.ops._named import open_named
 from bundle.ops._partition import partitioned
-from bundle.ops._recipes.models import open_named
 from bundle.ops._serving import into_template
 
 

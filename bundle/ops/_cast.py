@@ -17,10 +17,10 @@ from bundle._core.finite import level_of, runs_not_finite
 from bundle._core.reporting import listed, risk
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors, info_of
+from bundle._models.agreement import config_of
 from bundle._state import tree as trees
 from bundle._storage import Options
 from bundle.ops import _roles as roles
-from bundle.ops._configs import config_of
 from bundle.ops._rounding import Rounded, rounded
 
 FLOATS = [name for name, dtype in dtypes.BY_NAME.items() if dtype.family == "float"]

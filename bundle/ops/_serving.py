@@ -14,9 +14,9 @@ from bundle._core.errors import MismatchError
 from bundle._core.reporting import bullets, listed
 from bundle._core.roles import OF_MODEL, Role
 from bundle._core.tensors import TensorInfo, Tensors
+from bundle._models.agreement import asset_risks
 from bundle._state.graph.variables import Variable, Variables
 from bundle.ops._cast import FLOATS, Conversion
-from bundle.ops._configs import asset_risks
 from bundle.ops._learned import lacked_by
 
 Pairs = dict[str, str]  # The source's key for each of the template's.

@@ -9,7 +9,7 @@ import pytest
 
 import bundle
 from bundle import ops
-from bundle.ops._lora.loaded_names import SAME_NAMES
+from bundle._models.loaded_names import SAME_NAMES
 from tests.support.models import adapted, logits, pretrained, tiny
 from tests.support.oracles import need
 from tests.support.samples import flip

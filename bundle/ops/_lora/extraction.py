@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bundle._checkpoint import companions
 from bundle._checkpoint.folders import ADAPTER_CONFIG
 from bundle._checkpoint.load import Input, as_tensors
-from bundle._checkpoint.model_config import is_recomputed
 from bundle._core import dtypes, region
 from bundle._core.derived import Derived, Operand
 from bundle._core.dtypes import Array
@@ -17,15 +15,17 @@ from bundle._core.errors import BundleError
 from bundle._core.reporting import advance, listed
 from bundle._core.source import Source
 from bundle._core.tensors import Context, Tensors
+from bundle._models import companions
+from bundle._models.adapter_experts import TRANSPOSED_EXPERTS
+from bundle._models.agreement import config_of
+from bundle._models.config_edits import is_recomputed
+from bundle._models.loaded_names import as_loaded, empty_model, linear_weights
+from bundle._models.names import EMBEDDING, HEAD, TASK_HEAD, Spellings
 from bundle._state.memory import MemoryTensors
 from bundle._storage import Options
 from bundle.ops import _roles as roles
-from bundle.ops._configs import config_of
 from bundle.ops._diff import unequal
-from bundle.ops._lora.experts import TRANSPOSED_EXPERTS
 from bundle.ops._lora.folding import TASK_CLASSES, TRANSPOSED_LAYERS, TRANSPOSED_MODELS
-from bundle.ops._lora.loaded_names import as_loaded, empty_model, linear_weights
-from bundle.ops._spellings import EMBEDDING, HEAD, TASK_HEAD, Spellings
 
 _PREFIX = "base_model.model."
 _NOT_LINEAR = re.compile(r"(embed\w*|wte|wpe|shared|relative_attention_bias|norm\w*)\.weight$", re.IGNORECASE)

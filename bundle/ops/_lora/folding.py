@@ -9,8 +9,6 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from bundle._checkpoint import companions
-from bundle._checkpoint.companions import GENERATION
 from bundle._checkpoint.folders import CONFIG
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand, Recipe
@@ -18,22 +16,24 @@ from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import listed
 from bundle._core.tensors import Context, TensorInfo, Tensors, info_of
 from bundle._formats.weight_maps import read_json
+from bundle._models import companions
+from bundle._models.adapter_experts import Experts
+from bundle._models.adapters import USE_PEFT, Factors, LoraAdapter, adapter_folder
+from bundle._models.agreement import config_of, tokens_in
+from bundle._models.companions import GENERATION
+from bundle._models.diffusion import DiffusionAdapter
+from bundle._models.fused import fused_in, joined_again, with_parts_apart
+from bundle._models.libraries import names_in_files
+from bundle._models.loaded_names import empty_model
+from bundle._models.names import EMBEDDING, TASK_HEAD, Spellings
 from bundle._state import record
 from bundle._storage import Location
 from bundle.ops import _roles as roles
-from bundle.ops._configs import config_of, tokens_in
 from bundle.ops._diff import unequal
-from bundle.ops._lora.adapters import USE_PEFT, Factors, LoraAdapter, adapter_folder
-from bundle.ops._lora.diffusion import DiffusionAdapter
-from bundle.ops._lora.experts import Experts
-from bundle.ops._lora.loaded_names import empty_model
 from bundle.ops._lora.rows import OneExpert, WithTrainedRows
 from bundle.ops._lora.updates import FactorReader, Update, WeightedSum
 from bundle.ops._merging.joining import Recipes
 from bundle.ops._rounding import Rounded
-from bundle.ops._spellings import EMBEDDING, TASK_HEAD, Spellings
-from bundle.ops._warm.fused import fused_in, joined_again, with_parts_apart
-from bundle.ops._warm.libraries import names_in_files
 
 _HEAD = "lm_head.weight"
 _LABEL_HEAD = re.compile(r"(score|classifier|qa_outputs|logits_proj)\.weight|\w+\.out_proj\.weight")

@@ -14,8 +14,8 @@ from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors, info_of
+from bundle._models.adapters import LoraAdapter
 from bundle._state.remap import remap
-from bundle.ops._lora.adapters import LoraAdapter
 from bundle.ops._merging.joining import Recipes, concatenated
 
 

@@ -11,14 +11,14 @@ from bundle._core.derived import Operand, Recipe
 from bundle._core.errors import BundleError
 from bundle._core.source import Source
 from bundle._core.tensors import Tensors, info_of
+from bundle._models.adapters import open_adapter
+from bundle._models.names import EMBEDDING, HEAD
 from bundle._state import record
 from bundle._storage import Options
-from bundle.ops._lora.adapters import open_adapter
 from bundle.ops._lora.folding import folded
 from bundle.ops._lora.updates import WeightedSum
 from bundle.ops._merging.joining import Recipes
 from bundle.ops._rounding import Rounded
-from bundle.ops._spellings import EMBEDDING, HEAD
 
 
 def fold_lora(

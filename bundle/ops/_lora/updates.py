@@ -13,7 +13,7 @@ from bundle._core.dtypes import Array
 from bundle._core.floats import convert_into
 from bundle._core.region import Box
 from bundle._core.tensors import TensorInfo, Tensors
-from bundle.ops._lora.adapters import Factors
+from bundle._models.adapters import Factors
 
 _TILE = 1 << 15
 _NORM_CHUNK = 1 << 18

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from bundle._checkpoint.companions import module_folders, origin
 from bundle._checkpoint.folders import stem_of
 from bundle._checkpoint.load import Input, as_tensors
-from bundle._checkpoint.model_config import is_recomputed
 from bundle._checkpoint.run.names import numbers_in
 from bundle._core import dtypes
 from bundle._core.batching import collector_paused
@@ -18,13 +16,15 @@ from bundle._core.errors import BundleError
 from bundle._core.reporting import bullets, listed
 from bundle._core.roles import Role
 from bundle._core.tensors import Context, TensorInfo, Tensors, info_of
+from bundle._models.agreement import asset_risks, config_of, config_risks, tokenizer_risks
+from bundle._models.companions import module_folders, origin
+from bundle._models.config_edits import is_recomputed
 from bundle._state import tree as trees
 from bundle._state.graph.variables import Variables
 from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._state.remap import remap
 from bundle._storage import Options
 from bundle.ops import _roles as roles
-from bundle.ops._configs import asset_risks, config_of, config_risks, tokenizer_risks
 from bundle.ops._diff import unequal
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from bundle._core.derived import Derived, Operand
 from bundle._core.errors import BundleError
 from bundle._core.tensors import Tensors
+from bundle._models.agreement import config_of
+from bundle._models.names import TASK_HEAD, Spellings
 from bundle._state.remap import rekeyed
-from bundle.ops._configs import config_of
-from bundle.ops._spellings import TASK_HEAD, Spellings
 
 _OF_HEAD = ("architectures", "id2label", "label2id", "num_labels", "problem_type", "finetuning_task")
 

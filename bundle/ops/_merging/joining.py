@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from bundle._checkpoint.companions import origin
 from bundle._checkpoint.load import Input
 from bundle._core import region
 from bundle._core.derived import Derived, Operand, Recipe
@@ -17,6 +16,7 @@ from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
 from bundle._formats.bundle.joined import joined
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._frameworks.base import UNTRACKED_KEY
+from bundle._models.companions import origin
 from bundle._state import record
 from bundle._state import tree as trees
 from bundle._state.graph import object_graph

@@ -10,28 +10,27 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from bundle._checkpoint import companions
-from bundle._checkpoint.model_config import is_recomputed
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand
 from bundle._core.errors import BundleError
 from bundle._core.reporting import listed
 from bundle._core.source import Source
 from bundle._core.tensors import Context, Tensors
+from bundle._models import chat_templates, companions
+from bundle._models.agreement import config_of, config_risks, tokenizer_risks
+from bundle._models.config_edits import is_recomputed
+from bundle._models.layers import Layout, is_leading
+from bundle._models.names import EMBEDDING, HEAD, Spellings
 from bundle._state.remap import rekeyed
 from bundle._storage import Location, Options, resolve
 from bundle.ops._cast import converted, kept_in_float32
-from bundle.ops._configs import config_of, config_risks, tokenizer_risks
 from bundle.ops._merging import methods
 from bundle.ops._merging.blending import blended
 from bundle.ops._merging.combine import Choice, Merging
 from bundle.ops._merging.methods import METHODS
-from bundle.ops._recipes import chat_templates
+from bundle.ops._named import identity_of, open_model, place_of
 from bundle.ops._recipes.document import Document, Member, Slice, matches, parse, resolved, with_one_name_each
-from bundle.ops._recipes.layers import Layout, is_leading
-from bundle.ops._recipes.models import identity_of, open_model, place_of
 from bundle.ops._recipes.vocabulary import Vocabulary, fillers_in
-from bundle.ops._spellings import EMBEDDING, HEAD, Spellings
 from bundle.ops._yaml import read_yaml, unknown
 
 RECIPE_FILE = "mergekit_config.yml"

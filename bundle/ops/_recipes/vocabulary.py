@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bundle._checkpoint import companions
-from bundle._checkpoint.companions import GENERATION
 from bundle._checkpoint.folders import CONFIG
-from bundle._checkpoint.model_config import IN_STACK
 from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
 from bundle._core.tensors import TensorInfo, Tensors, info_of
 from bundle._formats.weight_maps import read_json
+from bundle._models import companions
+from bundle._models.agreement import config_of, tokens_in
+from bundle._models.companions import GENERATION
+from bundle._models.config_edits import IN_STACK
+from bundle._models.names import EMBEDDING, HEAD
 from bundle._storage import Location
-from bundle.ops._configs import config_of, tokens_in
 from bundle.ops._merging.joining import Recipes
 from bundle.ops._recipes.document import fields_of, model_name
 from bundle.ops._rounding import rounded
-from bundle.ops._spellings import EMBEDDING, HEAD
 
 _TOKENIZER, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _HEAD_BIAS = re.compile(r"(?:.*\.)?(?:lm_head|embed_out|predictions|vocab_projector|\w+\.decoder)\.bias")

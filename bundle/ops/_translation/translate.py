@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from bundle._checkpoint import companions
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._core import region
 from bundle._core.derived import Derived, Operand, Recipe
@@ -17,6 +16,7 @@ from bundle._core.reporting import bullets, listed, notify
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors, Tree
 from bundle._core.window import Window
+from bundle._models import companions
 from bundle._state import tree as trees
 from bundle._state.names import GRAPH_ENDING, plain_values
 from bundle._state.record import OBJECT_GRAPH_KEY, RECORD_KEY

@@ -4,16 +4,16 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
-from bundle._checkpoint.model_config import is_recomputed
 from bundle._core.errors import UnsupportedError
 from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors
 from bundle._formats.extras import library
+from bundle._models.config_edits import is_recomputed
+from bundle._models.experts import with_experts_joined
+from bundle._models.fused import fused_in, with_parts_apart
+from bundle._models.libraries import names_in_files, namings
+from bundle._models.names import Spellings
 from bundle._state.remap import rekeyed
-from bundle.ops._spellings import Spellings
-from bundle.ops._warm.experts import with_experts_joined
-from bundle.ops._warm.fused import fused_in, with_parts_apart
-from bundle.ops._warm.libraries import names_in_files, namings
 
 # Common models whose files have their modules' names, so that transformers need not be asked.
 SAME_NAMES = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2", "t5"}

@@ -21,6 +21,10 @@ from bundle._core.reporting import bullets, listed, listening, on_notice
 from bundle._core.roles import OF_MODEL
 from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
 from bundle._frameworks import Adapter, adapter_for
+from bundle._models import libraries
+from bundle._models.experts import with_experts_joined
+from bundle._models.fused import fused_in, with_parts_apart
+from bundle._models.wrappers import aligned, steps_of
 from bundle._state import tree as trees
 from bundle._state.capture import Captured
 from bundle._state.graph.variables import Variables, is_seed
@@ -36,10 +40,6 @@ from bundle.ops._learned import learned_in, saved_lists
 from bundle.ops._rename import rename_each
 from bundle.ops._select import matching
 from bundle.ops._strip import stripped
-from bundle.ops._warm import libraries
-from bundle.ops._warm.alignment import aligned, steps_of
-from bundle.ops._warm.experts import with_experts_joined
-from bundle.ops._warm.fused import fused_in, with_parts_apart
 
 Rules = list[tuple[str, str]]
 _WIDE = ("bfloat16", "float32", "float64")

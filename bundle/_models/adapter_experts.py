@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.tensors import TensorInfo
-from bundle.ops._lora.adapters import USE_PEFT, Factors, LoraAdapter
+from bundle._models.adapters import USE_PEFT, Factors, LoraAdapter
 
 # The names of an expert's own matrices, in the order in which each parameter stacks their rows.
 _APART: dict[str, list[tuple[str, ...]]] = {

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from bundle._checkpoint.model_config import IN_STACK, layer_counts
 from bundle._core.reporting import listed
-from bundle.ops._spellings import HEAD
+from bundle._models.config_edits import IN_STACK, layer_counts
+from bundle._models.names import HEAD
 
 _USUAL_STACK = re.compile(r"(.*\.)?(layers?|h|(res)?blocks?)")
 _OF_WHOLE_STACK = "relative_attention_bias"  # T5 keeps it in its first layer, for all of them.

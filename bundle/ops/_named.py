@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from bundle._checkpoint.load import as_tensors
 from bundle._core.tensors import Tensors
 from bundle._formats.extras import library
+from bundle._models.adapters import open_adapter
 from bundle._storage import Options
-from bundle.ops._lora.adapters import open_adapter
 from bundle.ops._lora.folding import folded
 from bundle.ops._yaml import unknown
 

@@ -9,8 +9,8 @@ from typing import Any
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors
-from bundle.ops._configs import config_of
-from bundle.ops._lora.adapters import Factors, LoraAdapter
+from bundle._models.adapters import Factors, LoraAdapter
+from bundle._models.agreement import config_of
 
 _KEY = re.compile(
     r"(?:lora_(?P<short>unet|te\d?|transformer)_|(?P<long>unet|text_encoder(?:_\d)?|transformer|diffusion_model)\.)?"

@@ -6,11 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from bundle import _formats as formats
-from bundle._checkpoint import companions, folders
-from bundle._checkpoint.companions import FINGERPRINT
+from bundle._checkpoint import folders
 from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES, WEIGHT_STEMS, stem_of
 from bundle._checkpoint.load import as_tensors
-from bundle._checkpoint.model_config import edited_config, is_dtype_only
 from bundle._checkpoint.run.names import OWN_SERIES, series_and_step
 from bundle._core.derived import Derived, stored_key
 from bundle._core.errors import BundleError, OverwrittenError, UnsupportedError
@@ -19,6 +17,9 @@ from bundle._core.tensors import Context, Tensors
 from bundle._formats.base import SaveOptions, SavePlan
 from bundle._formats.bundle.index import BundleFiles, bundles_among
 from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD, read_json, read_weight_map, whole_name
+from bundle._models import companions
+from bundle._models.companions import FINGERPRINT
+from bundle._models.config_edits import edited_config, is_dtype_only
 from bundle._storage import Location, ReadFile
 from bundle._storage.commit import replacing
 from bundle._storage.commit.folder_swap import swapping_files

@@ -10,9 +10,9 @@ from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array
 from bundle._core.tensors import Tensors, info_of
+from bundle._models.libraries import names_in_files
+from bundle._models.names import Spellings
 from bundle.ops._merging.joining import Recipes
-from bundle.ops._spellings import Spellings
-from bundle.ops._warm.libraries import names_in_files
 
 # For a key of the file, the rows of each of the model's keys, in order.
 Fused = Mapping[str, Mapping[str, int]]

@@ -10,8 +10,8 @@ from bundle._core.errors import MismatchError
 from bundle._core.tensors import Tensors
 from bundle._formats.weight_maps import read_json
 from bundle._frameworks import private
-from bundle.ops._configs import config_of
-from bundle.ops._spellings import EMBEDDING, HEAD
+from bundle._models.agreement import config_of
+from bundle._models.names import EMBEDDING, HEAD
 
 _SCALING = ("lora_alpha", "r", "use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from bundle._checkpoint.checksums import measured
-from bundle._checkpoint.companions import origin, text_of
 from bundle._checkpoint.folders import CONFIG, GRAPH
 from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors
 from bundle._formats.weight_maps import read_json
+from bundle._models.companions import origin, text_of
 from bundle._storage import Location
 
 # These settings do not change what a model computes from its input.

@@ -1,1 +1,0 @@
-"""Starts a model from weights that were saved for another."""
