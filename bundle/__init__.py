@@ -50,7 +50,7 @@ _LAZY_NAMES = {
     "RandomStates": "_state.ranked",
     "merge": "ops._merging.merge",
     "save": "_checkpoint.save",
-    "warm_start": "ops._warm.start",
+    "warm_start": "ops._warm_start",
 }
 
 if _typing.TYPE_CHECKING:

@@ -18,7 +18,7 @@ from bundle._core.errors import CorruptError
 from bundle._formats.bundle.index import BundleFiles
 from bundle._formats.torch import FORMAT as TORCH
 from bundle._formats.torch.writer import write_archive
-from bundle._frameworks.torch_saving import StoragePickler
+from bundle._models.withholding import StoragePickler
 from bundle._state.memory import MemoryTensors
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.commit import replacing, stage

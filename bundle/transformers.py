@@ -19,7 +19,7 @@ from bundle._checkpoint.run.note import Note
 from bundle._core.errors import MismatchError, UnsupportedError
 from bundle._core.finite import INFINITE, NAN
 from bundle._frameworks import private
-from bundle._frameworks.torch_saving import Unwritten, withheld
+from bundle._models.withholding import Unwritten, withheld
 from bundle._state.memory import describe
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._training import ranks, trainer_steps

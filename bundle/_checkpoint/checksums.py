@@ -6,25 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bundle._checkpoint.folders import SIDE_FILE
-from bundle._core.checksum import crc32c
 from bundle._core.errors import CorruptError, UnsupportedError
-from bundle._core.parallel import stop_if_cancelled
 from bundle._formats.weight_maps import is_plain_name, read_json
+from bundle._models.files import SIDE_FILE
 from bundle._storage import Location, resolve
 from bundle._storage.commit import replacing
+from bundle._transfer.measuring import measured
 
 NAME = "tensorbundle.checksums.json"
 _VERSION = 1
-
-
-def measured(location: Location) -> list[int]:
-    file, buffer, crc = location.open(), memoryview(bytearray(location.storage.read_size)), 0
-    for at in range(0, file.size, len(buffer)):
-        stop_if_cancelled()
-        file.read_into(at, chunk := buffer[: file.size - at])
-        crc = crc32c(chunk, crc)
-    return [file.size, crc]
 
 
 def files_in(folder: Path) -> dict[str, Location]:

@@ -4,8 +4,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from bundle._checkpoint.destination import Destination
-from bundle._checkpoint.folders import CONFIG
+from bundle._checkpoint.destination import READERS, Destination
 from bundle._checkpoint.load import find
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, UnsupportedError
@@ -17,6 +16,7 @@ from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.composite import Composite
 from bundle._formats.weight_maps import INDEX_SUFFIX
 from bundle._models import companions
+from bundle._models.files import CONFIG
 from bundle._models.model_folder import ModelFolder
 from bundle._protos import bundle_pb as pb
 from bundle._storage import Location, resolve
@@ -52,7 +52,9 @@ def compression_for(target: Destination, tensors: Tensors, base: Tensors | None)
 def _model_files(tensors: Tensors) -> tuple[str, dict[str, bytes]]:
     """The name of the weights, and the other files, that a save to a new model folder would give."""
     with tempfile.TemporaryDirectory() as scratch:
-        name = ModelFolder(resolve(scratch) / "", tensors.context, None).write_all_but_weights(tensors)
+        name = ModelFolder(resolve(scratch) / "", tensors.context, None, READERS).write_all_but_weights(
+            tensors
+        )
         paths = sorted(filter(Path.is_file, Path(scratch).rglob("*")))
         return name, {path.relative_to(scratch).as_posix(): path.read_bytes() for path in paths}
 

@@ -4,14 +4,24 @@ from typing import NamedTuple
 
 from bundle import _formats as formats
 from bundle._checkpoint.identify import Folder, Found, candidates
+from bundle._checkpoint.load import as_tensors
+from bundle._checkpoint.run.names import OWN_SERIES, series_and_step
 from bundle._core.errors import BundleError
 from bundle._core.tensors import Context
 from bundle._formats.base import Format, Writer
 from bundle._formats.bundle import FORMAT as BUNDLE
+from bundle._formats.bundle.index import bundles_among
 from bundle._formats.weight_maps import INDEX
 from bundle._models import companions, model_folder
 from bundle._models.model_folder import ModelFolder
 from bundle._storage import Location
+
+
+def _steps_among(names: list[str]) -> list[str]:
+    return [name for name in bundles_among(names) if series_and_step(name)[0] == OWN_SERIES]
+
+
+READERS = model_folder.Readers(as_tensors, _steps_among)
 
 
 class Destination(NamedTuple):
@@ -36,11 +46,13 @@ def destination(path: Location, context: Context | None, format_name: str | None
     old = found[0] if found else None
     folder = None
     if isinstance(old, Folder) and (not path.name or model_folder.is_model(path)):
-        folder = ModelFolder(path, context, format_name)
+        folder = ModelFolder(path, context, format_name, READERS)
     elif context and (saved_model := companions.saved_model_of(path)):
-        folder = ModelFolder(saved_model / "", context, format_name)
+        folder = ModelFolder(saved_model / "", context, format_name, READERS)
     elif isinstance(old, Found) and old.format and context and old.location == context.home:
-        folder = model_folder.holding(path, context, format_name or old.format.name)
+        name = format_name or old.format.name
+        if model_folder.is_main_file(path, name):
+            folder = ModelFolder(path.folder / "", context, name, READERS)
     if folder:
         return Destination(folder.weights, formats.named(folder.format), folder.occupant(), folder)
     if path.name in (".", ".."):

@@ -1,32 +1,20 @@
-"""The checkpoints that a folder holds, and the weights that transformers would load from it."""
+"""The checkpoints that a folder holds."""
 
+import errno
 import re
 from collections import Counter
 from collections.abc import Collection
-from contextlib import suppress
 from typing import NamedTuple
 
-from bundle._core.errors import BundleError
 from bundle._formats import formats
 from bundle._formats.base import Format
-from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD, is_plain_name, read_json, whole_name
+from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD, whole_name
+from bundle._models.files import ADAPTER_CONFIG, CONFIG, GRAPH, SIDE_FILE
 from bundle._storage import Location
 from bundle._storage.commit.folder_swap import swaps_in_progress
 from bundle._storage.commit.leases import is_staged
 
-CONFIG, ADAPTER_CONFIG, GRAPH = "config.json", "adapter_config.json", "saved_model.pb"
-VARIABLES = "variables/variables"
 ROLES = ("actor", "critic")  # The folders of a verl step that each hold a model.
-# The stem of a model's safetensors file, with that of its torch file, for transformers, peft and diffusers.
-WEIGHT_STEMS = {
-    "model": "pytorch_model",
-    "adapter_model": "adapter_model",
-    "diffusion_pytorch_model": "diffusion_pytorch_model",
-}
-# What trainers keep beside a model's weights.
-SIDE_FILE = re.compile(
-    r"(training_args|optimizer|scheduler|scaler|rng_state|sampler)(_\d+)?\.\w+|(optim|extra_state)_world_size_.*"
-)
 # What an evaluator keeps in a manager's folder: scores for a step, and its place in the run.
 RUN_FILE = re.compile(r"(ckpt-(?P<step>\d+)\.scores-(?P<owner>[0-9A-Za-z]+)|follower)-[0-9a-f]+\.json")
 
@@ -59,34 +47,6 @@ def folders_of_checkpoints(folder: Location, names: list[str]) -> list[str]:
     return [name for name in searched if holds_checkpoint(folder / name)]
 
 
-def stem_of(name: str) -> tuple[str, str | None] | None:
-    """For a file of a model's weights, its key in WEIGHT_STEMS and its variant, such as "fp16"."""
-    stem, *variant, suffix = whole_name(name).split(".") if "." in name else ("", "")
-    for own, torch_stem in WEIGHT_STEMS.items():
-        if (stem, suffix) in ((own, "safetensors"), (torch_stem, "bin")) and len(variant) < 2:
-            return own, next(iter(variant), None)
-    return None
-
-
-def configured_weights(folder: Location) -> str | None:
-    """The file that the config tells transformers to load in place of the usual ones."""
-    with suppress(BundleError, FileNotFoundError):
-        name = read_json((folder / CONFIG).open()).get("transformers_weights")
-        return name if is_plain_name(name) else None
-    return None
-
-
-def model_weights(folder: Location, names: list[str], found: Collection[str]) -> list[str]:
-    """What would be loaded of each model that the folder holds. Variants count only if there is no other."""
-    if CONFIG in names and len(found) > 1 and (named := configured_weights(folder) or "") in found:
-        return [named]
-    preferred: dict[tuple[str, str | None], str] = {}
-    for name in sorted(found, key=lambda name: (".safetensors" not in name, name.endswith(".json"))):
-        if (stem := stem_of(name)) and not SHARD.fullmatch(name):
-            preferred.setdefault(stem, name)
-    return [name for (_, variant), name in preferred.items() if not variant] or list(preferred.values())
-
-
 def gaps(folder: Location, names: list[str], found: Collection[str]) -> list[str]:
     """Describes what the folder has lost: a model's weights, or the index file of a set of shards."""
     is_left_over = bool(found) and all(map(SIDE_FILE.fullmatch, found))
@@ -101,3 +61,7 @@ def gaps(folder: Location, names: list[str], found: Collection[str]) -> list[str
         for (name, count), present in sets.items()
         if count > 1 and name not in wholes
     ]
+
+
+def not_found(path: Location) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, "No checkpoint at", str(path))

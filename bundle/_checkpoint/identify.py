@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from bundle._checkpoint import state_file
-from bundle._checkpoint.folders import checkpoints_in
+from bundle._checkpoint.folders import checkpoints_in, not_found
 from bundle._core.errors import BundleError, CorruptError, OverwrittenError, UnsupportedError
 from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors
@@ -193,7 +193,3 @@ def _last_resort(path: Location) -> Found | Folder:
 
 def _no_index(prefix: Location) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "The bundle's index is missing", str(prefix + ".index"))
-
-
-def not_found(path: Location) -> FileNotFoundError:
-    return FileNotFoundError(errno.ENOENT, "No checkpoint at", str(path))

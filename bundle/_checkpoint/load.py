@@ -16,6 +16,7 @@ from bundle._formats.bundle import FORMAT as BUNDLE
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.weight_maps import SHARD
 from bundle._state.memory import MemoryTensors
+from bundle._state.opening import of_state
 from bundle._state.restore import restore
 from bundle._state.restore.leeway import Leeway, Patterns
 from bundle._storage import Location, Options, PathLike, resolve
@@ -98,8 +99,6 @@ def with_base(base: Any, storage_options: Options, tensors: Tensors, may_change:
 
 def as_base(given: Any, storage_options: Options) -> Tensors:
     """A path, a source, or any state that can be saved."""
-    from bundle._checkpoint.save import of_state
-
     is_path = isinstance(given, str | os.PathLike | Location)
     return as_tensors(given, storage_options) if is_path else of_state(given, None)
 
@@ -107,8 +106,6 @@ def as_base(given: Any, storage_options: Options) -> Tensors:
 def as_tensors(given: Input | Location, storage_options: Options = None) -> Tensors:
     """What an operation accepts: a source, a mapping or a path."""
     if isinstance(given, Mapping):
-        from bundle._checkpoint.save import of_state
-
         return of_state(given)
     return inside(open(given, storage_options=storage_options))
 

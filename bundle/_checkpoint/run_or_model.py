@@ -5,8 +5,7 @@ import re
 from contextlib import suppress
 
 from bundle._checkpoint import folders, state_file
-from bundle._checkpoint.folders import GRAPH, VARIABLES
-from bundle._checkpoint.identify import not_found
+from bundle._checkpoint.folders import not_found
 from bundle._checkpoint.run.names import LIGHTNINGS_LAST, OWN_SERIES, lightnings_last, series_and_step
 from bundle._checkpoint.run.scan import ledger_at
 from bundle._core.errors import BundleError, CorruptError
@@ -14,6 +13,7 @@ from bundle._core.reporting import listed
 from bundle._formats.dcp import METADATA
 from bundle._formats.weight_maps import INDEX, is_plain_name
 from bundle._models.companions import text_of
+from bundle._models.files import GRAPH, SIDE_FILE, VARIABLES, model_weights
 from bundle._storage import Location
 from bundle._storage.base import Listing
 
@@ -41,7 +41,7 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
     if GRAPH in names and _has_variables(folder, listing):
         return [folder / VARIABLES]
     found = folders.checkpoints_in(folder, names)
-    if weights := folders.model_weights(folder, names, found):
+    if weights := model_weights(folder, names, found):
         ours = [name for name in found if series_and_step(name)[0] == OWN_SERIES]
         return [_only(folder, weights + ours)]
     if tagged := tagged_step(folder, names):
@@ -52,7 +52,7 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
     ledger = ledger_at(folder, listing)
     (run,), steps = ledger.places, {step.number: step.name for step in ledger.places[0].steps}
     step_names = set(steps.values())
-    others = [name for name in found if name not in step_names and not folders.SIDE_FILE.fullmatch(name)]
+    others = [name for name in found if name not in step_names and not SIDE_FILE.fullmatch(name)]
     bundles = [name for name in others if found[name].format.name == "bundle"]
     latest = next(iter(run.state.names), None)
     if (

@@ -1,8 +1,7 @@
 """Plans a save from metadata, and then carries it out."""
 
-import os
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -10,19 +9,17 @@ from typing import TYPE_CHECKING, Any
 from bundle._checkpoint.compressing import compression_for, expect_no_base
 from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.fitting import fitted
-from bundle._checkpoint.load import as_base
+from bundle._checkpoint.load import as_base, as_tensors
 from bundle._core.batching import collector_paused
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, RiskError
 from bundle._core.reporting import bullets, listening, notify, on_risk, risk
-from bundle._core.source import Source, inside
 from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions, SavePlan
 from bundle._models.model_folder import is_model
 from bundle._models.pretrained import exported, is_sharded, on_first_rank, pretrained_in
-from bundle._state.capture import Captured
-from bundle._state.memory import MemoryTensors, local_parts
-from bundle._state.record import OBJECT_GRAPH_KEY, RECORD_KEY
+from bundle._state.opening import is_stored, of_state
+from bundle._state.record import OBJECT_GRAPH_KEY
 from bundle._storage import Location, Options, PathLike, resolve
 from bundle._storage.commit.leases import no_more_readable_than
 from bundle._transfer.appender import in_batches
@@ -65,7 +62,7 @@ def save(
 
     def write(state_dict: Any = None) -> None:
         with (
-            exported(model, state_dict)
+            exported(model, state_dict, as_tensors)
             if is_export
             else nullcontext(of_state(state, object_graph)) as tensors
         ):
@@ -81,31 +78,6 @@ def save(
         on_first_rank(model, write)
     else:
         write()
-
-
-def is_stored(state: Any) -> bool:
-    """A source, or a dict of a reader's items. It may be lazy."""
-    return isinstance(state, Source) or (
-        isinstance(state, Mapping) and RECORD_KEY in state and bool(MemoryTensors.flat(state))
-    )
-
-
-def of_state(state: Any, object_graph: bool | None = False, step: int | None = None) -> Tensors:
-    """With None for `object_graph`, it gets one if it holds TensorFlow's objects."""
-    if isinstance(state, str | os.PathLike):
-        raise TypeError(
-            f"the state is the path {os.fspath(state)!r}; to copy that checkpoint, save `bundle.open(path)`"
-        )
-    captured = None
-    tensors: Tensors | None = inside(state) if isinstance(state, Source) else MemoryTensors.flat(state)
-    if tensors is None:
-        captured = Captured(state, numbers_as_tensors=bool(object_graph))
-        tensors = MemoryTensors.nested(captured, local_parts(captured.tensors))
-    if not (object_graph or (object_graph is None and captured and captured.suits_graph)):
-        return tensors
-    from bundle._state.graph.graphing import with_object_graph
-
-    return with_object_graph(tensors, captured.links if captured else {}, step)
 
 
 def plan_save(target: Destination, tensors: Tensors, options: SaveOptions) -> SavePlan:

@@ -8,12 +8,11 @@ from bundle._cli import editing, options, output
 from bundle._cli.writing import write
 from bundle._core.reporting import natural_order
 from bundle._core.tensors import Tensors
-from bundle._models.config_edits import IN_STACK
-from bundle._models.layers import shared_steps
+from bundle._models.layers import IN_STACK, shared_steps
+from bundle.ops._hub import open_named
 from bundle.ops._merging.combine import combined
 from bundle.ops._merging.heads import with_rest
 from bundle.ops._merging.methods import METHODS
-from bundle.ops._named import open_named
 from bundle.ops._recipes.planning import Plan, Planned
 
 

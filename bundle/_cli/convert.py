@@ -4,9 +4,8 @@ import click
 
 from bundle._cli import editing, options
 from bundle._cli.writing import open_with_bases, write
-from bundle._models.adapters import open_adapter
+from bundle.ops._hub import open_adapter, open_named
 from bundle.ops._lora.several import folded_together
-from bundle.ops._named import located, open_named
 from bundle.ops._translation.rules import read_rules
 from bundle.ops._translation.translate import shaped_like, translated
 
@@ -49,7 +48,7 @@ def convert(
     parsed = None if rules is None else read_rules(rules, writing["storage_options"])
     tensors = open_with_bases(path, bases, writing["storage_options"])
     if adapters or lora_weights:
-        opened = [open_adapter(located(adapter), writing["storage_options"]) for adapter in adapters]
+        opened = [open_adapter(adapter, writing["storage_options"]) for adapter in adapters]
         tensors = folded_together(tensors, opened, lora_weights, bool(edits.cast))
     (tensors,) = edits.of_inputs([tensors])
     if parsed:

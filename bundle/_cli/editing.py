@@ -13,7 +13,7 @@ from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors
 from bundle._storage import Options
 from bundle.ops._cast import converted, float_named
-from bundle.ops._named import open_named
+from bundle.ops._hub import open_named
 from bundle.ops._rename import rename_each
 from bundle.ops._select import select_each
 from bundle.ops._strip import stripped

@@ -7,7 +7,6 @@ from bundle._cli import options, output
 from bundle._cli.writing import write
 from bundle._core.reporting import natural_order
 from bundle._core.source import inside
-from bundle.ops._named import located
 
 
 @click.command()
@@ -21,9 +20,7 @@ def extract(tuned: str, base: str, rank: int, **writing: Any) -> None:
     if not (writing["compress"] or writing["against"]):  # peft loads an adapter only from a folder.
         writing["dest"] = writing["dest"].rstrip("/") + "/"
     with output.progress("extracting", None):
-        adapter = ops.extract_lora(
-            located(tuned), located(base), rank=rank, storage_options=writing["storage_options"]
-        )
+        adapter = ops.extract_lora(tuned, base, rank=rank, storage_options=writing["storage_options"])
     kept = sorted(adapter.kept.items(), key=lambda pair: natural_order(pair[0]))
     output.table(
         [("KEY", "KEPT", ""), *((key, f"{own:.1%}", output.bar(own, 20)) for key, own in kept)], right=(1,)

@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from bundle._checkpoint import load as opening
-from bundle._checkpoint.folders import CONFIG
 from bundle._cli import options, output
 from bundle._cli.outline import lines_of, tree_of
 from bundle._core.batching import collector_paused
@@ -19,6 +18,7 @@ from bundle._core.tensors import TensorInfo, Tensors, distinct
 from bundle._formats.bundle.index import stored_size
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.weight_maps import read_json
+from bundle._models.files import CONFIG
 from bundle._state.names import plain_values
 from bundle._storage import Location, Options, resolve
 

@@ -17,7 +17,7 @@ from bundle._formats.bundle.index import stored_size
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._models.companions import origin
 from bundle._storage import Options, resolve
-from bundle.ops._named import open_named
+from bundle.ops._hub import open_named
 from bundle.ops._partition import partitioned
 from bundle.ops._serving import into_template
 

@@ -1,9 +1,10 @@
-"""Conversion between floating-point types, with one rounding.
+"""Conversion between floating-point types, with one rounding, and the weighted sum.
 
 NumPy converts float16 an element at a time. NumKong uses the processor's own instructions, and gives the
 same bits, apart from a NaN's payload.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,22 @@ def convert_into(values: Array, out: Array) -> Array:
         else:
             np.copyto(out, values, "unsafe")
     return out
+
+
+def add_weighted(terms: Iterable[tuple[Array, Any]], total: Array, goes_on: bool = False) -> Array:
+    """Sums each array times its weight, in the dtype of `total`. That is overwritten, unless it `goes_on`."""
+    for values, weight in terms:
+        is_one = isinstance(weight, int | float) and weight == 1
+        if not is_one or values.itemsize < 4:
+            values = converted(values, total.dtype)
+        if goes_on:
+            total += values if is_one else values * weight
+        elif is_one:
+            total[...] = values
+        else:
+            np.multiply(values, weight, out=total)
+        goes_on = True
+    return total
 
 
 def widen_bfloat16(bits: Array, out: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -87,3 +87,13 @@ def bullets(heading: str, lines: Sequence[str]) -> str:
 def natural_order(name: str) -> str:
     """A key by which "layer 2" sorts before "layer 10"."""
     return _DIGITS.sub(lambda digits: digits[0].zfill(20), name)
+
+
+def unknown(what: str, name: Any, known: Collection[str]) -> str:
+    """Describes a name that is not one of those known, with the nearest that is."""
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(str(name), known, 1, 0.5)
+    return f"there is no {what} {name!r}" + (
+        f"; the nearest is {nearest[0]!r}" if nearest else f"; choose from {listed(list(known), 30)}"
+    )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.tensors import TensorInfo
 from bundle._models.adapters import USE_PEFT, Factors, LoraAdapter
+from bundle._models.model import Model
 
 # The names of an expert's own matrices, in the order in which each parameter stacks their rows.
 _APART: dict[str, list[tuple[str, ...]]] = {
@@ -16,7 +17,6 @@ _APART: dict[str, list[tuple[str, ...]]] = {
     "down_proj": [("down_proj",), ("w2",)],
     "up_proj": [("up_proj",)],
 }
-TRANSPOSED_EXPERTS = ("gpt_oss", "aria", "aria_text", "ergo", "openai_privacy_filter")
 
 
 class Experts:
@@ -72,14 +72,14 @@ class Experts:
                 return places, (rows * len(names), columns)
         return [], ()
 
-    def orientations(self, model_type: object) -> dict[str, bool]:
+    def orientations(self, model: Model) -> dict[str, bool]:
         """Whether each weight takes the transposed product. peft has changed its mind about that."""
         version = tuple(map(int, re.findall(r"\d+", str(self._adapter.config.get("peft_version")))[:2]))
         told = self._told or (
             {True}
-            if model_type in TRANSPOSED_EXPERTS
+            if model.has_transposed_experts
             else {False}
-            if model_type and version >= (0, 20)
+            if model.type and version >= (0, 20)
             else set()
         )
         if self._square and len(told) != 1:

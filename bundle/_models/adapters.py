@@ -1,20 +1,21 @@
 """A peft adapter: its config, and what its tensors are for. What cannot be folded is refused here."""
 
+import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128
 
-from bundle._checkpoint.folders import ADAPTER_CONFIG
-from bundle._checkpoint.load import Input, as_tensors
 from bundle._core.derived import stored_key
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.tensors import Tensors
 from bundle._formats.weight_maps import read_json
-from bundle._storage import Location, Options, resolve
+from bundle._models.files import ADAPTER_CONFIG
+from bundle._storage import Location
 
 _PART = re.compile(
     r"(?P<module>.+)\.lora_(?P<part>[AB]\.weight|B\.bias|embedding_[AB]|magnitude_vector(?:\.weight)?)",
@@ -26,6 +27,12 @@ _VARIANTS = ("alora_invocation_tokens", "layer_replication")
 # Any other switch or table that is set asks for a variant whose forward pass is not plain LoRA's.
 _HARMLESS = ("use_dora", "use_rslora", "eva_config", "megatron_config", "runtime_config", "velora_config")
 USE_PEFT = "use peft's merge_and_unload for it"
+TASK_CLASSES = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+LABELS = "id2label"  # In the metadata of an adapter's weights, since its config has no place for them.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "nora", "mica")
 
 
@@ -46,16 +53,6 @@ class Factors(NamedTuple):
 def _saved_name(key: str) -> str:
     """A training state's keys also hold the adapter's name, which peft takes out as it saves."""
     return _ADAPTER_NAME.sub(r"\1", key.removeprefix("base_model.model."))
-
-
-def open_adapter(given: Input, storage_options: Options) -> Tensors:
-    """Its folder may hold a whole model too, which would otherwise be the one to open."""
-    if isinstance(given, Mapping):
-        return as_tensors(given)
-    path = resolve(given, storage_options)
-    names = "adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors"
-    files = (path / name for name in names)
-    return as_tensors(next((file for file in files if file.exists()), path))
 
 
 def adapter_folder(tensors: Tensors) -> Location | None:
@@ -205,6 +202,13 @@ class LoraAdapter:
     def folder(self) -> Location | None:
         """Where a tokenizer that was saved with it lies."""
         return adapter_folder(self.tensors)
+
+    def labels(self, count: int) -> list[str]:
+        """The names of a classifier's outputs, if it has recorded that many."""
+        with suppress(ValueError, KeyError, TypeError):
+            recorded = json.loads(self.tensors.context.metadata[LABELS])
+            return [str(recorded[str(number)]) for number in range(count)]
+        return []
 
     def is_copy(self, key: str) -> bool:
         """Whether that whole tensor belongs to a module that peft trained as a copy, and so untied."""

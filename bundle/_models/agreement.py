@@ -4,15 +4,15 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from bundle._checkpoint.checksums import measured
-from bundle._checkpoint.folders import CONFIG, GRAPH
 from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors
-from bundle._formats.weight_maps import read_json
 from bundle._models.companions import origin, text_of
+from bundle._models.files import GRAPH
+from bundle._models.model import Model
 from bundle._storage import Location
+from bundle._transfer.measuring import measured
 
 # These settings do not change what a model computes from its input.
 _HARMLESS = re.compile(
@@ -30,13 +30,6 @@ _TOKEN_FILES = (
 )
 
 
-def config_of(tensors: Tensors) -> dict[str, Any]:
-    """As edits have left it. It is empty unless the tensors came from a model's folder."""
-    folder = origin(tensors.context)
-    has_config = folder is not None and (folder / CONFIG).exists()
-    return read_json((folder / CONFIG).open()) | dict(tensors.context.config) if folder and has_config else {}
-
-
 def _settings(config: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in config.items():
         if name in ("rope_scaling", "rope_parameters"):  # Versions of transformers spell these differently.
@@ -48,12 +41,22 @@ def _settings(config: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any
             yield path + name, value
 
 
-def config_risks(inputs: Sequence[Tensors]) -> list[str]:
+class Disagreement(NamedTuple):
+    field: str
+    description: str
+
+    @property
+    def is_in_labels(self) -> bool:
+        """A label says what a row means, so these matter even where one model supplies the config."""
+        return self.field.rpartition(".")[2] == "id2label"
+
+
+def disagreements(inputs: Sequence[Tensors]) -> list[Disagreement]:
     """A setting that only one has is most likely a default, which its version of transformers spelt out."""
-    settings = [(tensors.name, dict(_settings(config_of(tensors)))) for tensors in inputs]
+    settings = [(tensors.name, dict(_settings(Model(tensors).config))) for tensors in inputs]
     firsts: dict[str, tuple[str, Any]] = {}
     return [
-        f"the config's {field} is {first[1]!r} for {first[0]}, but {value!r} for {name}"
+        Disagreement(field, f"the config's {field} is {first[1]!r} for {first[0]}, but {value!r} for {name}")
         for name, own in settings
         for field, value in own.items()
         if (first := firsts.setdefault(field, (name, value)))[1] != value

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from bundle._core.reporting import unknown
 from bundle._formats.weight_maps import read_json
 from bundle._models.companions import text_of
 from bundle._storage import Location
-from bundle.ops._yaml import unknown
 
 FILE = "chat_template.jinja"
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES, stem_of
 from bundle._core.derived import Derived, Recut
 from bundle._core.errors import BundleError
 from bundle._core.reporting import bullets, listed, risk
 from bundle._core.tensors import Context, Tensors
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.weight_maps import MAX_JSON_SIZE, is_plain_name
+from bundle._models.files import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES, stem_of
 from bundle._state.record import OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY
 from bundle._state.remap import rekeyed
 from bundle._storage import Location

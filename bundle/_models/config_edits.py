@@ -3,19 +3,16 @@
 import copy
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 from bundle._core import dtypes
 from bundle._core.derived import stored_key
 from bundle._core.reporting import listed, risk
 from bundle._core.tensors import TensorInfo, Tensors
-
-Config = dict[str, Any]
+from bundle._models.layers import IN_STACK, Config, layer_counts, sections
+from bundle._models.model import Model
 
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
-IN_STACK = re.compile(r"(?P<stack>.*?\w)\.(?P<number>\d+)\..+")
-_LAYER_COUNT = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_)?(layers?|blocks)|depth")
 _LAYER_NUMBERS = re.compile(r"mlp_only_layers|cross_attention_layers|\w*(layer|attn)_(ids|idxs?|indices)")
 _TOWERS = (("decoder",), ("vision", "visual"), ("audio",))
 _RECOMPUTED = re.compile(r"(.*\.)?(inv_freq|position_ids|masked_bias|(?P<mask>(attn|attention)\.bias))")
@@ -45,9 +42,9 @@ def edited_config(original: Config, tensors: Tensors, old: Tensors | None) -> Co
                 "values in their place; write them to a file, not to a model folder"
             )
         restacked = _count_layers(config, origins, olds)
-        _expect_same_tensors(config, original, infos, origins, olds, restacked)
+        _expect_same_tensors(config, original, infos, origins, Model(old, config), restacked)
     if dtype:
-        for _, section in _sections(config):
+        for _, section in sections(config):
             section.update({field: dtype for field in _DTYPE_FIELDS if field in section})
         if config.keys().isdisjoint(_DTYPE_FIELDS):
             config.update(dict.fromkeys(_DTYPE_FIELDS, dtype))
@@ -77,14 +74,6 @@ def _main_dtype(infos: Mapping[str, TensorInfo]) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def _sections(config: Config, path: str = "") -> Iterator[tuple[str, Config]]:
-    """A composite model's parts each have a config."""
-    yield path, config
-    for name, part in config.items():
-        if name.endswith("_config") and name != "quantization_config" and type(part) is dict:
-            yield from _sections(part, f"{path}{name}.")
-
-
 def _stacks(keys: Iterable[str]) -> dict[str, set[int]]:
     stacks = defaultdict[str, set[int]](set)
     for match in filter(None, map(IN_STACK.fullmatch, keys)):
@@ -104,16 +93,6 @@ def _still_loads(old: str, new: str, config: Config) -> bool:
     before = [step for step in before if step not in ("module", "_orig_mod")]
     is_prefixed = after[0] in ("model", "transformer", config.get("model_type")) and after[1:] == before
     return is_prefixed or after in (before, before[1:])
-
-
-def layer_counts(config: Config) -> list[tuple[str, Config, str, Any]]:
-    """The path, the section, the name and the value of each field that counts layers."""
-    return [
-        (path + n, part, n, part[n])
-        for path, part in _sections(config)
-        for n in part
-        if _LAYER_COUNT.fullmatch(n)
-    ]
 
 
 def _follow_layers(section: Config, sources: list[int], count: int) -> None:
@@ -165,16 +144,16 @@ def _expect_same_tensors(
     original: Config,
     infos: Mapping[str, TensorInfo],
     origins: Mapping[str, str],
-    olds: Mapping[str, TensorInfo],
+    old_model: Model,
     restacked: Mapping[str, set[int]],
 ) -> None:
-    kept = set(origins.values())
+    kept, olds = set(origins.values()), _infos(old_model.tensors)
     kept_layers = _stacks(kept)
     missing = [
         key
         for key in olds
         if key not in kept and key not in infos and not is_recomputed(key, olds[key])
-        if not (key == "lm_head.weight" and config.get("tie_word_embeddings"))
+        if not old_model.is_spare_head(key)
         if not (
             (m := IN_STACK.fullmatch(key))
             and m["stack"] in restacked
@@ -195,7 +174,7 @@ def _expect_same_tensors(
         resized = {
             key: shapes for key, shapes in resized.items() if shapes[1][:1] != (len(config["id2label"]),)
         }
-    for (_, section), (_, before) in zip(_sections(config), _sections(original), strict=False):
+    for (_, section), (_, before) in zip(sections(config), sections(original), strict=False):
         rows = {
             k: new[0]
             for k, (old, new) in resized.items()

@@ -10,7 +10,7 @@ from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors
 from bundle._models.adapters import Factors, LoraAdapter
-from bundle._models.agreement import config_of
+from bundle._models.model import Model
 
 _KEY = re.compile(
     r"(?:lora_(?P<short>unet|te\d?|transformer)_|(?P<long>unet|text_encoder(?:_\d)?|transformer|diffusion_model)\.)?"
@@ -63,7 +63,7 @@ class DiffusionAdapter(LoraAdapter):
             parts[component][match["module"]][
                 {"A": "down", "B": "up"}.get(match["part"], match["part"] or "alpha")
             ] = key
-        depth = own if type(own := config_of(base).get("layers_per_block")) is int else 2
+        depth = own if type(own := Model(base).config.get("layers_per_block")) is int else 2
         weights = [key.removesuffix(".weight") for key in base.keys() if key.endswith(".weight")]
         names = {_flat(_IN_ONE_FILE.sub("", module), depth): module for module in weights}
         found = {

@@ -10,8 +10,8 @@ import numpy as np
 from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array
+from bundle._core.recipes import Recipes, concatenation
 from bundle._core.tensors import Context, TensorInfo, Tensors, info_of
-from bundle.ops._merging.joining import Recipes
 
 _PART = re.compile(r"(?P<owner>.*\.experts)\.(?P<number>\d+)\.(?P<name>w[123]|(gate|up|down)_proj)\.weight")
 _HALVES = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1}
@@ -28,29 +28,32 @@ def with_experts_joined(source: Tensors) -> Tensors:
         count, halves = max(parts)[0] + 1, 1 + key.endswith("gate_up_proj")
         forms = {(own.dtype_name, own.shape) for own in source.infos(list(parts.values()))}
         if len(parts) == count * halves and len(forms) == 1:
-            ((dtype_name, (rows, *rest)),) = forms
-            info = info_of(dtypes.BY_NAME[dtype_name], (count, rows * halves, *rest))
-            operands = [origins.pop(own) for own in parts.values()]
-            origins[key], recipes[key] = (
-                operands[0],
-                Recipe(info, (), _Join(source, parts, rows, info), operands),
-            )
+            operands = [origins.pop(parts[place]) for place in sorted(parts)]
+            origins[key], recipes[key] = operands[0], _stacked(source, operands, count)
     return Derived([source], origins, Context(home=source.context.home), recipes) if recipes else source
 
 
+def _stacked(source: Tensors, operands: list[Operand], count: int) -> Recipe:
+    """The matrices end to end have the same elements, in the same order, as a stack of `count`."""
+    key, end_to_end = operands[0][1], concatenation(operands, 0)
+    assert end_to_end is not None
+    joined = Derived([source], {key: operands[0]}, Context(), Recipes({key: end_to_end}))
+    rows, *rest = end_to_end.info.shape
+    info = info_of(dtypes.BY_NAME[end_to_end.info.dtype_name], (count, rows // count, *rest))
+    return Recipe(info, (), _Stack(joined, key, info), [(joined, key)])
+
+
 @dataclass(eq=False)
-class _Join:
-    source: Tensors
-    parts: dict[tuple[int, int], str]  # By the expert's number and the half of its rows.
-    rows: int
+class _Stack:
+    joined: Tensors
+    key: str
     info: TensorInfo
 
     def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
         for box, _, _ in chunks:
+            experts, (start, stop), *others = box
             result = np.empty(region.shape_of(box), self.info.dtype)
-            for (number, half), key in self.parts.items():
-                place = ((number, number + 1), (half * self.rows, (half + 1) * self.rows), *box[2:])
-                if common := region.intersect(box, place):
-                    rows = common[1][0] - place[1][0], common[1][1] - place[1][0]
-                    self.source.read([(key, (rows, *box[2:]), result[region.index(common, box)][0])])
+            for matrix, number in zip(result, range(*experts), strict=True):
+                first = number * self.info.shape[1]
+                self.joined.read([(self.key, ((first + start, first + stop), *others), matrix)])
             yield result

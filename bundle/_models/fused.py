@@ -1,18 +1,18 @@
 """Weights that a model's file holds end to end, such as q, k and v, and its modules hold apart."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
-from bundle._core import dtypes, region
-from bundle._core.derived import Chunk, Derived, Operand, Recipe
-from bundle._core.dtypes import Array
-from bundle._core.tensors import Tensors, info_of
+from bundle._core.derived import Derived, Operand
+from bundle._core.errors import BundleError
+from bundle._core.recipes import Recipes, concatenation, rows_of
+from bundle._core.reporting import listed
+from bundle._core.tensors import Tensors
 from bundle._models.libraries import names_in_files
-from bundle._models.names import Spellings
-from bundle.ops._merging.joining import Recipes
+from bundle._models.model import Model
 
 # For a key of the file, the rows of each of the model's keys, in order.
 Fused = Mapping[str, Mapping[str, int]]
@@ -35,13 +35,13 @@ def fused_in(source: Tensors, model: Any) -> Fused:
         )
     except (RuntimeError, ValueError):  # A conversion that needs the real widths does more than join rows.
         return {}
-    spellings, fused = Spellings(source.keys(), model.config.model_type), {}
+    stored, fused = Model(source, {"model_type": model.config.model_type}), {}
     for name, outcome in outcomes.items():
         parts = [keys[number] for number in dict.fromkeys((outcome.reshape(-1) // _MOST_ROWS).int().tolist())]
         is_end_to_end = len(parts) > 1 and torch.equal(outcome, torch.cat([probes[key] for key in parts]))
         if (
             is_end_to_end
-            and (found := spellings.find(name))
+            and (found := stored.key_of(name))
             and source.info(found).shape[:1] == (len(outcome),)
         ):
             fused[found] = {key: len(probes[key]) for key in parts}
@@ -52,13 +52,8 @@ def with_parts_apart(source: Tensors, fused: Fused) -> Tensors:
     origins: dict[str, Operand] = {key: (source, key) for key in source.keys() if key not in fused}
     recipes = Recipes()
     for whole, parts in fused.items():
-        info = source.info(whole)
         for (key, rows), first in zip(parts.items(), accumulate(parts.values(), initial=0), strict=False):
-            origins[key], part = (
-                (source, whole),
-                info_of(dtypes.BY_NAME[info.dtype_name], (rows, *info.shape[1:])),
-            )
-            recipes[key] = Recipe(part, (), _Rows((source, whole), first), [(source, whole)])
+            origins[key], recipes[key] = (source, whole), rows_of((source, whole), first, first + rows)
     return Derived([source], origins, replace(source.context, tree=None), recipes) if fused else source
 
 
@@ -67,20 +62,8 @@ def joined_again(apart: Tensors, fused: Fused) -> tuple[dict[str, Operand], Reci
     origins: dict[str, Operand] = {key: (apart, key) for key in apart.keys()}
     recipes = Recipes()
     for whole, parts in fused.items():
-        operands, edges = [origins.pop(key) for key in parts], list(accumulate(parts.values(), initial=0))
-        first = apart.info(operands[0][1])
-        places = [(span, *region.whole(first.shape[1:])) for span in pairwise(edges)]
-        info = info_of(dtypes.BY_NAME[first.dtype_name], (edges[-1], *first.shape[1:]))
-        origins[whole], recipes[whole] = operands[0], Recipe(info, operands, places=places)
+        operands = [origins.pop(key) for key in parts]
+        if not (recipe := concatenation(operands, 0)):
+            raise BundleError(f"the parts of {whole!r} no longer fit together: {listed(list(parts))}")
+        origins[whole], recipes[whole] = operands[0], recipe
     return origins, recipes
-
-
-@dataclass(eq=False)
-class _Rows:
-    whole: Operand
-    first: int
-
-    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
-        source, key = self.whole
-        for ((start, stop), *others), _, _ in chunks:
-            yield source.read([(key, ((self.first + start, self.first + stop), *others), None)])[0]

@@ -2,14 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from bundle._core.reporting import listed
-from bundle._models.config_edits import IN_STACK, layer_counts
 from bundle._models.names import HEAD
 
+Config = dict[str, Any]
+
+IN_STACK = re.compile(r"(?P<stack>.*?\w)\.(?P<number>\d+)\..+")
+_LAYER_COUNT = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_)?(layers?|blocks)|depth")
 _USUAL_STACK = re.compile(r"(.*\.)?(layers?|h|(res)?blocks?)")
 _OF_WHOLE_STACK = "relative_attention_bias"  # T5 keeps it in its first layer, for all of them.
 _LEADING = re.compile(
@@ -17,6 +20,24 @@ _LEADING = re.compile(
 )
 _TRAILING = re.compile(r"(final|post)_\w*norm|norm(_f)?\.|ln_f|head|pooler|classifier|score|cls\.|output")
 _SENSES = {"vision": "vision|visual|image", "audio": "audio|speech", "project": "project|merger|connector"}
+
+
+def sections(config: Config, path: str = "") -> Iterator[tuple[str, Config]]:
+    """A composite model's parts each have a config."""
+    yield path, config
+    for name, part in config.items():
+        if name.endswith("_config") and name != "quantization_config" and type(part) is dict:
+            yield from sections(part, f"{path}{name}.")
+
+
+def layer_counts(config: Config) -> list[tuple[str, Config, str, Any]]:
+    """The path, the section, the name and the value of each field that counts layers."""
+    return [
+        (path + n, part, n, part[n])
+        for path, part in sections(config)
+        for n in part
+        if _LAYER_COUNT.fullmatch(n)
+    ]
 
 
 class Layer(NamedTuple):

@@ -5,12 +5,12 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from bundle._checkpoint.folders import ADAPTER_CONFIG
 from bundle._core.errors import MismatchError
 from bundle._core.tensors import Tensors
 from bundle._formats.weight_maps import read_json
 from bundle._frameworks import private
-from bundle._models.agreement import config_of
+from bundle._models.files import ADAPTER_CONFIG
+from bundle._models.model import Model
 from bundle._models.names import EMBEDDING, HEAD
 
 _SCALING = ("lora_alpha", "r", "use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
@@ -74,10 +74,8 @@ def contradicts(
 
 def tied_head(source: Tensors, keys: Iterable[str], pairs: Mapping[str, str]) -> dict[str, str]:
     """The saved embedding, for the head of a model that does not tie the two as the source's did."""
-    config = config_of(source)
-    had_head = re.search("CausalLM|LMHeadModel", str(config.get("architectures")))
-    embeddings = set(filter(EMBEDDING.fullmatch, pairs.values()))
-    if not (had_head and config.get("tie_word_embeddings", True) and len(embeddings) == 1):
+    saved, embeddings = Model(source), set(filter(EMBEDDING.fullmatch, pairs.values()))
+    if not (saved.is_causal and len(embeddings) == 1 and saved.head is None and saved.is_tied):
         return {}
     return dict.fromkeys(filter(HEAD.fullmatch, keys), *embeddings)
 

@@ -1,17 +1,21 @@
 """A model's tensors as transformers holds them. peft goes by those names, and not by the file's."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from bundle._core.errors import UnsupportedError
 from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors
 from bundle._formats.extras import library
+from bundle._models.adapters import USE_PEFT
 from bundle._models.config_edits import is_recomputed
 from bundle._models.experts import with_experts_joined
-from bundle._models.fused import fused_in, with_parts_apart
+from bundle._models.fused import Fused, fused_in, with_parts_apart
 from bundle._models.libraries import names_in_files, namings
+from bundle._models.model import Model, align
+from bundle._models.model_types import Conversions
 from bundle._models.names import Spellings
 from bundle._state.remap import rekeyed
 
@@ -19,14 +23,14 @@ from bundle._state.remap import rekeyed
 SAME_NAMES = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2", "t5"}
 
 
-def empty_model(config: Mapping[str, Any], name: str) -> Any:
+def empty_model(stored: Model) -> Any:
     """One with no values. None if the file's names will do, as they do for a model with its own code."""
-    kind, classes = config.get("model_type"), config.get("architectures")
-    if kind in SAME_NAMES or not (kind and classes) or "auto_map" in config:
+    config, classes = stored.config, stored.architectures
+    if stored.type in SAME_NAMES or not (stored.type and classes) or "auto_map" in config:
         return None
-    transformers = library("transformers", "extract", name)
+    transformers = library("transformers", "extract", stored.name)
     if not (
-        isinstance(cls := getattr(transformers, str(classes[0]), None), type)
+        isinstance(cls := getattr(transformers, classes[0], None), type)
         and issubclass(cls, transformers.PreTrainedModel)
     ):
         return None
@@ -37,14 +41,55 @@ def empty_model(config: Mapping[str, Any], name: str) -> Any:
         return model_class(model_class.config_class.from_dict(plain))
 
 
+def places_in_file(stored: Model, names: Collection[str]) -> tuple[Mapping[str, str], Fused]:
+    """For these names of a loaded model's tensors: their names in its file, and what that holds end to end.
+
+    transformers takes seconds to import, so it is asked only if the table of its conversions adds anything.
+    """
+    conversions = Conversions({} if "auto_map" in stored.config else stored.config)
+    in_file, fused = _by_table(stored, names, conversions)
+    keys = {name: in_file.get(name) or stored.key_of(name) for name in names}
+    rearranged = [name for name, key in keys.items() if key and conversions.rearranges(key)]
+    if not rearranged and all(key and key == stored.key_of(name) for name, key in keys.items()):
+        return {}, {}
+    if find_spec("transformers") and (model := empty_model(stored)) and (renamed := names_in_files(model)):
+        in_file, fused = renamed, fused_in(stored.tensors, model)
+        followed = {*renamed, *(part for parts in fused.values() for part in parts)}
+        rearranged = [name for name in rearranged if name not in followed]
+    if rearranged:
+        raise UnsupportedError(
+            f"transformers rearranges {listed(rearranged)} as it loads {stored.name}, so an adapter for them "
+            f"cannot be folded into the file; {USE_PEFT}"
+        )
+    return in_file, fused
+
+
+def _by_table(
+    stored: Model, names: Collection[str], conversions: Conversions
+) -> tuple[dict[str, str], Fused]:
+    in_file, fused = dict[str, str](), dict[str, dict[str, int]]()
+    for with_parts in (False, True) if conversions.exist else ():
+        loaded = {key: conversions.loaded_names(key, with_parts) for key in stored.tensors.keys()}
+        key_of = {name: key for key, parts in loaded.items() for name in parts}
+        spellings = Spellings(key_of, stored.type)
+        for name in [name for name in names if name not in in_file]:
+            if found := spellings.find(name):
+                key, parts = key_of[found], loaded[key_of[found]]
+                in_file[name] = key if len(parts) == 1 else found
+                if len(parts) > 1:
+                    fused[key] = dict.fromkeys(parts, stored.tensors.info(key).shape[0] // len(parts))
+    return in_file, fused
+
+
 def as_loaded(tensors: Tensors, model: Any) -> Tensors:
     state = model.state_dict()
     if any(key.endswith("experts.gate_up_proj") for key in state):
         tensors = with_experts_joined(tensors)
     tensors = with_parts_apart(tensors, fused_in(tensors, model))
-    spellings, keys = Spellings(tensors.keys(), model.config.model_type), dict[str, str]()
+    stored, keys = Model(tensors, {"model_type": model.config.model_type}), dict[str, str]()
     for names in namings(model, state):
-        keys |= {key: found for key, name in names.items() if (found := spellings.find(name))}
+        found = align(names.values(), stored)
+        keys |= {key: found[name] for key, name in names.items() if name in found}
     used = set(keys.values())
     keys |= {
         key: key for key in tensors.keys() if key not in used and not is_recomputed(key, tensors.info(key))

@@ -4,22 +4,28 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from bundle import _formats as formats
-from bundle._checkpoint import folders
-from bundle._checkpoint.folders import ADAPTER_CONFIG, CONFIG, GRAPH, VARIABLES, WEIGHT_STEMS, stem_of
-from bundle._checkpoint.load import as_tensors
-from bundle._checkpoint.run.names import OWN_SERIES, series_and_step
 from bundle._core.derived import Derived, stored_key
 from bundle._core.errors import BundleError, OverwrittenError, UnsupportedError
 from bundle._core.reporting import listed, notify, risk
 from bundle._core.tensors import Context, Tensors
 from bundle._formats.base import SaveOptions, SavePlan
-from bundle._formats.bundle.index import BundleFiles, bundles_among
+from bundle._formats.bundle.index import BundleFiles
 from bundle._formats.weight_maps import INDEX_SUFFIX, SHARD, read_json, read_weight_map, whole_name
 from bundle._models import companions
 from bundle._models.companions import FINGERPRINT
 from bundle._models.config_edits import edited_config, is_dtype_only
+from bundle._models.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GRAPH,
+    VARIABLES,
+    WEIGHT_STEMS,
+    configured_weights,
+    stem_of,
+)
 from bundle._storage import Location, ReadFile
 from bundle._storage.commit import replacing
 from bundle._storage.commit.folder_swap import swapping_files
@@ -40,15 +46,21 @@ def _stem_of(name: str) -> str | None:
 
 def is_model(path: Location) -> bool:
     names = path.names()
-    return (
-        GRAPH in names
-        or any(map(_stem_of, names))
-        or (CONFIG in names and bool(folders.configured_weights(path)))
-    )
+    return GRAPH in names or any(map(_stem_of, names)) or (CONFIG in names and bool(configured_weights(path)))
+
+
+class Readers(NamedTuple):
+    """What a model's folder needs to know of checkpoints in general."""
+
+    open: Callable[[Location], Tensors]
+    steps_among: Callable[[list[str]], list[str]]
 
 
 class ModelFolder:
-    def __init__(self, path: Location, context: Context | None, format_name: str | None) -> None:
+    def __init__(
+        self, path: Location, context: Context | None, format_name: str | None, readers: Readers
+    ) -> None:
+        self._open = readers.open
         self._folder = path if path.name else path.folder
         self._origin, self._names = companions.origin(context), self._folder.names()
         self._home: Location | None = context.home if context and self._origin else None
@@ -69,7 +81,7 @@ class ModelFolder:
                 f"{self._folder} holds an adapter, which would be loaded over a model written there"
             )
         rivals = [name for name in self._names if _stem_of(name) not in (None, self._stem)]
-        rivals += [name for name in bundles_among(self._names) if series_and_step(name)[0] == OWN_SERIES]
+        rivals += readers.steps_among(self._names)
         if rivals and not self._is_saved_model:
             raise BundleError(
                 f"{self._folder} holds {listed(sorted(rivals))}, which a reader could take for the new "
@@ -80,7 +92,7 @@ class ModelFolder:
         )
         self.weights = self._folder / self._weights_name
         self._config_name = ADAPTER_CONFIG if self._stem == _ADAPTER else CONFIG
-        self._configured = folders.configured_weights(self._folder) if CONFIG in self._names else None
+        self._configured = configured_weights(self._folder) if CONFIG in self._names else None
         self._spared: set[str] = set()  # Old weights that stay.
         if (GRAPH in given) != self._is_saved_model:
             self._origin = None
@@ -202,9 +214,9 @@ class ModelFolder:
         old, home = None, self._home
         with suppress(BundleError, OSError):
             if not (is_brought and home):
-                old = as_tensors(folder / "") if self._old_weights(self._names) else None
-            elif stem_of(home.name) or home.name == folders.configured_weights(folder):
-                old = as_tensors(folder / whole_name(home.name) if SHARD.fullmatch(home.name) else home)
+                old = self._open(folder / "") if self._old_weights(self._names) else None
+            elif stem_of(home.name) or home.name == configured_weights(folder):
+                old = self._open(folder / whole_name(home.name) if SHARD.fullmatch(home.name) else home)
             _ = old and old.infos(old.keys())
         try:
             yield old
@@ -289,17 +301,12 @@ class ModelFolder:
         return [name for name in self._old_weights(place.names()) if name not in live]
 
 
-def holding(weights: Location, context: Context, format_name: str) -> ModelFolder | None:
-    """For an edit in place that names a model's weights file. Its config must follow the edit too."""
+def is_main_file(weights: Location, format_name: str) -> bool:
+    """Whether it has a model's usual name, and a config beside it that must follow an edit in place."""
     stem, is_torch = stem_of(weights.name), weights.name.endswith(".bin")
     is_usual = stem and not stem[1] and whole_name(weights.name) == weights.name
-    if (
-        is_usual
-        and format_name == ("torch" if is_torch else "safetensors")
-        and (weights.folder / CONFIG).exists()
-    ):
-        return ModelFolder(weights.folder / "", context, format_name)
-    return None
+    is_in_format = format_name == ("torch" if is_torch else "safetensors")
+    return bool(is_usual and is_in_format and (weights.folder / CONFIG).exists())
 
 
 def _bytes(content: ReadFile | bytes) -> bytes:

@@ -7,14 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bundle._checkpoint.folders import stem_of
-from bundle._checkpoint.load import as_tensors
 from bundle._core.errors import BundleError
 from bundle._core.tensors import Tensors
+from bundle._models.files import stem_of
 from bundle._state.memory import MemoryTensors, local_parts
 from bundle._state.ranked import job
 from bundle._state.remap import rekeyed
-from bundle._storage import resolve
+from bundle._storage import Location, resolve
 
 
 def pretrained_in(state: Any) -> Any:
@@ -55,9 +54,9 @@ def on_first_rank(model: Any, write: Callable[[Any], None]) -> None:
 
 
 @contextmanager
-def exported(model: Any, state_dict: Any = None) -> Iterator[Tensors]:
+def exported(model: Any, state_dict: Any, open_folder: Callable[[Location], Tensors]) -> Iterator[Tensors]:
     from bundle._frameworks.torch_optimizers import plain_name
-    from bundle._frameworks.torch_saving import withheld
+    from bundle._models.withholding import withheld
 
     with tempfile.TemporaryDirectory() as folder:
         with withheld(folder) as unwritten:
@@ -70,7 +69,7 @@ def exported(model: Any, state_dict: Any = None) -> Iterator[Tensors]:
                 files[name] = MemoryTensors(local_parts(tensors))
             else:
                 weights, metadata = weights | tensors, metadata | (fields or {})
-        source = MemoryTensors(local_parts(weights)) if weights else as_tensors(resolve(folder) / "")
+        source = MemoryTensors(local_parts(weights)) if weights else open_folder(resolve(folder) / "")
         files = {name: own for name, own in files.items() if "/" in name or not stem_of(name)}
         context = replace(source.context, metadata=metadata, files=files, home=None)
         with rekeyed(source, {plain_name(key): key for key in source.keys()}, context) as result:

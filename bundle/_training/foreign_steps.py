@@ -17,6 +17,7 @@ from bundle._storage import Location
 from bundle._storage.commit import stage
 from bundle._storage.commit.leases import is_staged, no_more_readable_than
 from bundle._storage.commit.staging import run_requests
+from bundle._transfer.measuring import measured
 
 _MAX_DEPTH = 16
 _TRAINERS_FILES = frozenset([TRAINER_STATE, "training_args.bin"])
@@ -95,7 +96,7 @@ def lacking(step: Location, target: Location) -> dict[str, Location]:
     for path, file in files_of(step).items():
         if not (copy := target / path).exists():
             files[path] = file
-        elif checksums.measured(copy) != checksums.measured(file):
+        elif measured(copy) != measured(file):
             raise BundleError(f"{copy} is there already, and differs from {file}; copy to another folder")
     return files
 
@@ -107,14 +108,14 @@ def copy(step: Location, files: dict[str, Location], target: Location) -> None:
     top = target / hidden(Path(step.name), "unfinished").name if is_hidden else final
     for path, file in files.items():
         copied = top + path.removeprefix(step.name) if is_hidden else target / path
-        expected = checksums.measured(file)
-        if copied.exists() and checksums.measured(copied) == expected:
+        expected = measured(file)
+        if copied.exists() and measured(copied) == expected:
             continue
         with no_more_readable_than([file, file.folder]), stage(copied, True) as staging:
             staged, writing = staging.create_sole()
             file.copy_to(writing)
             staged.storage.evict(staged.path)
-            if checksums.measured(staged) != expected:
+            if measured(staged) != expected:
                 staged.remove()
                 raise CorruptError(f"the copy of {file} in {target} reads back differently")
             staging.publish(staged)

@@ -13,12 +13,12 @@ from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from bundle._checkpoint.run.names import OWN_SERIES
 from bundle._checkpoint.run.policy import Policy, checked_options
-from bundle._checkpoint.save import is_stored
 from bundle._core.errors import BundleError
 from bundle._core.reporting import listening, notify
 from bundle._frameworks import adapter_for
 from bundle._state import ranked
 from bundle._state.live import watch
+from bundle._state.opening import is_stored
 from bundle._state.restore import restore
 from bundle._state.restore.leeway import Leeway, Patterns
 from bundle._storage import Options, PathLike, resolve

@@ -11,7 +11,7 @@ import numpy as np
 from bundle._checkpoint.destination import Destination
 from bundle._checkpoint.run.note import note_of
 from bundle._checkpoint.run.step import Step
-from bundle._checkpoint.save import is_stored, of_state, plan_save
+from bundle._checkpoint.save import plan_save
 from bundle._core import dtypes, region
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, OverwrittenError
@@ -30,6 +30,7 @@ from bundle._state.capture import Captured
 from bundle._state.graph.graphing import with_object_graph
 from bundle._state.hashing import digests
 from bundle._state.memory import MemoryTensors, identity, local_parts
+from bundle._state.opening import is_stored, of_state
 from bundle._state.record import Record
 from bundle._state.ties import find_ties
 from bundle._state.tree import Path

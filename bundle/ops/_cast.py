@@ -1,9 +1,6 @@
-import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
@@ -17,7 +14,7 @@ from bundle._core.finite import level_of, runs_not_finite
 from bundle._core.reporting import listed, risk
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors, info_of
-from bundle._models.agreement import config_of
+from bundle._models.model import Model
 from bundle._state import tree as trees
 from bundle._storage import Options
 from bundle.ops import _roles as roles
@@ -27,7 +24,6 @@ FLOATS = [name for name, dtype in dtypes.BY_NAME.items() if dtype.family == "flo
 _FLOAT4_MAX = 6  # It has neither infinity nor NaN, so it saturates.
 # A tensor is wiped out if nearly all of it becomes 0, or much of it that is not negligible beside the rest.
 _NEARLY_ALL, _MUCH, _NEGLIGIBLE = 0.9, 0.1, 1e-3
-_ROUTING_BIASES = ("e_score_correction_bias", "expert_bias")
 
 
 def cast(source: Input, dtype: Any, *, storage_options: Options = None) -> Source:
@@ -60,15 +56,7 @@ def converted(tensors: Tensors, dtype: DType) -> Tensors:
 
 def kept_in_float32(tensors: Tensors, dtype: DType) -> frozenset[str]:
     """The keys that transformers would load as float32, in a model of that dtype."""
-    config = config_of(tensors) if dtype.itemsize < 4 else {}
-    if not config:
-        return frozenset()
-    table = json.loads(files("bundle.ops").joinpath("_float32_modules.json").read_text())
-    kinds = [own.get("model_type") for own in (config, *config.values()) if isinstance(own, dict)]
-    lists = ["always", *["below_bfloat16"] * (dtype.name != "bfloat16")]
-    names = [name for kind in kinds for own in lists for name in table[own].get(str(kind), ())]
-    pattern = re.compile(rf"(^|\.)({'|'.join(map(re.escape, [*_ROUTING_BIASES, *names]))})($|\.)")
-    return frozenset(filter(pattern.search, tensors.keys()))
+    return Model(tensors).kept_in_float32(dtype.name) if dtype.itemsize < 4 else frozenset()
 
 
 class _Cast:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from bundle._checkpoint.folders import GRAPH
 from bundle._core.tensors import Tensors
 from bundle._formats.bundle.table import varint
 from bundle._frameworks.base import LEARNED_KEY
 from bundle._models import companions
+from bundle._models.files import GRAPH
 from bundle._state import tree as trees
 
 _SPECIAL = ("", "[UNK]", 0, -1)  # Keras puts these first, and keeps them out of its table.

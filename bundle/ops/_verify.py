@@ -24,13 +24,14 @@ from bundle._core.errors import (
     UnsupportedError,
 )
 from bundle._core.finite import NAN
+from bundle._core.recipes import Recipes
 from bundle._core.reporting import listed, listening, on_notice
 from bundle._core.tensors import Context, Tensors, info_of
 from bundle._core.window import Window
 from bundle._formats.bundle.reader import BundleTensors
+from bundle._models.files import GRAPH, VARIABLES
 from bundle._storage import Location, Options, resolve
 from bundle._transfer.divergence import levels_in, mask_digest
-from bundle.ops._merging.joining import Recipes
 from bundle.ops._verify_tensors import Verification, verified
 
 if TYPE_CHECKING:
@@ -129,7 +130,7 @@ def _of_folder(folder: Location, checks: _Checks) -> Verification | None:
         steps = [step.name for step in run.present]
         problems = [run.damage[step.id] for step in run.steps if step.id in run.lost]
         problems += unfinished([folder / name for name in steps]).values()
-    variables = [folders.VARIABLES] if folders.GRAPH in names else []
+    variables = [VARIABLES] if GRAPH in names else []
     roles = [name for name in folders.ROLES if name in names]
     try:
         steps += [tagged.name] if (tagged := tagged_step(folder, names)) else []

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from itertools import filterfalse
 from typing import Any
 
-from bundle._checkpoint.load import Input, as_tensors
+from bundle._checkpoint.load import Input
 from bundle._checkpoint.save import risks_of_reading
 from bundle._core import dtypes, region
 from bundle._core.batching import collector_paused
@@ -36,6 +36,7 @@ from bundle._state.tree import Leaf, Path
 from bundle._storage import Options
 from bundle.ops import _roles as roles
 from bundle.ops._cast import FLOATS, Conversion
+from bundle.ops._hub import open_named
 from bundle.ops._learned import learned_in, saved_lists
 from bundle.ops._rename import rename_each
 from bundle.ops._select import matching
@@ -85,7 +86,7 @@ def warm_start(
     `fresh` names what may stay as it is, and `grow` what may have another size than was saved.
     """
     with ExitStack() as closing:
-        tensors = as_tensors(source, storage_options)
+        tensors = open_named(source, storage_options)
         if not isinstance(source, Mapping):
             closing.enter_context(tensors)
         closing.enter_context(collector_paused(len(tensors.keys())))
@@ -224,7 +225,7 @@ class _Plan:
                 else None
             )
             ties[(place, infos[key].dtype_name, infos[key].shape) if place else key].append(key)
-        problems, candidates = dict[str, str](), self.unused()
+        problems, candidates, found = dict[str, str](), self.unused(), dict(self._pairs)
         for keys in ties.values():  # What is said of one tied tensor holds for all.
             misfits = {key: self._misfit(key, not may_grow.isdisjoint(keys)) for key in keys}
             fitting = [key for key in keys if not misfits[key]]
@@ -233,9 +234,7 @@ class _Plan:
             if fitting:
                 is_grown = infos[fitting[0]].shape != self._saved[self._pairs[fitting[0]]].shape
                 self._fates |= dict.fromkeys(keys, "grown" if is_grown else "filled")
-            elif may_stay.isdisjoint(keys) and not (
-                keys[0] in self._base and misfits[keys[0]] == "was not saved"
-            ):
+            elif may_stay.isdisjoint(keys) and not (keys[0] in self._base and keys[0] not in found):
                 problems |= {key: misfits[key] or "" for key in keys}
             else:
                 self._fates |= dict.fromkeys(keys, "fresh")
@@ -245,7 +244,7 @@ class _Plan:
                 f"the model has no place for {listed(lost)}; give its adapter the same target_modules"
             )
         if problems or not self._pairs:
-            raise self._refusal({self._label(key): why for key, why in problems.items()}, candidates)
+            raise self._refusal(problems, found, candidates)
         infos, saved = self._model.infos, self._saved
         cast = {own for key, own in self._pairs.items() if infos[key].dtype_name != saved[own].dtype_name}
         if codes := [key for key in roles.quantized(saved) if key in cast]:
@@ -254,9 +253,16 @@ class _Plan:
     def _label(self, key: str) -> str:
         return self._labels.get(key, key)
 
-    def _refusal(self, problems: Mapping[str, str], unused: list[str]) -> MismatchError:
-        resized = [key for key, problem in problems.items() if "shape" in problem]
-        absent = [key for key, problem in problems.items() if problem == "was not saved"]
+    def _refusal(
+        self, misfits: Mapping[str, str], pairs: Mapping[str, str], unused: list[str]
+    ) -> MismatchError:
+        problems, infos = {self._label(key): why for key, why in misfits.items()}, self._model.infos
+        absent = [self._label(key) for key in misfits if key not in pairs]
+        resized = [
+            self._label(key)
+            for key in misfits
+            if key in pairs and infos[key].shape != self._saved[pairs[key]].shape
+        ]
         advice = [f"to leave them as initialised, pass fresh={self._patterns(list(problems))}"] * bool(
             self._pairs
         )

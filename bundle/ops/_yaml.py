@@ -2,11 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection
-from difflib import get_close_matches
 from typing import Any
 
-from bundle._core.reporting import listed
 from bundle._storage import Options, resolve
 
 _MAX_SIZE = 4 << 20
@@ -47,11 +44,3 @@ def read_yaml(path: str | os.PathLike[str], storage_options: Options = None) -> 
         where = f", line {mark.line + 1}" if mark else ""
         hint = "; put a name that has braces in quotes" * ("{" in ((mark and mark.get_snippet()) or ""))
         raise ValueError(f"{file.name}{where}: this is not valid YAML ({problem or error}){hint}") from None
-
-
-def unknown(what: str, name: Any, known: Collection[str]) -> str:
-    """Describes a name that is not one of those known, with the nearest that is."""
-    nearest = get_close_matches(str(name), known, 1, 0.5)
-    return f"there is no {what} {name!r}" + (
-        f"; the nearest is {nearest[0]!r}" if nearest else f"; choose from {listed(list(known), 30)}"
-    )

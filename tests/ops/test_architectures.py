@@ -213,7 +213,9 @@ def linear_layers(model):
     ]
 
 
-def test_fold(case):
+@pytest.mark.parametrize("has_transformers", [True, False])
+def test_fold(case, has_transformers, monkeypatch):
+    monkeypatch.setattr("bundle._models.loaded_names.find_spec", lambda _: has_transformers)
     tuned = adapted(case.loaded("a"), "adapter", target_modules=linear_layers(case.a))
     bundle.save("out/", ops.fold_lora("a", "adapter"))
     case.expect_outputs(case.loaded("out"), tuned)

@@ -16,6 +16,7 @@ from bundle._core.errors import CorruptError, OverwrittenError
 from bundle._formats.bundle.index import Index
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._formats.weight_maps import read_json
+from bundle._models.files import SIDE_FILE
 from bundle._storage import Location
 from bundle._storage.base import Version
 
@@ -74,7 +75,7 @@ def weight_files(path: Location) -> list[Location]:
     chosen = {
         file
         for name, entry in found.items()
-        if not folders.SIDE_FILE.fullmatch(name)
+        if not SIDE_FILE.fullmatch(name)
         for file in (name, *entry.files)
     }
     return [file for name in sorted(chosen or names) if (file := path / name).exists()]

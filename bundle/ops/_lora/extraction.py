@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bundle._checkpoint.folders import ADAPTER_CONFIG
-from bundle._checkpoint.load import Input, as_tensors
+from bundle._checkpoint.load import Input
 from bundle._core import dtypes, region
 from bundle._core.derived import Derived, Operand
 from bundle._core.dtypes import Array
@@ -16,16 +15,17 @@ from bundle._core.reporting import advance, listed
 from bundle._core.source import Source
 from bundle._core.tensors import Context, Tensors
 from bundle._models import companions
-from bundle._models.adapter_experts import TRANSPOSED_EXPERTS
-from bundle._models.agreement import config_of
+from bundle._models.adapters import LABELS, TASK_CLASSES
 from bundle._models.config_edits import is_recomputed
+from bundle._models.files import ADAPTER_CONFIG
 from bundle._models.loaded_names import as_loaded, empty_model, linear_weights
-from bundle._models.names import EMBEDDING, HEAD, TASK_HEAD, Spellings
+from bundle._models.model import Model, align, is_named_as_conv1d
+from bundle._models.names import EMBEDDING, HEAD, TASK_HEAD
 from bundle._state.memory import MemoryTensors
 from bundle._storage import Options
 from bundle.ops import _roles as roles
 from bundle.ops._diff import unequal
-from bundle.ops._lora.folding import TASK_CLASSES, TRANSPOSED_LAYERS, TRANSPOSED_MODELS
+from bundle.ops._hub import open_named
 
 _PREFIX = "base_model.model."
 _NOT_LINEAR = re.compile(r"(embed\w*|wte|wpe|shared|relative_attention_bias|norm\w*)\.weight$", re.IGNORECASE)
@@ -44,14 +44,13 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
     """The best update of that rank for each linear layer. Any other tensor that has changed is kept whole."""
     if type(rank) is not int or rank < 1:
         raise ValueError(f"rank must be a positive whole number, not {rank!r}")
-    new, old = as_tensors(tuned, storage_options), as_tensors(base, storage_options)
-    if model := empty_model(config := config_of(new), new.name):
+    new, old = open_named(tuned, storage_options), open_named(base, storage_options)
+    stored = Model(new)
+    if model := empty_model(stored):
         new, old = as_loaded(new, model), as_loaded(old, model)
     infos = dict(zip(new.keys(), new.infos(new.keys()), strict=True))
-    spellings = Spellings(old.keys(), config.get("model_type"))
-    pairs = {
-        key: own for key in infos if (own := spellings.find(key)) and old.info(own).shape == infos[key].shape
-    }
+    aligned = align(infos, Model(old, stored.config))
+    pairs = {key: own for key, own in aligned.items() if old.info(own).shape == infos[key].shape}
     if quantized := roles.quantized(infos) or roles.quantized(
         dict(zip(old.keys(), old.infos(old.keys()), strict=True))
     ):
@@ -66,14 +65,14 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
     before = Derived([old], {key: (old, own) for key, own in pairs.items()}, Context())
     factors, kept, is_transposed = dict[str, Array](), dict[str, float](), False
     linear = [key for key in pairs if _is_linear(key, infos[key].shape, infos[key].dtype_name)]
-    is_classifier = _task_of(str(config.get("architectures"))) in TASK_CLASSES
+    is_classifier = _task_of(stored) in TASK_CLASSES
     if is_classifier:  # peft keeps such a head whole.
         linear = [key for key in linear if not TASK_HEAD.match(key)]
         pairs = {key: name for key, name in pairs.items() if not TASK_HEAD.match(key)}
     linear = sorted(linear_weights(model).intersection(linear)) if model else linear
     for key in linear:
         if (change := _change(new, before, key)).any():
-            turns = config.get("model_type") in TRANSPOSED_MODELS and key.split(".")[-2] in TRANSPOSED_LAYERS
+            turns = stored.has_conv1d and is_named_as_conv1d(key)
             stem, is_transposed = _PREFIX + key.removesuffix("weight"), is_transposed or turns
             factors[f"{stem}lora_B.weight"], factors[f"{stem}lora_A.weight"], kept[key] = _best(
                 change.T if turns else change, rank
@@ -85,7 +84,7 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
         # peft wraps a module once for each of its parameters, and the first is the innermost.
         stem = _PREFIX + key.rpartition(".")[0] + ".base_layer" * key.endswith("up_proj")
         factors[f"{stem}.lora_B.weight"], factors[f"{stem}.lora_A.weight"], kept[key] = _best_of_experts(
-            new, before, key, rank, config.get("model_type") in TRANSPOSED_EXPERTS
+            new, before, key, rank, stored.has_transposed_experts
         )
     others = [key for key in pairs if key not in {*linear, *fused}]
     whole = [
@@ -97,8 +96,7 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
         raise BundleError(
             f"no linear layer of {new.name} differs from the base's, so there is no LoRA to extract"
         )
-    is_tied = not any(map(HEAD.fullmatch, infos)) or config.get("tie_word_embeddings")
-    copies = _copied_modules(whole, list(infos), targets, bool(is_tied))
+    copies = _copied_modules(whole, list(infos), targets, stored.is_tied)
     # A file leaves out a tied weight, so its module cannot be copied.
     unsaved = {key.rpartition(".")[0] for key in (model.state_dict() if model else ()) if key not in infos}
     copies = [name for name in copies if name not in unsaved and ".parametrizations." not in name]
@@ -112,7 +110,7 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
         origins[_PREFIX + (f"{module}.base_layer.{name}" if module in targets else key)] = new, key
     settings: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": _task_of(str(config.get("architectures"))),
+        "task_type": _task_of(stored),
         "base_model_name_or_path": base if isinstance(base, str) else None,
         "r": rank,
         "lora_alpha": rank,
@@ -127,15 +125,18 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
     if folder := companions.origin(new.context):
         files |= companions.tokenizer_files(folder)
     old.close()
-    result = Extracted(Derived([held, new], origins, Context(files=files), omitted={}))
+    labels = stored.config.get("id2label") if is_classifier else None
+    context = Context(files=files, metadata={"format": "pt", LABELS: json.dumps(labels)} if labels else {})
+    result = Extracted(Derived([held, new], origins, context, omitted={}))
     result.kept = kept | dict.fromkeys(whole, 1.0)
     return result
 
 
-def _task_of(architecture: str) -> str | None:
-    if re.search("CausalLM|LMHeadModel", architecture):
+def _task_of(model: Model) -> str | None:
+    if model.is_causal:
         return "CAUSAL_LM"
-    return next((task for task, ending in TASK_CLASSES.items() if ending in architecture), None)
+    names = " ".join(model.architectures)
+    return next((task for task, ending in TASK_CLASSES.items() if ending in names), None)
 
 
 def _is_linear(key: str, shape: tuple[int, ...], dtype_name: str) -> bool:

@@ -6,42 +6,37 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
-from bundle._checkpoint.folders import CONFIG
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError, UnsupportedError
+from bundle._core.recipes import Recipes, WeightedSum
 from bundle._core.reporting import listed
 from bundle._core.tensors import Context, TensorInfo, Tensors, info_of
 from bundle._formats.weight_maps import read_json
 from bundle._models import companions
 from bundle._models.adapter_experts import Experts
-from bundle._models.adapters import USE_PEFT, Factors, LoraAdapter, adapter_folder
-from bundle._models.agreement import config_of, tokens_in
+from bundle._models.adapters import TASK_CLASSES, USE_PEFT, Factors, LoraAdapter, adapter_folder
+from bundle._models.agreement import tokens_in
 from bundle._models.companions import GENERATION
 from bundle._models.diffusion import DiffusionAdapter
-from bundle._models.fused import fused_in, joined_again, with_parts_apart
-from bundle._models.libraries import names_in_files
-from bundle._models.loaded_names import empty_model
-from bundle._models.names import EMBEDDING, TASK_HEAD, Spellings
+from bundle._models.files import CONFIG
+from bundle._models.fused import joined_again, with_parts_apart
+from bundle._models.loaded_names import places_in_file
+from bundle._models.model import Model, is_named_as_conv1d
+from bundle._models.model_types import asks_for_tying
+from bundle._models.names import EMBEDDING, TASK_HEAD
 from bundle._state import record
 from bundle._storage import Location
 from bundle.ops import _roles as roles
 from bundle.ops._diff import unequal
 from bundle.ops._lora.rows import OneExpert, WithTrainedRows
-from bundle.ops._lora.updates import FactorReader, Update, WeightedSum
-from bundle.ops._merging.joining import Recipes
+from bundle.ops._lora.updates import FactorReader, Update
 from bundle.ops._rounding import Rounded
 
 _HEAD = "lm_head.weight"
 _LABEL_HEAD = re.compile(r"(score|classifier|qa_outputs|logits_proj)\.weight|\w+\.out_proj\.weight")
-TASK_CLASSES = {
-    "SEQ_CLS": "ForSequenceClassification",
-    "TOKEN_CLS": "ForTokenClassification",
-    "QUESTION_ANS": "ForQuestionAnswering",
-}
 _TIED_BIAS = re.compile(r"(cls\.predictions|lm_head)\.decoder\.bias")  # Files have it under its other name.
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 # The causal models of transformers that tie their embedding to something other than `_HEAD` alone.
@@ -55,31 +50,20 @@ _OTHERWISE_TIED = {
 # Their sequence classifiers read a pooler, which a masked model does not have.
 _POOLED_MODELS = {"albert", "bert", "deberta", "deberta-v2", "ernie", "layoutlm", "megatron-bert"}
 # fmt: on
-# Their layers are transformers' Conv1D, which stores (in, out).
-TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
-TRANSPOSED_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 
 def folded(base: Tensors, adapter: Tensors, widened: bool = False) -> Rounded:
     """If `widened`, the tensors that change are in float64, for a cast to round once."""
     is_peft = adapter.context.home is None or adapter_folder(adapter)
     opened = LoraAdapter(adapter) if is_peft else DiffusionAdapter(adapter, base)
-    model = _model_if_needed(base, opened)
-    fused, in_file = (fused_in(base, model), names_in_files(model)) if model else ({}, {})
-    result = _Folding(with_parts_apart(base, fused), opened, widened, in_file or {}).result()
+    weights = [f"{module}.weight" for module, factors in opened.modules.items() if not factors.experts]
+    in_file, fused = places_in_file(Model(base), [*weights, *opened.whole])
+    result = _Folding(with_parts_apart(base, fused), opened, widened, in_file).result()
     if fused:
         origins, recipes = joined_again(result, fused)
         result = Rounded([result], origins, result.context, recipes)
     result.unrounded = partial(folded, base, adapter, True)
     return result
-
-
-def _model_if_needed(base: Tensors, adapter: LoraAdapter) -> Any:
-    """transformers renames and splits some weights as it loads them. It is asked if our spellings fail."""
-    config = config_of(base)
-    names = [f"{module}.weight" for module, factors in adapter.modules.items() if not factors.experts]
-    is_known = all(map(Spellings(base.keys(), config.get("model_type")).find, [*names, *adapter.whole]))
-    return None if is_known or not find_spec("transformers") else empty_model(config, base.name)
 
 
 class _Folding:
@@ -88,12 +72,10 @@ class _Folding:
     ) -> None:
         self._base, self._adapter, self._widened = base, adapter, widened
         self._infos = dict(zip(base.keys(), base.infos(base.keys()), strict=True))
-        self._config, self._risks = config_of(base), list[str]()
+        self._model, self._risks = Model(base), list[str]()
+        self._config, self._embedding = self._model.config, self._model.embedding
         self._changes: dict[str, Any] = {}
-        self._spellings, self._read = (
-            Spellings(self._infos, self._config.get("model_type")),
-            FactorReader(adapter.tensors),
-        )
+        self._read = FactorReader(adapter.tensors)
         self._in_file = in_file
         self._head, self._experts = self._key(_HEAD), Experts(adapter, self._infos, self._key)
         self._origins: dict[str, Operand] = {key: (base, key) for key in self._infos}
@@ -116,24 +98,11 @@ class _Folding:
                     )
         for key in [key for key in self._whole if _TIED_BIAS.fullmatch(key) and key not in self._infos]:
             self._whole.setdefault(key.replace(".decoder.", "."), self._whole.pop(key))
-        embeddings = [key for key in self._infos if EMBEDDING.fullmatch(key)] or [
-            key
-            for key, info in self._infos.items()
-            if key != self._head and self._spans_vocabulary(key, info)
-        ]
-        self._embedding = min(embeddings, key=len, default=None)
-
-    def _spans_vocabulary(self, key: str, info: TensorInfo) -> bool:
-        return (
-            len(info.shape) == 2
-            and info.shape[0] == self._config.get("vocab_size")
-            and not _IN_A_LAYER.search(key)
-        )
 
     def _key(self, name: str) -> str:
         """A model without its head lacks the first step of the names. Either of the two may be that one."""
         shorter = name.partition(".")[2]
-        found = self._spellings.find(name) or self._spellings.find(self._in_file.get(name, name))
+        found = self._model.key_of(self._in_file.get(name, name)) or self._model.key_of(name)
         return found or (shorter if shorter in self._infos else name)
 
     def result(self) -> Rounded:
@@ -172,7 +141,7 @@ class _Folding:
                 raise BundleError(f"the adapter's {rows!r} has rows that {self._base.name} does not")
             if key in self._modules or (is_untied and key == self._embedding):
                 raise UnsupportedError(f"the adapter changes {key!r} in two ways; {USE_PEFT}")
-            is_head_too = key == self._embedding and self._config.get("tie_word_embeddings")
+            is_head_too = key == self._embedding and self._model.is_spare_head(self._head)
             for name in (key, self._head) if is_head_too and self._head in self._origins else (key,):
                 trained = WithTrainedRows(self._info(name), (adapter, rows), tokens)
                 yield name, Recipe(self._info(name), [self._origins[name]], trained, [(adapter, rows)])
@@ -255,11 +224,15 @@ class _Folding:
     def _untie(self) -> bool:
         """Gives the head a tensor of its own, if it shares the embedding's and the adapter changes either."""
         changed, embedding = self._whole.keys() | self._modules.keys(), self._embedding
-        if embedding is None or self._config.get("tie_word_embeddings") is False:
+        if embedding is None or asks_for_tying(self._config) is False:
             return False
         touched = {key for key in changed if key in (self._head, embedding) or EMBEDDING.fullmatch(key)}
         tensors = self._adapter.tensors
-        touched |= {key for key, own in self._whole.items() if self._spans_vocabulary(key, tensors.info(own))}
+        touched |= {
+            key
+            for key, own in self._whole.items()
+            if self._model.spans_vocabulary(key, tensors.info(own).shape)
+        }
         if (
             touched == {embedding}
             and self._head not in self._infos
@@ -267,13 +240,9 @@ class _Folding:
             and not self._adapter.is_copy(embedding)
         ):
             return False  # Whatever is tied to it takes the same new values.
-        kinds = [
-            *map(str, self._config.get("architectures") or ()),
-            str(self._adapter.config.get("task_type")),
-        ]
-        is_causal = self._head in changed or any(
-            kind.endswith(("CausalLM", "LMHeadModel", "CAUSAL_LM")) for kind in kinds
-        )
+        kinds = self._model.architectures
+        is_causal = self._model.is_causal or self._adapter.config.get("task_type") == "CAUSAL_LM"
+        is_causal = is_causal or self._head in changed
         has_head = is_causal or any(kind.endswith("ConditionalGeneration") for kind in kinds)
         if touched and (
             self._config.get("is_encoder_decoder")
@@ -284,9 +253,7 @@ class _Folding:
                 f"the adapter changes {listed(sorted(touched))}, which this kind of model ties to weights "
                 f"that cannot be told from its file; {USE_PEFT}"
             )
-        if not (touched and has_head):
-            return False
-        if self._head in self._infos and self._differs_from_head(embedding, Recipes()):
+        if not (touched and has_head and self._model.is_tied):
             return False
         self._origins.setdefault(self._head, self._origins[embedding])
         for one, other in (
@@ -325,7 +292,13 @@ class _Folding:
         is_new = key not in self._origins or self._info(key).shape != shape
         if is_new and key.endswith("weight") and key not in (self._head, self._embedding):
             self._describe_head(key, shape)
+        if _LABEL_HEAD.fullmatch(key) and (labels := self._adapter.labels(shape[0])):
+            self._name_outputs(labels)
         self._origins[key] = self._adapter.tensors, own
+
+    def _name_outputs(self, labels: list[str]) -> None:
+        self._changes["id2label"] = {str(at): label for at, label in enumerate(labels)}
+        self._changes["label2id"] = {label: at for at, label in enumerate(labels)}
 
     def _may_be_new(self, key: str) -> bool:
         """A head may be. A weight inside a layer is one that the base stores in another way."""
@@ -333,10 +306,7 @@ class _Folding:
 
     def _describe_head(self, key: str, shape: tuple[int, ...]) -> None:
         task = TASK_CLASSES.get(str(self._adapter.config.get("task_type")))
-        stems = [
-            re.sub(r"(For[A-Z]\w*|LMHeadModel|Model)$", "", str(n))
-            for n in self._config.get("architectures") or ()
-        ]
+        stems = [re.sub(r"(For[A-Z]\w*|LMHeadModel|Model)$", "", name) for name in self._model.architectures]
         if task and stems:
             self._changes["architectures"] = [stems[0] + task]
             is_pooled = task == TASK_CLASSES["SEQ_CLS"] and self._config.get("model_type") in _POOLED_MODELS
@@ -346,9 +316,7 @@ class _Folding:
                     "train it with modules_to_save=['pooler']"
                 )
             if _LABEL_HEAD.fullmatch(key) and shape[0] != len(self._config.get("id2label") or ()):
-                labels = [f"LABEL_{number}" for number in range(shape[0])]
-                self._changes["id2label"] = {str(at): label for at, label in enumerate(labels)}
-                self._changes["label2id"] = {label: at for at, label in enumerate(labels)}
+                self._name_outputs([f"LABEL_{number}" for number in range(shape[0])])
         elif self._config:
             self._risks.append(
                 f"the adapter brings {key!r} of shape {shape}, which the base's config cannot describe"
@@ -390,11 +358,10 @@ class _Folding:
             for key, own in matrices.items()
             if key not in square and not own.is_embedding and len(self._info(key).shape) == 2
         }
-        model_type = self._config.get("model_type")
         for key in square:
-            if model_type in TRANSPOSED_MODELS:
-                found[key] = key.split(".")[-2] in TRANSPOSED_LAYERS
-            elif model_type and (told == {False} or not (told or key.split(".")[-2] in TRANSPOSED_LAYERS)):
+            if self._model.has_conv1d:
+                found[key] = is_named_as_conv1d(key)
+            elif self._model.type and (told == {False} or not (told or is_named_as_conv1d(key))):
                 found[key] = False  # peft goes by the layer, whatever the flag says.
             elif told <= {flag}:
                 found[key] = flag
@@ -403,7 +370,7 @@ class _Folding:
                     f"{key!r} is square, and fan_in_fan_out disagrees with other weights, so its "
                     f"orientation is unknown; put the base's {CONFIG} beside it"
                 )
-        return found | self._experts.orientations(model_type)
+        return found | self._experts.orientations(self._model)
 
     def _folded(self, key: str, factors: Factors, transposed: bool) -> dict[str, Recipe]:
         adapter, info = self._adapter.tensors, self._info(key)

@@ -2,21 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-import numpy as np
-
-from bundle._checkpoint.folders import ADAPTER_CONFIG
 from bundle._core import dtypes
-from bundle._core.derived import Chunk, Derived, Recipe
-from bundle._core.dtypes import Array
+from bundle._core.derived import Derived, Recipe
 from bundle._core.errors import BundleError, UnsupportedError
+from bundle._core.recipes import Recipes, WeightedSum
 from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors, info_of
 from bundle._models.adapters import LoraAdapter
+from bundle._models.files import ADAPTER_CONFIG
 from bundle._state.remap import remap
-from bundle.ops._merging.joining import Recipes, concatenated
+from bundle.ops._merging.joining import concatenated
 
 
 def mean_of_adapters(
@@ -79,13 +77,5 @@ def _scaled(adapter: LoraAdapter, share: float) -> Tensors:
     for factors in adapter.modules.values():
         for key, scale in ((factors.down, 1.0), (factors.up, share * factors.scale)):
             info = info_of(dtypes.BY_NAME["float32"], tensors.info(key).shape)
-            recipes[key] = Recipe(info, [(tensors, key)], _Times(scale))
+            recipes[key] = Recipe(info, [(tensors, key)], WeightedSum(info, (scale,)))
     return Derived.of(tensors, recipes)
-
-
-@dataclass(frozen=True)
-class _Times:
-    scale: float
-
-    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
-        return ((values.astype(np.float64) * self.scale).astype(np.float32) for _, (values,), _ in chunks)

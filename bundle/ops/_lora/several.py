@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from bundle._checkpoint.load import Input, as_tensors
+from bundle._checkpoint.load import Input
 from bundle._core import dtypes
 from bundle._core.derived import Operand, Recipe
 from bundle._core.errors import BundleError
+from bundle._core.recipes import Recipes, WeightedSum
 from bundle._core.source import Source
 from bundle._core.tensors import Tensors, info_of
-from bundle._models.adapters import open_adapter
-from bundle._models.names import EMBEDDING, HEAD
+from bundle._models.model import Model
+from bundle._models.names import HEAD
 from bundle._state import record
 from bundle._storage import Options
+from bundle.ops._hub import open_adapter, open_named
 from bundle.ops._lora.folding import folded
-from bundle.ops._lora.updates import WeightedSum
-from bundle.ops._merging.joining import Recipes
 from bundle.ops._rounding import Rounded
 
 
@@ -26,7 +26,7 @@ def fold_lora(
 ) -> Source:
     """A model with the outputs of `base` under LoRA adapters of peft's, kohya's or diffusers'."""
     opened = [open_adapter(adapter, storage_options) for adapter in adapters]
-    return Source(folded_together(as_tensors(base, storage_options), opened, weights))
+    return Source(folded_together(open_named(base, storage_options), opened, weights))
 
 
 def folded_together(
@@ -43,7 +43,7 @@ def folded_together(
     changed = [
         {*fold.computed_keys(), *(k for k in fold.keys() if fold.origin_of(k) != (base, k))} for fold in folds
     ]
-    embedding = min(filter(EMBEDDING.fullmatch, base.keys()), key=len, default="")
+    embedding = Model(base).embedding or ""
     origins: dict[str, Operand] = {key: (base, key) for key in base.keys()}
     recipes = Recipes()
     for key in dict.fromkeys(

@@ -19,21 +19,6 @@ _TILE = 1 << 15
 _NORM_CHUNK = 1 << 18
 
 
-@dataclass(frozen=True)
-class WeightedSum:
-    info: TensorInfo
-    weights: tuple[float, ...]  # One for each operand.
-
-    def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:
-        for box, arrays, _ in chunks:
-            result = np.empty(region.shape_of(box), self.info.dtype)
-            terms = (
-                weight * array.astype(np.float64) for weight, array in zip(self.weights, arrays, strict=True)
-            )
-            convert_into(np.asarray(sum(terms, next(terms))), result)
-            yield result
-
-
 class FactorReader:
     """Keeps the last few that it has read, since every expert of a layer needs the same ones."""
 

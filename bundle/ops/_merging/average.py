@@ -11,7 +11,7 @@ from bundle._core import dtypes, region
 from bundle._core.derived import Bulk, Chunk, Operand, Recipe
 from bundle._core.dtypes import Array, DType
 from bundle._core.finite import runs_not_finite
-from bundle._core.floats import convert_into, converted
+from bundle._core.floats import add_weighted, convert_into
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._storage import Options
@@ -116,10 +116,10 @@ class _Mean(Bulk):
                     out = flat[start : start + _STEP]
                     total = sums[: len(out)] if is_one_group else sums[start : start + len(out)]
                     with np.errstate(all="ignore"):
-                        _add(
+                        add_weighted(
                             [(values[start : start + _STEP], share) for values, share in own],
                             total,
-                            not first,
+                            goes_on=first > 0,
                         )
                         if is_last:
                             self._divide(total, out)
@@ -133,15 +133,3 @@ class _Mean(Bulk):
         else:
             total /= count
             convert_into(total, out)
-
-
-def _add(terms: list[tuple[Array, float]], total: Array, is_first: bool) -> None:
-    for number, (term, share) in enumerate(terms):
-        if share != 1 or term.itemsize < 4:
-            term = converted(term, total.dtype)
-        if share != 1:
-            term = term * share
-        if number or not is_first:
-            total += term
-        else:
-            total[...] = term

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from bundle._checkpoint.folders import stem_of
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._checkpoint.run.names import numbers_in
 from bundle._core import dtypes
@@ -16,9 +15,11 @@ from bundle._core.errors import BundleError
 from bundle._core.reporting import bullets, listed
 from bundle._core.roles import Role
 from bundle._core.tensors import Context, TensorInfo, Tensors, info_of
-from bundle._models.agreement import asset_risks, config_of, config_risks, tokenizer_risks
+from bundle._models.agreement import asset_risks, disagreements, tokenizer_risks
 from bundle._models.companions import module_folders, origin
 from bundle._models.config_edits import is_recomputed
+from bundle._models.files import stem_of
+from bundle._models.model import Model
 from bundle._state import tree as trees
 from bundle._state.graph.variables import Variables
 from bundle._state.record import OBJECT_GRAPH_KEY
@@ -26,12 +27,13 @@ from bundle._state.remap import remap
 from bundle._storage import Options
 from bundle.ops import _roles as roles
 from bundle.ops._diff import unequal
+from bundle.ops._hub import open_named
 
 
 def open_each(sources: Iterable[Input], storage_options: Options) -> list[Tensors]:
     if isinstance(sources, str | os.PathLike | Mapping):
         raise TypeError("sources must be a list of checkpoints, not one checkpoint")
-    return [as_tensors(source, storage_options) for source in sources]
+    return [open_named(source, storage_options) for source in sources]
 
 
 def in_shell_order(inputs: Sequence[Tensors]) -> list[str]:
@@ -72,11 +74,10 @@ def blended(
             risks += _meaning_risks(inputs, infos, tables, copied - tables, verb)
         if len(inputs) > 1 and compares_files:
             risks += tokenizer_risks(inputs) + asset_risks(inputs)
-            if has_base and config_of(inputs[0]):
-                # Its config is the result's, but a label is a row's meaning.
-                risks += [reason for reason in config_risks(inputs[1:]) if "id2label" in reason]
+            if has_base and Model(inputs[0]).config:
+                risks += [found.description for found in disagreements(inputs[1:]) if found.is_in_labels]
             else:
-                risks += config_risks(inputs)
+                risks += [found.description for found in disagreements(inputs)]
     model = (inputs[0] if has_base and origin(inputs[0].context) else last).context
     # A score that the inputs differ in is not the result's.
     metrics = {
@@ -106,13 +107,12 @@ def _without_redundant(inputs: Sequence[Tensors]) -> Sequence[Tensors]:
     """Versions of transformers differ in whether they store a tied head, and buffers that they recompute."""
 
     def trimmed(tensors: Tensors) -> Tensors:
-        config = config_of(tensors)
+        model = Model(tensors)
         spare = {
             key
-            for key in (tensors.keys() if config else ())
+            for key in (tensors.keys() if model.config else ())
             if not all(key in other for other in inputs)
-            if is_recomputed(key, tensors.info(key))
-            or (key == "lm_head.weight" and config.get("tie_word_embeddings"))
+            if is_recomputed(key, tensors.info(key)) or model.is_spare_head(key)
         }
         return remap(tensors, lambda name: None if name in spare else name) if spare else tensors
 

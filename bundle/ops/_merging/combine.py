@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bundle._checkpoint.load import Input, as_tensors
+from bundle._checkpoint.load import Input
 from bundle._core import dtypes
 from bundle._core.batching import SMALL
 from bundle._core.derived import Bulk, Operand, Recipe
@@ -16,14 +16,15 @@ from bundle._core.dtypes import Array, DType
 from bundle._core.finite import runs_not_finite
 from bundle._core.floats import converted
 from bundle._core.region import Shape
+from bundle._core.reporting import unknown
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors, info_of
 from bundle._storage import Options
+from bundle.ops._hub import open_named
 from bundle.ops._merging import methods
 from bundle.ops._merging.blending import blended, in_shell_order, open_each
 from bundle.ops._merging.engine import Job, Settings, Term
 from bundle.ops._merging.methods import METHODS
-from bundle.ops._yaml import unknown
 
 _PARAMETERS = {
     "weights": ("weight",),
@@ -132,7 +133,7 @@ def combine(
     inputs = open_each(models, storage_options)
     options: dict[str, Any] = {"weights": weights, "density": density, "t": t, "scale": scale, "seed": seed}
     return Source(
-        combined(inputs, method, None if base is None else as_tensors(base, storage_options), **options)
+        combined(inputs, method, None if base is None else open_named(base, storage_options), **options)
     )
 
 

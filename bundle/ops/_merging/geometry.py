@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bundle._core.dtypes import Array
+from bundle._core.floats import add_weighted
 from bundle.ops._merging.engine import SMALL_JOB, Block, Job, Kernel
 
 _NEARLY_PARALLEL = 0.9995
@@ -79,14 +80,13 @@ class _Vectors:
             }
 
         def kernel(block: Block) -> Array:
+            if not factors:
+                return np.zeros_like(block.values[0])
             terms = (
-                block.values[at] * (own[self._index(block)] if own.size > 1 else own[0, 0])
+                (block.values[at], own[self._index(block)] if own.size > 1 else own[0, 0])
                 for at, own in factors.items()
             )
-            total = next(terms, None)
-            for term in terms:
-                total += term
-            return np.zeros_like(block.values[0]) if total is None else total
+            return add_weighted(terms, np.empty_like(block.values[0]))
 
         return kernel
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from bundle._core.derived import Derived, Operand
 from bundle._core.errors import BundleError
 from bundle._core.tensors import Tensors
-from bundle._models.agreement import config_of
-from bundle._models.names import TASK_HEAD, Spellings
+from bundle._models.model import Model, align
+from bundle._models.names import TASK_HEAD
 from bundle._state.remap import rekeyed
 
 _OF_HEAD = ("architectures", "id2label", "label2id", "num_labels", "problem_type", "finetuning_task")
@@ -18,15 +18,14 @@ def with_rest(
 ) -> Tensors:
     if rest is None:
         return blend(inputs)
-    config, configs = config_of(rest), list(map(config_of, inputs))
+    config, models = Model(rest).config, list(map(Model, inputs))
     head = {field: config.get(field) for field in _OF_HEAD}
-    has_one_task = all(other.get(field) == value for other in configs for field, value in head.items())
-    spellings = [Spellings(tensors.keys(), config.get("model_type")) for tensors in inputs]
-    found = [{key: spelling.find(key) or "" for key in rest.keys()} for spelling in spellings]
+    has_one_task = all(model.config.get(field) == value for model in models for field, value in head.items())
+    found = [align(rest.keys(), model) for model in models]
 
     def is_shared(key: str) -> bool:
         """Heads of one shape may still have been trained for different labels."""
-        infos = (tensors.find([names[key]])[0] for tensors, names in zip(inputs, found, strict=True))
+        infos = (tensors.find([names.get(key, "")])[0] for tensors, names in zip(inputs, found, strict=True))
         has_one_shape = all(info and info.shape == rest.info(key).shape for info in infos)
         return has_one_shape and (has_one_task or not TASK_HEAD.match(key))
 

@@ -4,15 +4,14 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
 from bundle._checkpoint.load import Input
-from bundle._core import region
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import BundleError
+from bundle._core.recipes import Recipes, concatenation
 from bundle._core.reporting import bullets, listed
 from bundle._core.source import Source
-from bundle._core.tensors import Context, TensorInfo, Tensors, Tree
+from bundle._core.tensors import Context, Tensors, Tree
 from bundle._formats.bundle.joined import joined
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._frameworks.base import UNTRACKED_KEY
@@ -117,13 +116,6 @@ class _Completed(Derived):
     """A worker's bundle, with whole tensors in place of its slices."""
 
 
-class Recipes(dict[str, Recipe]):
-    """An edit whose recipes were all made beforehand."""
-
-    def __call__(self, key: str, *_: object) -> Recipe | None:
-        return self.get(key)
-
-
 def concatenated(inputs: Sequence[Tensors], key: str, axis: int, problems: list[str]) -> Recipe | None:
     if lacking := [tensors.name for tensors in inputs if key not in tensors]:
         problems.append(f"{key!r} is not in {listed(lacking)}")
@@ -134,21 +126,13 @@ def concatenated(inputs: Sequence[Tensors], key: str, axis: int, problems: list[
         problems.append(f"{key!r} of shape {first.shape} has no axis {axis}")
         return None
     axis %= len(first.shape)
-    if (
-        len({(info.dtype_name, len(info.shape), info.shape[:axis], info.shape[axis + 1 :]) for info in infos})
-        > 1
-    ):
+    if not (recipe := concatenation([(tensors, key) for tensors in inputs], axis)):
         forms = [
             f"{info.dtype_name} {info.shape} in {tensors.name}"
             for info, tensors in zip(infos, inputs, strict=True)
         ]
         problems.append(f"{key!r} differs apart from axis {axis}: {listed(forms, spell=str)}")
-        return None
-    edges, whole = [0, *accumulate(info.shape[axis] for info in infos)], region.whole(first.shape)
-    shape = (*first.shape[:axis], edges[-1], *first.shape[axis + 1 :])
-    places = [(*whole[:axis], span, *whole[axis + 1 :]) for span in pairwise(edges)]
-    info = TensorInfo(first.dtype_name, shape, sum(info.nbytes for info in infos))
-    return Recipe(info, [(tensors, key) for tensors in inputs], places=places)
+    return recipe
 
 
 def _context(inputs: Sequence[Tensors], keys: list[str]) -> Context:

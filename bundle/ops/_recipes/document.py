@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from bundle._core import dtypes
+from bundle._core.reporting import unknown
 from bundle.ops._merging.methods import METHODS
-from bundle.ops._yaml import unknown
 
 # Published recipes carry these, or parameters that their method does not use, to no effect.
 _IDLE = {

@@ -13,29 +13,32 @@ from typing import Any, NamedTuple
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Operand
 from bundle._core.errors import BundleError
-from bundle._core.reporting import listed
+from bundle._core.reporting import listed, unknown
 from bundle._core.source import Source
 from bundle._core.tensors import Context, Tensors
 from bundle._models import chat_templates, companions
-from bundle._models.agreement import config_of, config_risks, tokenizer_risks
+from bundle._models.agreement import disagreements, tokenizer_risks
 from bundle._models.config_edits import is_recomputed
 from bundle._models.layers import Layout, is_leading
-from bundle._models.names import EMBEDDING, HEAD, Spellings
+from bundle._models.model import Model, align
+from bundle._models.model_types import asks_for_tying
+from bundle._models.names import EMBEDDING, HEAD
 from bundle._state.remap import rekeyed
 from bundle._storage import Location, Options, resolve
 from bundle.ops._cast import converted, kept_in_float32
+from bundle.ops._hub import place_of
 from bundle.ops._merging import methods
 from bundle.ops._merging.blending import blended
 from bundle.ops._merging.combine import Choice, Merging
 from bundle.ops._merging.methods import METHODS
-from bundle.ops._named import identity_of, open_model, place_of
 from bundle.ops._recipes.document import Document, Member, Slice, matches, parse, resolved, with_one_name_each
+from bundle.ops._recipes.models import identity_of, open_model
 from bundle.ops._recipes.vocabulary import Vocabulary, fillers_in
-from bundle.ops._yaml import read_yaml, unknown
+from bundle.ops._yaml import read_yaml
 
 RECIPE_FILE = "mergekit_config.yml"
 # A recipe decides these for itself, so its models may differ in them.
-_DECIDED = re.compile(r"the config's \S*(layer|block|vocab_size|tie_word_embeddings)\S* ")
+_DECIDED = re.compile("layer|block|vocab_size|tie_word_embeddings")
 
 
 class Entry(NamedTuple):
@@ -94,8 +97,8 @@ class Plan:
 
     def _made(self) -> Tensors:
         opened, document = list(self._models.values()), self._document
-        reference, config = opened[0], config_of(opened[0])
-        self._spell_alike(reference, config)
+        reference = opened[0]
+        self._spell_alike()
         risks = self._fit_tokenizer() + self._config_risks()
         if document.dtype in ("float16", "bfloat16"):
             self._models = {
@@ -104,7 +107,7 @@ class Plan:
         target = document.out_dtype or document.dtype
         self._precise = kept_in_float32(reference, dtypes.BY_NAME[target]) if target else frozenset()
         self._changes |= {"dtype": target} if target and dtypes.BY_NAME[target].itemsize > 1 else {}
-        self._layouts = {name: Layout(own.keys(), config_of(own)) for name, own in self._models.items()}
+        self._layouts = {name: Model(own).layout for name, own in self._models.items()}
         entries = self._entries(
             self._models[self._merged[0] if document.base not in self._merged else str(document.base)].keys()
         )
@@ -124,29 +127,26 @@ class Plan:
         if self._head in origins and self._is_untied:
             self._changes["tie_word_embeddings"] = False
 
-    def _spell_alike(self, reference: Tensors, config: Mapping[str, Any]) -> None:
-        """Gives every model the reference's names, and a head if any of them has one of its own."""
-        spellings = Spellings(reference.keys(), config.get("model_type"))
+    def _spell_alike(self) -> None:
+        """Gives every model the first one's names, and a head if any of them has one of its own."""
+        models = {name: Model(tensors) for name, tensors in self._models.items()}
+        reference = next(iter(models.values()))
+        spelt = {name: align(model.tensors.keys(), reference) for name, model in models.items()}
         keys = {
-            name: {spellings.find(key) or key: key for key in own.keys()}
-            for name, own in self._models.items()
+            name: {spelt[name].get(key, key): key for key in model.tensors.keys()}
+            for name, model in models.items()
         }
-        heads = {name: next(filter(HEAD.fullmatch, own), None) for name, own in keys.items()}
-        untied = [
-            head
-            for name, head in heads.items()
-            if head and not config_of(self._models[name]).get("tie_word_embeddings")
-        ]
+        heads = {name: spelt[name].get(own.head, own.head) for name, own in models.items() if own.head}
+        untied = [head for name, head in heads.items() if not models[name].is_spare_head(models[name].head)]
         self._head = next(iter(untied), None)
         self._is_untied = bool(untied) and (
-            len(untied) < len(heads) or bool(config.get("tie_word_embeddings"))
+            len(untied) < len(models) or bool(asks_for_tying(reference.config))
         )
         for name, own in keys.items():
-            embedding = min(filter(EMBEDDING.fullmatch, own), key=len, default=None)
-            if embedding and (head := heads[name]) and not self._head:
-                del own[head]
-            elif embedding and self._head and not heads[name]:
-                own[self._head] = own[embedding]
+            if name in heads and not self._head:
+                del own[heads[name]]
+            elif self._head and name not in heads and (embedding := models[name].embedding):
+                own[self._head] = embedding
             for key in [key for key in own if is_recomputed(key, self._models[name].info(own[key]))]:
                 if not all(key in other for other in keys.values()):
                     del own[key]
@@ -185,17 +185,21 @@ class Plan:
         return risks
 
     def _config_risks(self) -> list[str]:
-        """A base's config is the result's, but a label is a row's meaning."""
         base = self._document.base
-        reasons = config_risks([self._models[name] for name in self._merged if name != base])
+        found = disagreements([self._models[name] for name in self._merged if name != base])
         if base:
-            return [reason for reason in reasons if "id2label" in reason]
+            return [own.description for own in found if own.is_in_labels]
         return [
-            f"{reason}; base_model says whose to take" for reason in reasons if not _DECIDED.match(reason)
+            f"{own.description}; base_model says whose to take"
+            for own in found
+            if not _DECIDED.search(own.field)
         ]
 
     def _entries(self, keys: list[str]) -> list[tuple[Slice, list[Entry]]]:
-        layout, modules = Layout(keys, config_of(next(iter(self._models.values())))), self._document.modules
+        layout, modules = (
+            Layout(keys, Model(next(iter(self._models.values()))).config),
+            self._document.modules,
+        )
         towers: dict[tuple[str | None, str | None], list[str]] = defaultdict(list)
         for key in keys:
             module = None if None in modules else layout.module_of(key, list(map(str, modules)))

@@ -1,32 +1,29 @@
 """Gives several models one tokenizer, and rebuilds their rows in its order."""
 
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bundle._checkpoint.folders import CONFIG
 from bundle._core import dtypes, region
 from bundle._core.derived import Chunk, Derived, Operand, Recipe
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
+from bundle._core.recipes import Recipes
 from bundle._core.tensors import TensorInfo, Tensors, info_of
 from bundle._formats.weight_maps import read_json
 from bundle._models import companions
-from bundle._models.agreement import config_of, tokens_in
+from bundle._models.agreement import tokens_in
 from bundle._models.companions import GENERATION
-from bundle._models.config_edits import IN_STACK
-from bundle._models.names import EMBEDDING, HEAD
+from bundle._models.files import CONFIG
+from bundle._models.model import Model
 from bundle._storage import Location
-from bundle.ops._merging.joining import Recipes
 from bundle.ops._recipes.document import fields_of, model_name
 from bundle.ops._rounding import rounded
 
 _TOKENIZER, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
-_HEAD_BIAS = re.compile(r"(?:.*\.)?(?:lm_head|embed_out|predictions|vocab_projector|\w+\.decoder)\.bias")
 _SLAB_SIZE = 8 << 20
 _NONE = -1  # In place of a row's number.
 
@@ -47,19 +44,9 @@ def _ids_in(folder: Location | None, name: str) -> dict[str, int]:
 
 
 def _row_count(model: Tensors) -> int:
-    if (key := min(filter(EMBEDDING.fullmatch, model.keys()), key=len, default=None)) is None:
+    if (key := Model(model).embedding) is None:
         raise BundleError(f"{model.name} has no embedding of a known name, so its rows cannot be aligned")
     return model.info(key).shape[0]
-
-
-def _has_token_rows(key: str, model: Tensors) -> bool:
-    """For a tensor with as many rows as the embedding. Its name counts only if the config has a like size."""
-    if any(pattern.fullmatch(key) for pattern in (EMBEDDING, HEAD, _HEAD_BIAS)):
-        return True
-    rows, config = model.info(key).shape[0], config_of(model)
-    sizes = [value for field, value in config.items() if not re.search("vocab|token", field)]
-    widths = [info.shape[1] for info in model.infos(model.keys()) if len(info.shape) > 1]
-    return not IN_STACK.fullmatch(key) and rows not in sizes and rows not in widths
 
 
 def fillers_in(settings: Mapping[str, Any]) -> dict[str, Filler | None]:
@@ -148,11 +135,11 @@ class Vocabulary:
 
     def aligned(self, name: str) -> Tensors:
         model, sources = self._models[name], self._sources(name)
-        rows, recipes = _row_count(model), Recipes()
+        rows, recipes, described = _row_count(model), Recipes(), Model(model)
         is_unchanged = list(sources) == [name] and np.array_equal(sources[name][0], np.arange(rows))
         for key in () if is_unchanged else model.keys():
             info = model.info(key)
-            if info.shape[:1] == (rows,) and _has_token_rows(key, model):
+            if info.shape[:1] == (rows,) and described.has_token_rows(key):
                 terms = [
                     ((self._models[other], key), *own)
                     for other, own in sources.items()

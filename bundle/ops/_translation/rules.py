@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from bundle._core.reporting import unknown
 from bundle._storage import Options
-from bundle.ops._yaml import read_yaml, unknown
+from bundle.ops._yaml import read_yaml
 
 Rules = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
 _FIELDS = ("from", "to", "transpose", "axis", "sizes")

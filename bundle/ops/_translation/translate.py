@@ -11,6 +11,7 @@ from bundle._core import region
 from bundle._core.derived import Derived, Operand, Recipe
 from bundle._core.errors import MismatchError
 from bundle._core.keras_names import TRAINING_PLACES
+from bundle._core.recipes import concatenation
 from bundle._core.region import Shape
 from bundle._core.reporting import bullets, listed, notify
 from bundle._core.source import Source
@@ -173,8 +174,8 @@ def _joined(parts: Tensors, rule: Rule, numbers: list[str], key: str, reverse: b
     infos, operands = parts.infos(numbers), list[Operand]((parts, number) for number in numbers)
     if len(infos) == 1:
         return Recipe(infos[0], operands)
-    shape, axis = infos[0].shape, _axis(rule, key, len(infos[0].shape), reverse)
-    if len({(i.dtype_name, len(i.shape), i.shape[:axis], i.shape[axis + 1 :]) for i in infos}) > 1:
+    axis = _axis(rule, key, len(infos[0].shape), reverse)
+    if not (recipe := concatenation(operands, axis)):
         raise rule.error(
             f"the parts of {key!r} do not fit together: {[(i.dtype_name, i.shape) for i in infos]}"
         )
@@ -183,12 +184,7 @@ def _joined(parts: Tensors, rule: Rule, numbers: list[str], key: str, reverse: b
         raise rule.error(f"the parts of {key!r} have the sizes {sizes}, not {rule.sizes}")
     if not rule.sizes and len(set(sizes)) > 1:
         notify(f"{rule.label} joins unequal parts; running it the other way needs `sizes: {sizes}`")
-    whole = region.whole(shape)
-    places = [(*whole[:axis], span, *whole[axis + 1 :]) for span in pairwise([0, *accumulate(sizes)])]
-    total = TensorInfo(
-        infos[0].dtype_name, (*shape[:axis], sum(sizes), *shape[axis + 1 :]), sum(i.nbytes for i in infos)
-    )
-    return Recipe(total, operands, places=places)
+    return recipe
 
 
 def shaped_like(tensors: Tensors, target: Tensors) -> Tensors:

@@ -1,30 +1,21 @@
-"""Opens the models that a recipe names: PATH[@REVISION][+ADAPTER[@REVISION]]."""
+"""Opens a model that is named by its path, or by its name on the Hugging Face hub."""
 
 import errno
 import os
 import re
+from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
 
-from bundle._checkpoint.load import as_tensors
+from bundle._checkpoint.load import Input, as_tensors
+from bundle._core.reporting import unknown
 from bundle._core.tensors import Tensors
 from bundle._formats.extras import library
-from bundle._models.adapters import open_adapter
-from bundle._storage import Options
-from bundle.ops._lora.folding import folded
-from bundle.ops._yaml import unknown
+from bundle._models.files import ADAPTER_WEIGHTS
+from bundle._storage import Options, resolve
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?")
 _BESIDE_WEIGHTS = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
-
-
-def open_model(name: str, folder: str, storage_options: Options) -> Tensors:
-    """A relative path is taken from the working folder, or else from the recipe's own `folder`."""
-    model, *adapters = [name] if _on_disk(name, folder) else name.split("+")
-    tensors = as_tensors(place_of(model, folder), storage_options)
-    for adapter in adapters:
-        tensors = folded(tensors, open_adapter(place_of(adapter, folder), storage_options))
-    return tensors
 
 
 def located(name: str) -> str:
@@ -34,28 +25,30 @@ def located(name: str) -> str:
     return place_of(name, "") if is_hubs and find_spec("huggingface_hub") else name
 
 
-def open_named(name: str, storage_options: Options) -> Tensors:
-    return as_tensors(located(name), storage_options)
+def open_named(given: Input, storage_options: Options) -> Tensors:
+    """Only a string can be the name of a hub's model."""
+    return as_tensors(located(given) if isinstance(given, str) else given, storage_options)
 
 
-def identity_of(name: str, folder: str) -> str:
-    """The same for every spelling of one model."""
-    paths = (
-        (_on_disk(part, folder), part) for part in ([name] if _on_disk(name, folder) else name.split("+"))
-    )
-    return "+".join(os.path.realpath(path) if path else part.removesuffix("@main") for path, part in paths)
+def open_adapter(given: Input, storage_options: Options) -> Tensors:
+    """Its folder may hold a whole model too, which would otherwise be the one to open."""
+    if isinstance(given, Mapping):
+        return as_tensors(given)
+    path = resolve(located(given) if isinstance(given, str) else given, storage_options)
+    files = (path / name for name in ADAPTER_WEIGHTS)
+    return as_tensors(next((file for file in files if file.exists()), path))
 
 
-def _on_disk(name: str, folder: str) -> str | None:
+def on_disk(name: str, folder: str) -> str | None:
     paths = (os.path.join(place, os.path.expanduser(name)) for place in ("", folder))
     return next((path for path in paths if os.path.exists(path) or os.path.exists(f"{path}.index")), None)
 
 
 def place_of(name: str, folder: str, with_weights: bool = True) -> str:
     """A hub's model is downloaded to its usual cache, since a merge may read it several times."""
-    if (path := _on_disk(name, folder)) or not (match := _HUB_NAME.fullmatch(name)):
+    if (path := on_disk(name, folder)) or not (match := _HUB_NAME.fullmatch(name)):
         return path or name
-    if parent := _on_disk(os.path.dirname(name) or name, folder):
+    if parent := on_disk(os.path.dirname(name) or name, folder):
         raise FileNotFoundError(
             errno.ENOENT, unknown("model", os.path.basename(name), os.listdir(parent)), name
         )
