@@ -18,6 +18,7 @@ from bundle._checkpoint.run.names import TRAINER_STATE
 from bundle._checkpoint.run.note import Note
 from bundle._core.errors import MismatchError, UnsupportedError
 from bundle._core.finite import INFINITE, NAN
+from bundle._core.reporting import notify
 from bundle._frameworks import private
 from bundle._models.withholding import Unwritten, withheld
 from bundle._state.memory import describe
@@ -85,6 +86,8 @@ class TrainerMixin:
     def _get_output_dir(self: Any, trial: Any) -> Any:
         """Whoever asks for the folder is about to look into it."""
         self._steps.wait()
+        if self.control.should_training_stop and self.args.save_total_limit == 1:
+            self._steps.wait_for_mirrors()  # The Trainer is about to delete all steps but the best.
         return super()._get_output_dir(trial)  # type: ignore[misc]
 
     def _load_best_model(self: Any) -> None:
@@ -142,6 +145,10 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         if self._background:
             self._background.wait()
 
+    def wait_for_mirrors(self) -> None:
+        for run in self._runs.values():
+            run.wait_for_mirror()
+
     def _on_first_rank(self, job: Callable[[], Any]) -> Any:
         return self._ranks.gather_and_broadcast(self.wait, lambda _: job())
 
@@ -168,9 +175,13 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
             wanted = resume is True or (bool(resume) and Path(resume))
             self.loading = self._on_first_rank(lambda: self._run_in(folder).begin(wanted))
             self._is_training = True
-            yield (
-                str(self.loading) if self.loading else resume
-            )  # With no step, the Trainer has its own error.
+            if (
+                self._mirror and wanted is True and not self.loading
+            ):  # Its caller cannot know that beforehand.
+                notify(f"neither {folder} nor its mirror has a step, so the training starts afresh")
+                resume = None
+            # With no step to resume from, the Trainer has its own error.
+            yield str(self.loading) if self.loading else resume
             self._on_first_rank(self._settle)
         finally:
             self._trainer.remove_callback(self)
@@ -224,6 +235,8 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
                 torch.save(trainer.args, staged / "training_args.bin")
             files = files if is_blocking else self._copied(files)
             run = self._run_in(folder)
+            if is_blocking and self._is_training:
+                run.withhold(step.name)
             note = partial(
                 run.next_note, state.global_step, trainer.args.save_total_limit, _metrics_of(state), level
             )
@@ -234,7 +247,7 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
             self._on_first_rank(lambda: None)
             if trainer.args.push_to_hub:
                 trainer._push_from_checkpoint(str(step))
-            self._shown = (step, _versions(step)) if self._ranks.rank == 0 else None
+            self._shown = step, _versions(step) if self._ranks.rank == 0 else {}
 
     def _prepare(self, step: Path, is_in_place: bool) -> None:
         shutil.rmtree(hidden(step, "unfinished"), ignore_errors=True)
@@ -289,9 +302,14 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, *_: Any, **__: Any) -> None:
         """It comes after the other hooks, whose changes to the step get checksums too."""
-        (step, before), self._shown = self._shown or (None, {}), None
-        if step and step.exists() and (now := _versions(step)) != before:
+        shown, self._shown = self._shown, None
+        if shown:
+            self._on_first_rank(partial(self._accept_changes, *shown))
+
+    def _accept_changes(self, step: Path, before: dict[str, Any]) -> None:
+        if step.exists() and (now := _versions(step)) != before:
             checksums.record(step, [name for name, version in now.items() if before.get(name) == version])
+        self._run_in(step.parent).release()
 
 
 def _is_sharded(trainer: Any) -> bool:

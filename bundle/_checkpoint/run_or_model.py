@@ -13,7 +13,7 @@ from bundle._core.reporting import listed
 from bundle._formats.dcp import METADATA
 from bundle._formats.weight_maps import INDEX, is_plain_name
 from bundle._models.companions import text_of
-from bundle._models.files import GRAPH, SIDE_FILE, VARIABLES, model_weights
+from bundle._models.files import FSDP_MODEL, GRAPH, SIDE_FILE, VARIABLES, model_weights
 from bundle._storage import Location
 from bundle._storage.base import Listing
 
@@ -46,6 +46,8 @@ def checkpoints_of(folder: Location, listing: Listing) -> list[Location]:
         return [_only(folder, weights + ours)]
     if tagged := tagged_step(folder, names):
         return [tagged]
+    if FSDP_MODEL in names:
+        return [folder / FSDP_MODEL]
     roles = [name for name in folders.ROLES if name in names and folders.holds_checkpoint(folder / name)]
     if roles and found.keys() <= {"data.pt"}:
         return [_only(folder, roles)]

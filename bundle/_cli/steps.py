@@ -40,7 +40,9 @@ def steps(run: str, finds_nan: bool, as_json: bool, storage_options: Options) ->
             row = _described(holding.path(step), data[step.name], finds_nan, seen)
             row["metrics"] |= ledger.metrics(step)
             row["problem"] = holding.damage.get(step.id) or row["problem"]
-            kept = [why for why in reasons.get(step.id, ()) if is_managed or why != Reason.FOREIGN]
+            kept = [
+                why for why in dict.fromkeys(reasons.get(step.id, ())) if is_managed or why != Reason.FOREIGN
+            ]
             rows.append({"step": step.number, "abandoned": not ledger.is_alive(step), **row, "kept": kept})
     total = sum(row["added"] for row in rows)
     if as_json:

@@ -76,6 +76,7 @@ class Live(ABC):
     surroundings: Any = None
     is_joint = False
     is_staged = False  # Whether the ranks are a pipeline's stages, which hold different parameters.
+    path: tuple[Any, ...] = ()  # Its place in the template, set by whoever restores it.
     # Set by whoever restores it from a flat checkpoint with no object graph: see `Context.places`.
     places: Mapping[str, str] | None = None
 

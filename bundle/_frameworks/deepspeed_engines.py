@@ -6,7 +6,7 @@ rank saves and fills views of its own, so nothing is gathered.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,12 +14,14 @@ import torch
 
 from bundle._core.errors import UnsupportedTypeError
 from bundle._core.region import Shape
+from bundle._core.tensors import TensorInfo
 from bundle._frameworks import private
-from bundle._frameworks.base import ANY, Live, Misfit, when_all_are_restored
+from bundle._frameworks.base import ANY, KEEP, Live, Misfit, when_all_are_restored
 from bundle._frameworks.torch_objects import unwrapped
 from bundle._frameworks.torch_optimizers import expect_same_class, plain_name
 
 _get = partial(private.attribute, "deepspeed")
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32}
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 # For each class of optimizer that can be served: its groups of working weights, and its flat master weights.
@@ -169,6 +171,7 @@ class _Weights(Live):
         super().__init__(value)
         self._trained, self._zero = trained, zero
         self._others: dict[str, str] = {}  # The module's key for each entry that is no parameter.
+        self._converted: list[tuple[Any, Any]] = []  # A weight, and the tensor that is filled in its place.
 
     def buffers(self) -> Collection[Any]:
         return {plain_name(name) for name, _ in self.value.named_buffers()}
@@ -188,7 +191,22 @@ class _Weights(Live):
                 state[name] = value.detach()
         return state
 
+    def template(self, saved: Callable[[], Any]) -> Any:
+        """A weight that has been frozen or unfrozen since has changed its dtype, so it is converted."""
+        state, stored = self.take(), saved()
+        for name, own in state.items() if isinstance(stored, Mapping) else ():
+            values, info = own.values if isinstance(own, Share) else own, stored.get(name)
+            if name in self._others or self.skips((*self.path, name)) or not isinstance(info, TensorInfo):
+                continue
+            dtype = getattr(torch, info.dtype_name, None)
+            if dtype != values.dtype and {dtype, values.dtype} <= _FLOATS and info.shape == tuple(own.shape):
+                self._converted.append((values, as_saved := torch.empty_like(values, dtype=dtype)))
+                state[name] = replace(own, values=as_saved) if isinstance(own, Share) else as_saved
+        return state
+
     def put(self, state: Any) -> Any:
+        for values, as_saved in self._converted:
+            values.copy_(as_saved)
         self.value.load_state_dict({key: state[name] for name, key in self._others.items()}, strict=False)
         if self._zero:
             when_all_are_restored(self._refresh_working_weights)
@@ -213,9 +231,8 @@ class _Moments(Live):
         super().__init__(value)
         self._trained = trained
         self._flats: dict[int, _Place] = {id(place.flat): place for place in trained.values()}
-        self._moments: dict[int, dict[str, Any]] = defaultdict(
-            dict
-        )  # Those to fill, by the flat tensor's id.
+        self._moments = defaultdict[int, dict[str, Any]](dict)  # Those to fill, by the flat tensor's id.
+        self._new: list[_Place] = []  # The parameters whose moments start from zero.
 
     def _kinds(self, flat: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Its moments, and its scalars."""
@@ -260,10 +277,16 @@ class _Moments(Live):
                 self._moments[number][kind] = (
                     held[kind] if kind in held else torch.zeros_like(place.flat, dtype=dtype)
                 )
-        state = {
-            name: {kind: place.share_of(flat) for kind, flat in self._moments[id(place.flat)].items()}
-            for name, place in self._trained.items()
-        }
+        # The module's own template reports any weight that has been added, removed or resized.
+        state: dict[str, Any] = dict.fromkeys(stored["state"], KEEP)
+        for name, place in self._trained.items():
+            shares = {kind: place.share_of(flat) for kind, flat in self._moments[id(place.flat)].items()}
+            shapes = {info.shape for info in stored["state"].get(name, {}).values()}
+            is_skipped = self.skips((*self.path[:-1], "module", name))
+            if name in state and shapes <= {place.share_of(place.flat).shape} and not is_skipped:
+                state[name] = shares
+            else:
+                self._new.append(place)
         return {"state": state, "groups": ANY}
 
     def put(self, state: Any) -> Any:
@@ -271,6 +294,9 @@ class _Moments(Live):
             raise Misfit("cannot be restored without its groups")
         for group, saved in zip(self.value.param_groups, state["groups"], strict=True):
             group.update(saved["settings"])
+        for place in self._new:
+            for flat in self._moments[id(place.flat)].values():
+                place.share_of(flat).values.zero_()
         for number, place in self._flats.items():
             group, held = self.value.param_groups[place.group], self.value.state[place.flat]
             device = place.flat.device if group.get("fused") or group.get("capturable") else "cpu"

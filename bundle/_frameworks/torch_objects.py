@@ -1,5 +1,6 @@
 """torch's modules and generators as live objects."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -42,7 +43,7 @@ class _Module(Live):
         self._own_keys: dict[str, str] = {}  # If blocks are compiled: the module's key for each saved one.
 
     def take(self) -> Any:
-        _expect_no_engine(self._inner)
+        _expect_no_engine(self._inner, is_restored=False)
         state = self._inner.state_dict()
         return _renamed(state, plain_name) if _has_compiled_blocks(state) else state
 
@@ -51,7 +52,7 @@ class _Module(Live):
 
     def template(self, saved: Callable[[], Any]) -> Any:
         """The tensors are the module's own, so loading them back copies nothing."""
-        _expect_no_engine(self._inner)
+        _expect_no_engine(self._inner, is_restored=True)
         state, parts = self._inner.state_dict(), dict(self._inner.named_modules())
         # An observer's buffers take their size from the first batch, as a lazy module's tensors do.
         resizing = {name for name, part in parts.items() if type(part).__module__.startswith("torch.ao.")}
@@ -82,10 +83,18 @@ class _Module(Live):
         return self.value
 
 
-def _expect_no_engine(module: Any) -> None:
-    """An engine's optimizer steps master weights, which would overwrite the module's restored ones."""
+def _expect_no_engine(module: Any, is_restored: bool) -> None:
+    """An engine's optimizer steps master weights, which would overwrite the module's restored ones.
+
+    At ZeRO's stage 3 the module's own parameters are empty, unless the caller has gathered them.
+    """
     is_engine = any(cls.__module__ == "deepspeed.runtime.engine" for cls in type(module).__mro__)
-    if is_engine and getattr(module, "optimizer", None) is not None:
+    is_held = "deepspeed" in sys.modules and any(
+        getattr(parameter, "ds_numel", 0) > parameter.numel()
+        or (is_restored and hasattr(parameter, "_hp_mapping"))
+        for parameter in module.parameters()
+    )
+    if is_held or (is_engine and getattr(module, "optimizer", None) is not None):
         raise UnsupportedTypeError(
             "a DeepSpeed engine keeps master weights of its own; put the engine itself in the state"
         )

@@ -36,11 +36,12 @@ class SparseTensor(Live):
 
     def template(self, saved: Callable[[], Any]) -> Any:
         stored, form = saved(), self._form()
-        is_alike = isinstance(stored, Mapping) and all(stored.get(name) == own for name, own in form.items())
-        if not (is_alike and f"torch.{stored['values'].dtype_name}" == str(self.value.dtype)):
-            raise Misfit(
-                f"is a {form['layout']} tensor of {self.value.dtype} {form['size']}, but another was saved"
-            )
+        if not (isinstance(stored, Mapping) and {"layout", "size", "values"} <= stored.keys()):
+            raise Misfit("is a sparse tensor, but what was saved is not")
+        own = form["layout"], str(self.value.dtype).removeprefix("torch."), form["size"]
+        other = stored["layout"], stored["values"].dtype_name, stored["size"]
+        if own != other:
+            raise Misfit("is {} {} {}, but {} {} {} was saved".format(*own, *other))
         return ANY
 
     def put(self, state: Any) -> Any:

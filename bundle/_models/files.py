@@ -17,6 +17,8 @@ WEIGHT_STEMS = {
     "diffusion_pytorch_model": "diffusion_pytorch_model",
 }
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
+# The folders in which a Trainer under FSDP keeps its sharded state.
+FSDP_MODEL, FSDP_OPTIMIZER = "pytorch_model_fsdp_0", "optimizer_0"
 # What trainers keep beside a model's weights.
 SIDE_FILE = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state|sampler)(_\d+)?\.\w+|(optim|extra_state)_world_size_.*"

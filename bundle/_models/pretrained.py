@@ -1,6 +1,8 @@
 """A transformers or peft model, as the weights and files that its own `save_pretrained` gives."""
 
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,12 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from bundle._core.errors import BundleError
+from bundle._core.reporting import notify
 from bundle._core.tensors import Tensors
+from bundle._frameworks import private
 from bundle._models.files import stem_of
 from bundle._state.memory import MemoryTensors, local_parts
 from bundle._state.ranked import job
 from bundle._state.remap import rekeyed
 from bundle._storage import Location, resolve
+
+_ARRIVALS = "tensorbundle/exports"  # In the job's store, a count of the ranks' calls.
+_QUIET_WAIT, _MOST_WAITED = 20, 600  # Seconds.
 
 
 def pretrained_in(state: Any) -> Any:
@@ -28,17 +35,46 @@ def pretrained_in(state: Any) -> Any:
 
 
 def is_sharded(model: Any) -> bool:
-    return job()[0] == "torch" and any(hasattr(parameter, "full_tensor") for parameter in model.parameters())
+    """Whether it is under FSDP2 on several ranks, or under ZeRO's stage 3."""
+    marks = ["ds_id", "full_tensor"] if job()[0] == "torch" else ["ds_id"]
+    return any(hasattr(parameter, mark) for parameter in model.parameters() for mark in marks)
+
+
+def _wait_for_every_rank(distributed: Any) -> None:
+    """A gather that only some ranks join would mix with whatever the others send next."""
+    store, size = (
+        private.attribute("torch", distributed.distributed_c10d, "_get_default_store")(),
+        distributed.get_world_size(),
+    )
+    wanted, start, has_told = -(-store.add(_ARRIVALS, 1) // size) * size, time.monotonic(), False
+    problem = "a sharded model is exported only if every rank calls save"
+    while store.add(_ARRIVALS, 0) < wanted:
+        waited = time.monotonic() - start
+        if waited > _MOST_WAITED:
+            store.add(_ARRIVALS, -1)
+            raise BundleError(f"{problem}, and some did not within {_MOST_WAITED} seconds")
+        if waited > _QUIET_WAIT and not has_told:
+            notify(f"waiting for the other ranks, since {problem}")
+            has_told = True
+        time.sleep(0.01)
+
+
+def _gathered(value: Any, is_kept: bool) -> Any:
+    if hasattr(value, "ds_id"):
+        with sys.modules["deepspeed"].zero.GatheredParameters([value]):
+            return value.detach().to("cpu", copy=True) if is_kept else None
+    whole = value.detach().full_tensor() if hasattr(value, "full_tensor") else value.detach()
+    return whole.cpu() if is_kept else None
 
 
 def on_first_rank(model: Any, write: Callable[[Any], None]) -> None:
     """Every rank calls this. The first gathers the whole state dict on its host, and writes it."""
-    distributed, whole, gathered = job()[1], dict[str, Any](), dict[int, Any]()
+    distributed, whole, gathered = sys.modules["torch.distributed"], dict[str, Any](), dict[int, Any]()
     is_first = distributed.get_rank() == 0
+    _wait_for_every_rank(distributed)
     for key, value in model.state_dict(keep_vars=True).items():
         if id(value) not in gathered:  # Tied weights stay one tensor.
-            full = value.detach().full_tensor() if hasattr(value, "full_tensor") else value.detach()
-            gathered[id(value)] = full.cpu() if is_first else None
+            gathered[id(value)] = _gathered(value, is_first)
         whole[key] = gathered[id(value)]
     problems: list[str | None] = [None]
     try:
@@ -54,12 +90,22 @@ def on_first_rank(model: Any, write: Callable[[Any], None]) -> None:
 
 
 @contextmanager
+def _saving_on_any_rank(model: Any) -> Iterator[None]:
+    """transformers would write nothing on the ranks after the first."""
+    vars(model)["should_save_on_this_rank"] = lambda _: True
+    try:
+        yield
+    finally:
+        del vars(model)["should_save_on_this_rank"]
+
+
+@contextmanager
 def exported(model: Any, state_dict: Any, open_folder: Callable[[Location], Tensors]) -> Iterator[Tensors]:
     from bundle._frameworks.torch_optimizers import plain_name
     from bundle._models.withholding import withheld
 
     with tempfile.TemporaryDirectory() as folder:
-        with withheld(folder) as unwritten:
+        with withheld(folder) as unwritten, _saving_on_any_rank(model):
             model.save_pretrained(folder, **({"state_dict": state_dict} if state_dict else {}))
         written = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != "README.md")
         files: dict[str, Any] = {path.relative_to(folder).as_posix(): resolve(path) for path in written}

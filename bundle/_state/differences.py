@@ -124,7 +124,8 @@ def for_this_rank(
         raise MismatchError(
             f"{listed(list(map(trees.where, paths)), spell=str)} differed between the {entry['size']} "
             f"ranks that saved {tensors.name}, and there are now {here.size}; "
-            "name them in skip= to leave them, or pass strict=False to take the lowest rank's",
+            "name them in skip= to leave them, or pass strict=False to take the lowest rank's. A pipeline "
+            "moves to another number of stages only if its layers have their names in the whole model",
             mismatched=paths,
         )
     keys = {leaf.key: leaf.key for leaf in trees.leaves(root)}

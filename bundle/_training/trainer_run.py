@@ -60,20 +60,18 @@ def _copy(step: Step, source: Holding, target: Holding) -> str | None:
 
 
 def _rotate(place: Place, ledger: Ledger, spared: Collection[str] = ()) -> None:
-    """As the Trainer does, it counts the best step and any abandoned ones towards the limit."""
+    """As the Trainer does, it counts the best step towards the limit. Abandoned steps stay."""
     holding, limit = place.holding_in(ledger), ledger.policy.max_to_keep
     if limit is None:
         return
     is_best_older = any(step.name in ledger.places[0].named_best for step in ledger.alive[limit:])
     expired = plan.expired(ledger, ledger.policy._replace(max_to_keep=max(1, limit - is_best_older)), holding)
-    abandoned = [step for step in ledger.abandoned if holding.has(step)]
-    room = max(0, limit - (len(holding.steps) - len(expired) - len(abandoned)))
-    place.remove(
-        ledger, [step for step in (*expired, *abandoned[room:]) if step.id not in spared], is_asked=False
-    )
+    place.remove(ledger, [step for step in expired if step.id not in spared], is_asked=False)
 
 
 class _FolderMirror(Mirror):
+    withheld: str | None = None  # The name of a step to which the caller's hooks may still add files.
+
     def _survey(self, request: Request) -> Ledger:
         ledger = joined(_scan(self._local), _scan(self._far))
         expect_no_rivals(ledger, ledger.places[1])
@@ -85,6 +83,8 @@ class _FolderMirror(Mirror):
         for step in filter(ledger.places[0].has, [*essential, *optional]):
             if step in optional and self._is_behind:
                 break
+            if step.name == self.withheld:
+                return
             self.copying = frozenset([step.id])
             try:
                 damage = _copy(step, *ledger.places)
@@ -121,6 +121,11 @@ class TrainerRun:
         if resume is True:
             return self._newest_intact(ledger)
         if resume is False:
+            if ledger.head:
+                notify(
+                    f"this training starts afresh, so its first save abandons the steps in {self._folder}; "
+                    f"to go on from step {ledger.head.number}, pass resume_from_checkpoint=True"
+                )
             return None
         step = next((step for step in ledger.by_number.values() if step.name == resume.name), None)
         if step and resume.parent.resolve() == self._folder.resolve():
@@ -193,15 +198,31 @@ class TrainerRun:
             note = note._replace(abandoned=unbranched, given_up=((0, ledger.highest_serial),))
         return note._replace(metrics=metrics, nonfinite={"weights": level} if level else {}, kept=frozenset())
 
+    def withhold(self, name: str) -> None:
+        """Keeps that step from the mirror until `release`."""
+        if self._mirror:
+            self._mirror.withheld = name
+
     def note_commit(self, note: Note, name: str) -> None:
         self._saved = Step.of(note, name)
         self._origin = Origin(self._saved, note, branch=note.branch)
         _rotate(self._local, Ledger.of(_scan(self._local)), self._mirror.copying if self._mirror else ())
-        if self._mirror and (failure := self._mirror.notice_commit(self._saved)):
-            raise failure
+        if self._mirror and self._mirror.withheld != name:
+            self.release()
+
+    def release(self) -> None:
+        if self._mirror:
+            self._mirror.withheld = None
+            if failure := self._mirror.notice_commit(self._saved):
+                raise failure
+
+    def wait_for_mirror(self) -> None:
+        if self._mirror:
+            self._mirror.join()
 
     def settle(self) -> None:
         """Waits for the mirror, and deletes any step that stayed only while it was copied."""
         if self._mirror and self._saved:
+            self._mirror.withheld = None
             self._mirror.catch_up(Request(self._saved))
             _rotate(self._local, Ledger.of(_scan(self._local)))

@@ -29,7 +29,7 @@ from bundle._core.reporting import listed, listening, on_notice
 from bundle._core.tensors import Context, Tensors, info_of
 from bundle._core.window import Window
 from bundle._formats.bundle.reader import BundleTensors
-from bundle._models.files import GRAPH, VARIABLES
+from bundle._models.files import FSDP_MODEL, FSDP_OPTIMIZER, GRAPH, VARIABLES
 from bundle._storage import Location, Options, resolve
 from bundle._transfer.divergence import levels_in, mask_digest
 from bundle.ops._verify_tensors import Verification, verified
@@ -131,7 +131,7 @@ def _of_folder(folder: Location, checks: _Checks) -> Verification | None:
         problems = [run.damage[step.id] for step in run.steps if step.id in run.lost]
         problems += unfinished([folder / name for name in steps]).values()
     variables = [VARIABLES] if GRAPH in names else []
-    roles = [name for name in folders.ROLES if name in names]
+    roles = [name for name in (*folders.ROLES, FSDP_MODEL, FSDP_OPTIMIZER) if name in names]
     try:
         steps += [tagged.name] if (tagged := tagged_step(folder, names)) else []
     except FileNotFoundError as error:

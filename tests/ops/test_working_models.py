@@ -206,3 +206,73 @@ def test_an_adapters_tokenizer_gives_the_padding_and_must_fit_the_embedding(mode
     Path("adapter/vocab.json").write_text('{"pad": 39}')
     cli("convert", "base", "--lora", "adapter", "-o", "out/")
     assert classifier.from_pretrained("out").config.pad_token_id == 39
+
+
+def test_an_extracted_classifier_keeps_its_labels(models):
+    classifier = need("transformers").AutoModelForSequenceClassification
+    labels = {0: "ham", 1: "spam", 2: "eggs"}
+    tuned = classifier.from_pretrained("a", id2label=labels, pad_token_id=0)
+    tuned.save_pretrained("tuned")
+    bundle.save("adapter/", ops.extract_lora("tuned", "base", rank=16))
+    bundle.save("out/", ops.fold_lora("base", "adapter"))
+    assert classifier.from_pretrained("out").config.id2label == labels
+
+
+def test_a_name_on_the_hub_works_wherever_a_model_is_named(models, cli, monkeypatch):
+    asked = []
+
+    def download(repository, revision, **_):
+        asked.append((repository, revision))
+        return os.path.abspath(repository.removeprefix("org/"))
+
+    monkeypatch.setattr(need("huggingface_hub"), "snapshot_download", download)
+    adapted(tiny("llama"), "adapter")
+    for operation in (
+        lambda at: ops.average([f"{at}a", f"{at}b"]),
+        lambda at: ops.combine([f"{at}a", f"{at}b"], method="ties", base=f"{at}base", density=0.5),
+        lambda at: ops.fold_lora(f"{at}base", f"{at}adapter"),
+        lambda at: ops.extract_lora(f"{at}a", f"{at}base", rank=2),
+    ):
+        assert ops.diff(operation("org/"), operation("")).equal
+    bundle.warm_start("org/b", model := tiny("llama"))
+    assert logits(model).equal(logits(pretrained("b")))
+    cli("convert", "org/a@v2", "-o", "out/")
+    assert {*asked} == {("org/a", "v2"), *((f"org/{name}", None) for name in ("a", "b", "base", "adapter"))}
+
+
+@pytest.mark.parametrize("setting", [True, None])
+def test_a_head_that_differs_is_never_taken_for_a_tied_one(torch, here, setting):
+    for seed, name in enumerate("ab"):
+        tiny("gpt2", seed, tie_word_embeddings=False).save_pretrained(name)
+        config = json.loads(Path(name, "config.json").read_text())
+        del config["tie_word_embeddings"]
+        Path(name, "config.json").write_text(
+            json.dumps(config | ({"tie_word_embeddings": True} if setting else {}))
+        )
+    bundle.save(
+        "out/", ops.recipe({"merge_method": "linear", "models": ["a", "b"], "parameters": {"weight": 1}})
+    )
+    heads = [bundle.load(name)["lm_head.weight"] for name in "ab"]
+    np.testing.assert_allclose(pretrained("out").lm_head.weight.detach(), np.mean(heads, 0), atol=1e-7)
+
+
+def test_an_adapter_for_a_weight_that_is_permuted_on_loading_is_refused(torch, here):
+    peft_key = "base_model.model.model.layers.0.attention.wq.lora_{}.weight"
+    for name, tensors, file, config in (
+        (
+            "base",
+            {"model.layers.0.attention.wq.weight": np.eye(4, 6)},
+            "config",
+            {"model_type": "mistral_large4"},
+        ),
+        (
+            "adapter",
+            {peft_key.format("A"): np.ones((1, 6)), peft_key.format("B"): np.ones((4, 1))},
+            "adapter_config",
+            {"peft_type": "LORA", "r": 1, "lora_alpha": 1},
+        ),
+    ):
+        bundle.save(f"{name}/{'adapter_' * (name == 'adapter')}model.safetensors", tensors)
+        Path(name, f"{file}.json").write_text(json.dumps(config))
+    with pytest.raises(bundle.UnsupportedError, match="rearranges"):
+        ops.fold_lora("base", "adapter")

@@ -258,7 +258,7 @@ def test_a_sparse_tensor_is_restored_in_place(torch, here, layout):
         manager.restore(into=template)
     for tensor in held:
         assert tensor.layout == sparse(0).layout and torch.equal(tensor.to_dense(), sparse(0).to_dense())
-    with pytest.raises(bundle.MismatchError, match="another was saved"):
+    with pytest.raises(bundle.MismatchError, match=r"float64 .* but sparse_... float32"):
         bundle.load("run", into=state(1) | {"alone": sparse(0).double()})
 
 

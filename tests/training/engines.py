@@ -15,6 +15,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 
 import bundle
 from tests.formats.ranked_writers import Net
+from tests.support.models import logits, pretrained, tiny
 from tests.support.samples import flip
 from tests.training import jobs
 
@@ -149,7 +150,11 @@ def with_a_new_layer():
     with bundle.CheckpointManager("run") as manager, pytest.warns(bundle.Notice, match="damaged step 3"):
         with pytest.raises(bundle.MismatchError, match="fresh="):
             manager.restore(into=state)
-        assert manager.restore(into=state, fresh="*/head.*").step == state["engine"].global_steps == 2
+        assert (
+            manager.restore(into=state, fresh="engine/module/head.*").step
+            == state["engine"].global_steps
+            == 2
+        )
 
 
 def troubles():
@@ -157,6 +162,45 @@ def troubles():
     jobs.launch(2, train, "run", 1, 3, 0)
     flip(Path("run/ckpt-3.data-00001-of-00003"), 2)
     jobs.launch(2, with_a_new_layer)
+
+
+def frozen_and_thawed():
+    for stage in (2, 3):
+        wanted = None
+        for number, is_frozen in enumerate((False, True, False)):
+            net = tiny("llama", number)
+            net.lm_head.weight.requires_grad_(not is_frozen)
+            engine, tokens = engine_of(stage, 0, net=net), torch.arange(9)[None]
+            with bundle.CheckpointManager(f"thawing{stage}") as manager:
+                if manager.restore(into=(state := {"engine": engine})):
+                    assert torch.equal(engine(tokens).logits, wanted)
+                engine.backward(engine(tokens, labels=tokens).loss), engine.step()
+                manager.save(engine.global_steps, state)
+            with torch.no_grad():
+                wanted = engine(tokens).logits
+
+
+def exports():
+    for stage in (2, 3):
+        engine = engine_of(stage, 0, {}, model := tiny("llama", tie_word_embeddings=True))
+        bundle.save(f"exported{stage}/", model)
+        dist.barrier()
+        assert torch.equal(logits(pretrained(f"exported{stage}")), engine(torch.arange(12)[None]).logits)
+        with pytest.raises(bundle.MismatchError, match="engine"):
+            bundle.load(f"exported{stage}", into=model)
+    with pytest.raises(bundle.UnsupportedError, match="engine"):
+        bundle.save("empty", {"model": model})
+    sys.modules["bundle._models.pretrained"]._MOST_WAITED = 0.2
+    if dist.get_rank() == 0:
+        with pytest.raises(bundle.BundleError, match="every rank calls"):
+            bundle.save("exported3/", model)
+    dist.barrier()
+    assert bundle.ops.diff("exported2", "exported3").equal
+
+
+def changed_and_exported():
+    jobs.launch(2, frozen_and_thawed)
+    jobs.launch(2, exports)
 
 
 if __name__ == "__main__":

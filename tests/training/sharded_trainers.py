@@ -88,6 +88,9 @@ if __name__ == "__main__":
     assert names_in("ours") == names_in("stock") and bundle.ops.verify("ours").ok
     if STRATEGY == "tensor":
         sys.exit(not bundle.ops.diff("ours/checkpoint-10", "stock/checkpoint-10").equal)
+    assert any(key.endswith("lm_head.weight") for key in bundle.open("ours"))
+    if STRATEGY == "SHARDED_STATE_DICT":
+        assert bundle.ops.verify("ours/checkpoint-10").tensors > 3 * len(tiny("llama").state_dict())
     jobs.launch(2, train, "stock", transformers.Trainer, "ours/checkpoint-9", 1)
     jobs.expect_equal("stock.pt", "ours.pt")
     while not any(Path("mirror").glob("checkpoint-*")):

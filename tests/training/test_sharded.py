@@ -12,7 +12,17 @@ pytestmark = posix_only
 
 
 @pytest.mark.parametrize(
-    "job", ["killed 1", "killed 2", "killed 3", "moved", "settings", "inside_an_accelerator", "troubles"]
+    "job",
+    [
+        "killed 1",
+        "killed 2",
+        "killed 3",
+        "moved",
+        "settings",
+        "inside_an_accelerator",
+        "troubles",
+        "changed_and_exported",
+    ],
 )
 def test_a_deepspeed_engine(here, job):
     need_installed("deepspeed")

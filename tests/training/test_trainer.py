@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -302,3 +303,42 @@ def test_a_subclass_that_dies_in_a_save_loses_no_step(runs):
     trained(runs.trainer("run", Dying), "run/checkpoint-2")
     assert not ops.verify("image/checkpoint-4").ok
     assert_same(trained(runs.trainer("image"), "image/checkpoint-4"), expected)
+
+
+@pytest.mark.parametrize("by", ["callback", "subclass"])
+def test_what_a_hook_adds_to_a_step_reaches_the_mirror(runs, by):
+    def add_file(args, state):
+        time.sleep(0.2)
+        Path(args.output_dir, f"checkpoint-{state.global_step}", "ema.json").write_text("{}")
+
+    class Adding(need("transformers").TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            add_file(args, state)
+
+    class Subclass(runs.Ours):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            add_file(self.args, self.state)
+
+    options = {"callbacks": [Adding()]} if by == "callback" else {"cls": Subclass}
+    trained(runs.trainer("run", mixin={"mirror": "far"}, **options))
+    assert all(Path(f"far/checkpoint-{number}/ema.json").exists() for number in (2, 4, 6, 8))
+    assert ops.verify("far").ok
+
+
+def test_a_run_that_is_started_again_by_mistake_keeps_its_steps(runs):
+    options = {"save_total_limit": 2, "mixin": {"mirror": "far"}, "max_steps": 12}
+    with pytest.warns(bundle.Notice, match="nor its mirror has a step"):
+        trained(runs.trainer("run", **options), True)
+    with pytest.warns(bundle.Notice, match="to go on from step 12"), pytest.raises(KeyboardInterrupt):
+        trained(runs.trainer("run", callbacks=[at_step(7, interrupt)], **options))
+    assert numbers_in("run")[-3:] == [6, 10, 12] and numbers_in("far")[-2:] == [10, 12]
+
+
+def test_the_mirror_gets_the_last_step_before_the_trainer_deletes_it(runs, monkeypatch):
+    steps = need("bundle._training.foreign_steps")
+    monkeypatch.setattr(steps, "copy", lambda *given, copy=steps.copy: time.sleep(0.5) or copy(*given))
+    options = runs.BEST | {"save_total_limit": 1, "greater_is_better": False}
+    trained(runs.trainer("run", mixin={"mirror": "far"}, **options))
+    (best,) = numbers_in("run")
+    assert best < 8 and sorted(os.listdir("far")) == [f"checkpoint-{best}", "checkpoint-8"]

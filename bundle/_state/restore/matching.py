@@ -46,7 +46,7 @@ class FirstStep(NamedTuple):
 class Match:
     def __init__(self, tensors: Tensors, template: Any, leeway: Leeway) -> None:
         self._leeway = leeway
-        self.resized: list[Path] = []  # Those of the mismatched that are tensors of another shape or dtype.
+        self.resized: list[Path] = []  # Those of the mismatched that are tensors of another shape.
         self._tensors, self._saved = tensors, Saved(tensors)
         self._template = template
         self.mismatched: list[tuple[Path, str]] = []
@@ -75,7 +75,7 @@ class Match:
                 continue
             if dtype.name != info.dtype_name or shape != info.shape:
                 self._mismatch(path, f"is {dtype.name} {shape}, but {info.dtype_name} {info.shape} was saved")
-                self.resized.append(path)
+                self.resized += [path] if shape != info.shape else []
             elif not adapter.is_fillable(tensor):
                 self._mismatch(path, "is read-only")
         # A tensor that is tied to a target is filled through that, as a Hugging Face model's head is.
@@ -154,6 +154,8 @@ class Match:
             )
         if type(saved) is not Leaf:
             what = "dict" if isinstance(saved, Folder) else type(saved).__name__
+            if isinstance(saved, Mapping) and "is_coalesced" in saved:
+                what = "sparse tensor"
             return self._mismatch(path, f"is a {type(template).__name__}, but a {what} was saved")
         info = self._tensors.info(saved.key)
         if type(template) in (bool, int, float) and not info.shape and info.dtype != object:
@@ -202,6 +204,7 @@ class Match:
 
         live.surroundings, start = self._template, len(self.targets.leaves)
         live.places = self._tensors.context.places if self._saved.is_bare else None
+        live.path = path
         live.skips, live.may_stay = self._leeway.skips, self._leeway.may_stay
         try:
             inner = self._plan(live.template(described), saved, path)
@@ -236,8 +239,8 @@ class Match:
             return True
         if not (type(saved) is Leaf and (adapter := adapter_for(template)) and self._leeway.may_stay(path)):
             return False
-        (dtype, shape), info = adapter.describe(template), self._tensors.info(saved.key)
-        return (dtype.name, shape) != (info.dtype_name, info.shape)
+        # Values of another dtype are still trained values, which `fresh` must not throw away.
+        return adapter.describe(template)[1] != self._tensors.info(saved.key).shape
 
     def _container(self, template: Any, wanted: trees.Items, saved: Any, path: Path) -> Filler:
         keys, children = list(map(itemgetter(0), wanted)), list(map(itemgetter(1), wanted))
