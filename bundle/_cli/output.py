@@ -5,7 +5,6 @@ import math
 import shutil
 import sys
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import repeat
@@ -19,7 +18,6 @@ from bundle._frameworks.base import Named
 from bundle._state.names import GRAPH_ENDING
 
 _MAX_NOTICES, _MAX_PADDED, _LEAST_CUT = 20, 100, 8
-_REDRAW_SECONDS, _CLEAR_LINE = 0.1, "\x1b[K"
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
@@ -176,20 +174,14 @@ def progress(action: str, total: int | None) -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    done, start, shown, lock = 0, time.monotonic(), 0.0, threading.Lock()
+    from tqdm import tqdm
+
+    drawn = tqdm(desc=action, total=total, unit="B", unit_scale=True, unit_divisor=1024, leave=False)
+    lock = threading.Lock()
 
     def advance(nbytes: int) -> None:
-        nonlocal done, shown
         with lock:
-            done += nbytes
-            if (elapsed := time.monotonic() - start) >= shown + _REDRAW_SECONDS or not shown:
-                shown = elapsed or 1e-9
-                share = (
-                    f"{bar(min(done / total, 1), 20):20} {size(done)} of {size(total)}"
-                    if total
-                    else size(done)
-                )
-                sys.stderr.write(f"\r{action} {share}, {size(int(done / shown))}/s{_CLEAR_LINE}")
+            drawn.update(nbytes)
 
     held: list[str] = []
     tell = on_notice.get() or warn
@@ -197,6 +189,6 @@ def progress(action: str, total: int | None) -> Iterator[None]:
         with listening(on_progress, advance), listening(on_notice, held.append):
             yield
     finally:
-        sys.stderr.write(f"\r{_CLEAR_LINE}")
+        drawn.close()
         for notice in held:
             tell(notice)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bundle
+from tests.support.oracles import need
 from tests.support.samples import (
     BUNDLE_DTYPES,
     DATA,
@@ -204,6 +205,7 @@ def test_progress_shows_only_on_a_terminal(here):
     bundle.save("m", {"w": W})
     assert python("-m", "bundle", "convert", "m", "-o", "a").stderr == ""
     reading, terminal = os.openpty()
+    need("termios").tcsetwinsize(terminal, (24, 80))
     environment = child_environment() | {"TERM": "xterm"}
     subprocess.run(
         [sys.executable, "-m", "bundle", "convert", "m", "-o", "b"],
@@ -214,7 +216,7 @@ def test_progress_shows_only_on_a_terminal(here):
     drawn = os.read(reading, 1 << 16)
     for descriptor in (reading, terminal):
         os.close(descriptor)
-    assert b"writing" in drawn and b"96 B of 96 B" in drawn
+    assert b"writing" in drawn and b"/96.0" in drawn
 
 
 def test_what_a_shell_pattern_or_a_folder_stands_for_is_said(cli, here):
