@@ -83,7 +83,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         reports: list[Any] = [plan.storage_data or ((), {}) for plan in plans]
         self._integer_keys, firsts = {path for paths, _ in reports for path in paths}, dict[str, Any]()
         if differing := {
-            n for _, own in reports for n, value in own.items() if firsts.setdefault(n, value) != value
+            n for _, report in reports for n, value in report.items() if firsts.setdefault(n, value) != value
         }:
             raise UnsupportedError(
                 f"{listed(sorted(differing))} differ between ranks, and torch would save only one rank's; "
@@ -171,8 +171,11 @@ def _contents(state: Any) -> dict[str, Any]:
             or BUFFER_NAME.search(name)
         ):
             with suppress(UnsupportedError):  # Writing it will say so, unless the planner changes it.
-                own = Captured(value)
-                contents[name] = record.encode(Record(own.root)), digests(own.tensors, own.infos)
+                captured = Captured(value)
+                contents[name] = (
+                    record.encode(Record(captured.root)),
+                    digests(captured.tensors, captured.infos),
+                )
     return contents
 
 
@@ -193,9 +196,9 @@ def _integer_keys(node: Any, path: Path = ()) -> set[Path]:
     """Their paths, as torch spells them."""
     found = set()
     for key, child in trees.children(node) or () if isinstance(node, Mapping | list) else ():
-        own = (*path, key if isinstance(node, list) else str(key))
-        found |= _integer_keys(child, own) | (
-            {own} if type(key) is int and isinstance(node, Mapping) else set()
+        child_path = (*path, key if isinstance(node, list) else str(key))
+        found |= _integer_keys(child, child_path) | (
+            {child_path} if type(key) is int and isinstance(node, Mapping) else set()
         )
     return found
 
@@ -306,7 +309,9 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
             Context(Tree(root)),
             omitted={},
         )
-        is_live = any(live_for(own) for _, own in trees.terminals(now) if not torch.is_tensor(own))
+        is_live = any(
+            live_for(terminal) for _, terminal in trees.terminals(now) if not torch.is_tensor(terminal)
+        )
         stream = io.BytesIO()
         torch.save(restore(view, None, now if is_live else None, True, True), stream)
         stream.seek(0)
@@ -319,13 +324,13 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         torchs, targets = adapter("torch"), [planner.resolve_tensor(item).detach() for item in items]
         stored = [self._values[item.storage_index.fqn] for item in items]
         requests = [
-            self._request(item, torchs.destinations(target)[0] if target.dtype == own.dtype else None)
-            for item, target, own in zip(items, targets, stored, strict=True)
+            self._request(item, torchs.destinations(target)[0] if target.dtype == info.dtype else None)
+            for item, target, info in zip(items, targets, stored, strict=True)
         ]
-        for item, target, own, array in zip(
+        for item, target, info, array in zip(
             items, targets, stored, self._tensors.read(requests), strict=True
         ):
-            if target.dtype == own.dtype:
+            if target.dtype == info.dtype:
                 torchs.filled(target, [array], "torch", are_in_place=True)
             else:  # torch's own reader converts too.
                 target.copy_(convert(array, "torch"))

@@ -39,8 +39,8 @@ _NO_METRIC = re.compile(r"step|epoch|.*(_runtime|_per_second|_time)")
 _TRUSTED = ("bundle", "transformers", "trl")  # Their code reads no step unasked.
 # Whether each of these callbacks is set to read a step in its `on_save`.
 _UPLOADS: dict[str, Callable[[Any], Any]] = {
-    "WandbCallback": lambda own: getattr(own, "_log_model", "checkpoint") == "checkpoint",
-    "MLflowCallback": lambda own: getattr(own, "_log_artifacts", True),
+    "WandbCallback": lambda callback: getattr(callback, "_log_model", "checkpoint") == "checkpoint",
+    "MLflowCallback": lambda callback: getattr(callback, "_log_artifacts", True),
     "TrackioCallback": lambda _: False,
 }
 
@@ -198,11 +198,12 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         """Whether other code may read the step as soon as it is saved. Any hook is told of the best one."""
         trainer = self._trainer
         hooks = (
-            own
-            for own in trainer.callback_handler.callbacks
-            if own is not self and (_has_on_save(own) or (is_best and not _is_trusted(type(own))))
+            callback
+            for callback in trainer.callback_handler.callbacks
+            if callback is not self
+            and (_has_on_save(callback) or (is_best and not _is_trusted(type(callback))))
         )
-        is_read = any(_UPLOADS.get(type(own).__name__, bool)(own) for own in hooks)
+        is_read = any(_UPLOADS.get(type(hook).__name__, bool)(hook) for hook in hooks)
         is_urgent = getattr(trainer.args, "enable_jit_checkpoint", False) and not trainer.control.should_save
         return is_read or is_urgent or trainer.args.push_to_hub or not self._is_training
 
@@ -322,7 +323,8 @@ def _level_of(model: Any) -> int:
     """How far this rank's trained weights are from finite. A sum shows that with no copy."""
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
     parts = [
-        own.to_local() if hasattr(own, "to_local") else getattr(own, "ds_tensor", own) for own in trained
+        parameter.to_local() if hasattr(parameter, "to_local") else getattr(parameter, "ds_tensor", parameter)
+        for parameter in trained
     ]
     with torch.no_grad():
         sums = [part.sum() for part in parts]

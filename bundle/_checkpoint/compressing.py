@@ -72,7 +72,9 @@ def _place_of(base: Tensors) -> Location | None:
 
 def expect_no_base(target: Destination, tensors: Tensors) -> None:
     """Any write may be given a delta to read, whose base other deltas need too."""
-    deltas = [own for own in _stored_in(tensors) if isinstance(own, BundleTensors) and own.is_delta]
+    deltas = [
+        stored for stored in _stored_in(tensors) if isinstance(stored, BundleTensors) and stored.is_delta
+    ]
     if not (deltas and target.replaces):
         return
     for delta in deltas:
@@ -122,7 +124,7 @@ def _chain_from(base: Tensors) -> list[Tensors]:
     for _ in range(bases.MAX_CHAIN):
         found = [stored for tensors in level for stored in _stored_in(tensors)]
         chain += found
-        level = [own.base for own in found if isinstance(own, BundleTensors) and own.is_delta]
+        level = [stored.base for stored in found if isinstance(stored, BundleTensors) and stored.is_delta]
         if not level:
             return chain
     raise UnsupportedError(
@@ -133,7 +135,7 @@ def _chain_from(base: Tensors) -> list[Tensors]:
 
 def _stored_in(tensors: Tensors) -> list[Tensors]:
     return (
-        [own for inner in tensors.inputs for own in _stored_in(inner)]
+        [stored for inner in tensors.inputs for stored in _stored_in(inner)]
         if isinstance(tensors, Derived)
         else [tensors]
     )

@@ -61,7 +61,7 @@ def _partial_inputs(tensors: Tensors, target: Location) -> list[str]:
     inputs, problems = tensors.traits.locations, []
     for location in () if SHARD.fullmatch(target.name) else inputs:
         if (shard := SHARD.fullmatch(location.name)) and int(shard["count"]) > 1:
-            numbers = {m["number"] for own in inputs if (m := SHARD.fullmatch(own.name))}
+            numbers = {m["number"] for source in inputs if (m := SHARD.fullmatch(source.name))}
             if len(numbers) < int(shard["count"]):
                 problems.append(
                     f"{location} is only one shard of {int(shard['count'])}; its folder opens the whole"

@@ -30,7 +30,9 @@ def checkpoints_in(folder: Location, names: list[str]) -> dict[str, Entry]:
     if swaps_in_progress(names):
         names = [name for name in names if (folder / name).exists()]
     found = ((form, form.among(folder, names)) for form in reversed(formats()))
-    entries = {name: Entry(form, files) for form, own in found for name, files in own.items()}
+    entries = {
+        name: Entry(form, files) for form, entries_of_form in found for name, files in entries_of_form.items()
+    }
     parts = {file for name, entry in entries.items() for file in entry.files if file != name}
     return {name: entries[name] for name in sorted(entries) if name not in parts}
 

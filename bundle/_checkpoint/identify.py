@@ -68,8 +68,8 @@ def candidates(path: Location, is_reader: bool = False) -> list[Found | Folder]:
     if "*" in path.name and (entry := checkpoints_in(path.folder, path.folder.names()).get(path.name)):
         return [Found(path, entry.format)]
     prefix = prefix_of(path)
-    if prefix != path and (own := [found for p in (path, prefix) if (found := _bundle(p, is_reader))]):
-        return list(own)
+    if prefix != path and (bundles := [found for p in (path, prefix) if (found := _bundle(p, is_reader))]):
+        return list(bundles)
     probes = partial(_bundle, path, is_reader), partial(_file, path), partial(_folder, path)
     if not (is_reader and path.storage.is_store):
         bundle, file, folder = run_requests(path, probes)

@@ -105,7 +105,7 @@ def tagged_step(folder: Location, names: list[str]) -> Location | None:
         if (version := (folder / name).version()) and version[0] < 1000:
             text = text_of(folder / name).strip()
             tags = [f"iter_{text:0>7}", f"global_step_{text}", text] if name != "latest" else [text]
-            if is_plain_name(tag := next((own for own in tags if own in names), None)):
+            if is_plain_name(tag := next((candidate for candidate in tags if candidate in names), None)):
                 return folder / str(tag)
             if name != "latest" or re.fullmatch(r"global_step\d+", text):
                 raise FileNotFoundError(

@@ -40,7 +40,7 @@ class _Verbs(click.Group):
         """click would keep only the last value of an option that is given twice."""
         name, verb, rest = super().resolve_command(ctx, args)
         if name == "merge" and any(
-            re.fullmatch(r"--(method|recipe|base|weights)(=.*)?|.*\.ya?ml", own) for own in rest
+            re.fullmatch(r"--(method|recipe|base|weights)(=.*)?|.*\.ya?ml", word) for word in rest
         ):
             raise click.UsageError(
                 "`merge` joins the parts of one checkpoint; to blend models, use `combine`"

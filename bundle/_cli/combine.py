@@ -87,9 +87,10 @@ def _print_groups(planned: list[Planned]) -> None:
         )
 
     groups = defaultdict[tuple[str, str, str], list[str]](list)
-    for key, sources, shared in sorted(planned, key=lambda own: natural_order(own.key)):
+    for key, sources, shared in sorted(planned, key=lambda entry: natural_order(entry.key)):
         named = ", ".join(
-            f"{name}{'' if layer is None else f'[{layer}]'}{spelt(own)}" for name, layer, own in sources
+            f"{name}{'' if layer is None else f'[{layer}]'}{spelt(settings)}"
+            for name, layer, settings in sources
         )
         layer = match["stack"] + match["number"] if (match := IN_STACK.fullmatch(key)) else key
         groups[layer, named, spelt(shared).strip()].append(key)

@@ -92,7 +92,11 @@ def _rows(result: Diff, depth: int | None, sorts: bool) -> dict[str, dict[str, A
     groups = defaultdict[str, list[TensorDiff]](list)
     for key, tensor in result.tensors.items():
         groups[_group_of(key, depth)].append(tensor)
-    rows = {name: _figures(own) for name, own in groups.items() if any(tensor.differing for tensor in own)}
+    rows = {
+        name: _figures(members)
+        for name, members in groups.items()
+        if any(tensor.differing for tensor in members)
+    }
     distances = {
         name: np.nan_to_num(row["distance"] or 0, nan=np.inf, posinf=np.inf) for name, row in rows.items()
     }
@@ -119,7 +123,8 @@ def _print(result: Diff, rows: dict[str, dict[str, Any]], a: str, b: str, depth:
     drawn = {name: row["distance"] for name, row in rows.items() if row["distance"] and name not in counters}
     scale = max(filter(math.isfinite, drawn.values()), default=1.0)
     bars = {
-        name: output.bar(own / scale, 30) if math.isfinite(own) else "!" * 30 for name, own in drawn.items()
+        name: output.bar(figure / scale, 30) if math.isfinite(figure) else "!" * 30
+        for name, figure in drawn.items()
     }
     formats = {"differing": ",", "max_abs": ".3g", "max_rel": ".3g", "distance": ".3g", "cosine": ".6g"}
     lines = [

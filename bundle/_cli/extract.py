@@ -23,6 +23,7 @@ def extract(tuned: str, base: str, rank: int, **writing: Any) -> None:
         adapter = ops.extract_lora(tuned, base, rank=rank, storage_options=writing["storage_options"])
     kept = sorted(adapter.kept.items(), key=lambda pair: natural_order(pair[0]))
     output.table(
-        [("KEY", "KEPT", ""), *((key, f"{own:.1%}", output.bar(own, 20)) for key, own in kept)], right=(1,)
+        [("KEY", "KEPT", ""), *((key, f"{share:.1%}", output.bar(share, 20)) for key, share in kept)],
+        right=(1,),
     )
     write(inside(adapter), **writing)

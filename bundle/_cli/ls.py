@@ -59,7 +59,7 @@ def ls(
             shown = set(filter(is_picked(tensors, include, exclude), [*keys, *values, *omitted]))
             keys = [key for key in keys if key in shown]
             values, omitted = (
-                {name: own[name] for name in own if name in shown} for own in (values, omitted)
+                {name: entries[name] for name in entries if name in shown} for entries in (values, omitted)
             )
         infos = dict(zip(keys, tensors.infos(keys), strict=True))
         elements, nbytes = (
@@ -140,7 +140,11 @@ def _measured(tensors: Tensors, keys: list[str]) -> dict[str, dict[str, Any]]:
 def _columns(figures: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
     columns = ("RMS", "rms", ".4g"), ("MAX ABS", "max_abs", ".4g"), ("NOT FINITE", "nonfinite", ",")
     return {
-        heading: {key: format(own[field], spec) for key, own in figures.items() if own[field] is not None}
+        heading: {
+            key: format(measured[field], spec)
+            for key, measured in figures.items()
+            if measured[field] is not None
+        }
         for heading, field, spec in columns
         if figures
     }
@@ -177,7 +181,7 @@ def _table(infos: dict[str, TensorInfo], more: Mapping[str, Mapping[str, str]]) 
     forms, numbers = distinct(list(infos.values()))
     cells = [(info.dtype_name, str(list(info.shape)), output.size(info.nbytes)) for info in forms]
     columns = [*zip(*map(cells.__getitem__, numbers.tolist()), strict=True)]
-    columns += [tuple(map(own.get, infos, repeat(""))) for own in more.values()]
+    columns += [tuple(map(column.get, infos, repeat(""))) for column in more.values()]
     headings = "KEY", "DTYPE", "SHAPE", "SIZE", *more
     right = [at for at, heading in enumerate(headings) if at > 2 and heading != "FROM"]
     output.table([headings, *zip(infos, *columns, strict=True)], right)

@@ -35,14 +35,14 @@ def magnitudes(tensors: Tensors, keys: Sequence[str]) -> dict[str, Magnitudes]:
     for key, info in zip(keys, tensors.infos(keys), strict=True):
         if info.nbytes and dtypes.BY_NAME[info.dtype_name].family not in ("bytes", "packed"):
             (alone if is_streamed(info) else small[info.dtype_name]).append(key)
-    for name, own in small.items():
-        infos = tensors.infos(own)
+    for name, small_keys in small.items():
+        infos = tensors.infos(small_keys)
         counts = np.array([info.nbytes for info in infos]) // dtypes.BY_NAME[name].itemsize
         for run in batches(infos, tensors.traits.chunk_bytes):
-            rms, largest = _of_each(_numbers(tensors.packed(own[run]), name), counts[run])
-            found.update(zip(own[run], map(Magnitudes, rms.tolist(), largest.tolist()), strict=True))
+            rms, largest = _of_each(_numbers(tensors.packed(small_keys[run]), name), counts[run])
+            found.update(zip(small_keys[run], map(Magnitudes, rms.tolist(), largest.tolist()), strict=True))
             is_ordinary = (largest == 0) | ((largest > _TINY**8) & (largest < _HUGE**8))
-            alone += [own[run.start + at] for at in np.flatnonzero(~is_ordinary).tolist()]
+            alone += [small_keys[run.start + at] for at in np.flatnonzero(~is_ordinary).tolist()]
     found.update(
         zip(alone, run_all([partial(_of_one, tensors, key) for key in alone], thread_count()), strict=True)
     )

@@ -60,7 +60,7 @@ def _described(path: Location, data: set[str], finds_nan: bool, seen: set[Hashab
     files = files or list(foreign_steps.files_of(path).values()) or [path]
     seconds = path.storage.modified(files[0].path) or path.storage.modified(files[-1].path)
     versions = [file.version() or (0,) for file in files]
-    added = [own for own in versions if own not in seen or not path.storage.has_links]
+    added = [version for version in versions if version not in seen or not path.storage.has_links]
     seen.update(versions)
     row: dict[str, Any] = {
         "time": datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")

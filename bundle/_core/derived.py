@@ -177,7 +177,7 @@ class Derived(Tensors):
             all(t.is_portable for t in traits),
             all(t.is_resident for t in traits) and edit is None,
             frozenset().union(*(t.versions for t in traits)),
-            tuple({id(own): own for t in traits for own in t.locations}.values()),
+            tuple({id(location): location for t in traits for location in t.locations}.values()),
             tuple(dict.fromkeys([*(reason for t in traits for reason in t.risks), *risks])),
             all(t.suits_any_thread for t in traits),
             max(t.device_stream_bytes for t in traits),
@@ -221,13 +221,15 @@ class Derived(Tensors):
     def stored_keys(self, key: str) -> list[str]:
         """The same for each tensor that goes into it."""
         operands = self._recipes([key])[0].operands
-        inner = (own.stored_keys(name) if isinstance(own, Derived) else [name] for own, name in operands)
+        inner = (
+            source.stored_keys(name) if isinstance(source, Derived) else [name] for source, name in operands
+        )
         return list(dict.fromkeys(chain.from_iterable(inner)))
 
     def computed_keys(self) -> list[str]:
         """The keys of the tensors that are not mere copies of stored ones."""
         inner: dict[Tensors, set[str]] = {
-            own: set(own.computed_keys()) for own in self._inputs if isinstance(own, Derived)
+            source: set(source.computed_keys()) for source in self._inputs if isinstance(source, Derived)
         }
         computed = set[str]()
         for way, origin, _, keys, names in self._groups(self.keys()):
@@ -237,7 +239,9 @@ class Derived(Tensors):
                 computed.update(keys)
             else:
                 for key, recipe in zip(keys, self._recipes_in_turn(keys), strict=True):
-                    if recipe.function or any(name in inner.get(own, ()) for own, name in recipe.operands):
+                    if recipe.function or any(
+                        name in inner.get(source, ()) for source, name in recipe.operands
+                    ):
                         computed.add(key)
         return list(filter(computed.__contains__, self._origins))
 
@@ -249,9 +253,9 @@ class Derived(Tensors):
         for at, (tensors, _) in enumerate(operands):
             positions[tensors].append(at)
         answers: list[Any] = [None] * len(operands)
-        for tensors, own in positions.items():
-            if own:
-                for at, answer in zip(own, ask(tensors, own), strict=False):
+        for tensors, places in positions.items():
+            if places:
+                for at, answer in zip(places, ask(tensors, places), strict=False):
                     answers[at] = answer
         return answers
 
@@ -260,7 +264,7 @@ class Derived(Tensors):
         if len(set(inputs)) == 1:
             return inputs[0].infos(names)
         origins = list(zip(inputs, names, strict=True))
-        return self._each(origins, lambda tensors, own: tensors.infos([names[at] for at in own]))
+        return self._each(origins, lambda tensors, places: tensors.infos([names[at] for at in places]))
 
     def _recipes(self, keys: Sequence[str]) -> list[Recipe]:
         origins, recipes = map(self._origins.__getitem__, keys), []
@@ -278,7 +282,10 @@ class Derived(Tensors):
         known: list[Any] = list(map(self._known.get, keys))
         if all(known):
             return known
-        new, alike = [key for key, own in zip(keys, known, strict=True) if own is None], dict[Any, Any]()
+        new, alike = (
+            [key for key, answer in zip(keys, known, strict=True) if answer is None],
+            dict[Any, Any](),
+        )
         origins = zip(*self._origins.columns(new), strict=True)
         with collector_paused(len(new)):
             infos = self._origin_infos(new)
@@ -300,8 +307,13 @@ class Derived(Tensors):
         for at, label in enumerate(zip(ways, inputs, strict=True)):
             members[label].append(at)
         return [
-            _Group(*label, own, list(map(keys.__getitem__, own)), list(map(names.__getitem__, own)))
-            for label, own in members.items()
+            _Group(
+                *label,
+                positions,
+                list(map(keys.__getitem__, positions)),
+                list(map(names.__getitem__, positions)),
+            )
+            for label, positions in members.items()
         ]
 
     def _recipes_in_turn(self, keys: Sequence[str]) -> Iterator[Recipe]:
@@ -322,9 +334,9 @@ class Derived(Tensors):
 
     def check(self, keys: Sequence[str]) -> None:
         needed: dict[Tensors, list[str]] = {tensors: [] for tensors in self._inputs}
-        for way, origin, _, own, names in self._groups(keys):
+        for way, origin, _, result_keys, names in self._groups(keys):
             if way is _BY_RECIPE:
-                for recipe in self._recipes_in_turn(own):
+                for recipe in self._recipes_in_turn(result_keys):
                     for tensors, name in (*recipe.operands, *recipe.consulted):
                         needed[tensors].append(name)
             else:
@@ -343,15 +355,22 @@ class Derived(Tensors):
         needs = list(dict.fromkeys(needs))
         needed: list[Request] = [(key, box, None) for (_, key), box in needs]
         self._each(
-            [operand for operand, _ in needs], lambda t, own: t.verify([needed[at] for at in own]) or ()
+            [operand for operand, _ in needs], lambda t, places: t.verify([needed[at] for at in places]) or ()
         )
 
     def read(self, requests: Sequence[Request], as_opened: bool = False) -> list[Array]:
         with collector_paused(len(requests)):
             results: list[Any] = [None] * len(requests)
             for group in self._groups(list(map(_first, requests))):
-                own = list(map(requests.__getitem__, group.positions))
-                deque(map(results.__setitem__, group.positions, self._read_group(group, own, as_opened)), 0)
+                group_requests = list(map(requests.__getitem__, group.positions))
+                deque(
+                    map(
+                        results.__setitem__,
+                        group.positions,
+                        self._read_group(group, group_requests, as_opened),
+                    ),
+                    0,
+                )
         return results
 
     def _read_group(self, group: _Group, requests: list[Request], as_opened: bool) -> Sequence[Array]:
@@ -386,8 +405,8 @@ class Derived(Tensors):
         # Many inputs are read a little at a time, so that memory does not grow with their number.
         for part in runs_within(counts[filled], max(_BULK_READ // len(inputs), _BULK_STEP)):
             rows = filled[part]
-            own = list(map(names.__getitem__, rows.tolist()))
-            arrays, origin = [tensors.end_to_end(own) for tensors in inputs], starts[rows[0]]
+            group_names = list(map(names.__getitem__, rows.tolist()))
+            arrays, origin = [tensors.end_to_end(group_names) for tensors in inputs], starts[rows[0]]
             for run in runs_within(counts[rows], _BULK_STEP):
                 first, stop = starts[rows[run][0]], starts[rows[run][-1]] + counts[rows[run][-1]]
                 operands = [array[first - origin : stop - origin] for array in arrays]
@@ -424,14 +443,18 @@ class Derived(Tensors):
         # Computed ones go a few at a time, or every input's copy of them all would be held at once.
         groups = batches([recipes[at].info for at in computed], self.traits.chunk_bytes)
         for group in (copied, *(computed[run] for run in groups)):
-            own = [requests[at] for at in group], [recipes[at] for at in group]
-            arrays = self._copy(*own, as_opened) if group is copied else self._compute(*own, as_opened)
+            arguments = [requests[at] for at in group], [recipes[at] for at in group]
+            arrays = (
+                self._copy(*arguments, as_opened) if group is copied else self._compute(*arguments, as_opened)
+            )
             for at, array in zip(group, arrays, strict=True):
                 results[at] = array
         return results
 
     def _fetch(self, operands: list[Operand], needed: list[Request], as_opened: bool) -> list[Array]:
-        return self._each(operands, lambda tensors, own: tensors.read([needed[at] for at in own], as_opened))
+        return self._each(
+            operands, lambda tensors, places: tensors.read([needed[at] for at in places], as_opened)
+        )
 
     def _copy(self, requests: list[Request], recipes: list[Recipe], as_opened: bool) -> list[Array]:
         operands: list[Operand] = []
@@ -515,9 +538,9 @@ class Derived(Tensors):
     def identities(self, keys: Sequence[str]) -> list[Hashable]:
         identities: list[Hashable] = [None] * len(keys)
         with collector_paused(len(keys)):
-            for way, origin, positions, own, names in self._groups(keys):
+            for way, origin, positions, result_keys, names in self._groups(keys):
                 if way is _BY_RECIPE:
-                    found = self._identities_by_recipe(own)
+                    found = self._identities_by_recipe(result_keys)
                 else:
                     parts = zip(
                         *(tensors.identities(names) for tensors in _inputs_of(way, origin)), strict=True
@@ -530,7 +553,7 @@ class Derived(Tensors):
     def _identities_by_recipe(self, keys: Sequence[str]) -> list[Hashable]:
         recipes = self._recipes(keys)
         operands = [operand for recipe in recipes for operand in (*recipe.operands, *recipe.consulted)]
-        found = iter(self._each(operands, lambda t, own: t.identities([operands[at][1] for at in own])))
+        found = iter(self._each(operands, lambda t, places: t.identities([operands[at][1] for at in places])))
         identities: list[Hashable] = []
         for recipe in recipes:
             parts = [next(found) for _ in (*recipe.operands, *recipe.consulted)]
@@ -612,7 +635,11 @@ def _explain_nonfinite(key: str, recipe: Recipe) -> None:
     for arrays in zip(*(tensors.stream(name, _COMPARED) for tensors, name in recipe.operands), strict=True):
         finite = [np.isfinite(array) for array in arrays]
         if not all(np.array_equal(finite[0], other) for other in finite):
-            names = [t.name for (t, _), own in zip(recipe.operands, finite, strict=True) if not own.all()]
+            names = [
+                t.name
+                for (t, _), are_finite in zip(recipe.operands, finite, strict=True)
+                if not are_finite.all()
+            ]
             risk(
                 f"tensor {key!r} has diverged to NaN or infinity in {listed(names)}, "
                 "but not alike in every input"

@@ -11,10 +11,12 @@ TRAINING_PLACES = (*OPTIMIZER_PLACES, "metrics/", "compile_metrics/")
 def keys_in_layer(layer: str, paths: Sequence[str], is_whole: bool = False) -> list[str]:
     """LAYER/VARIABLE for a simple layer. In one with several parts, each keeps its path below the layer."""
     steps = [path.removesuffix(":0").split("/") for path in paths]
-    is_simple = len({own[-1] for own in steps}) == len(steps) and len({tuple(own[:-1]) for own in steps}) == 1
+    is_simple = (
+        len({step[-1] for step in steps}) == len(steps) and len({tuple(step[:-1]) for step in steps}) == 1
+    )
     if is_simple and not is_whole:
-        return [f"{layer}/{own[-1]}" for own in steps]
-    return ["/".join([layer, *own[own.index(layer) + 1 if layer in own[:-1] else 0 :]]) for own in steps]
+        return [f"{layer}/{step[-1]}" for step in steps]
+    return ["/".join([layer, *step[step.index(layer) + 1 if layer in step[:-1] else 0 :]]) for step in steps]
 
 
 def place_of(path: str) -> str:

@@ -63,7 +63,7 @@ def sorted_into(
     """
     axes, size = axes or range(len(info.shape)), _SLAB_SIZE // info.dtype.itemsize
     slabs, tiling = [list(region.chunks(box, size)) for box in boxes], Tiling()
-    tiles: dict[Box, list[tuple[Box, int]]] = {slab: [] for own in slabs for slab in own}
+    tiles: dict[Box, list[tuple[Box, int]]] = {slab: [] for slabs_of_box in slabs for slab in slabs_of_box}
     for slab in filter(region.volume, tiles):
         tiling.add(slab)
 
@@ -81,5 +81,5 @@ def sorted_into(
             for number, common in tiling.meeting(box):
                 tiles[tiling.boxes[number]].append((common, spill.tell()))
                 spill.write(as_bytes(np.ascontiguousarray(values[region.index(common, box)])))
-        for own in slabs:
-            yield map(gathered, own)
+        for slabs_of_box in slabs:
+            yield map(gathered, slabs_of_box)

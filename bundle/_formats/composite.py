@@ -24,8 +24,11 @@ class Composite(Derived):
     ) -> None:
         """`opener` makes it again from `location`."""
         self._opener, self.location = opener, location
-        made = {key: own for key, own in tensors.items() if isinstance(own, Recipe)}
-        origins = {key: own.operands[0] if isinstance(own, Recipe) else own for key, own in tensors.items()}
+        made = {key: origin for key, origin in tensors.items() if isinstance(origin, Recipe)}
+        origins = {
+            key: origin.operands[0] if isinstance(origin, Recipe) else origin
+            for key, origin in tensors.items()
+        }
         edit = (lambda key, *_: made.get(key)) if made else None
         super().__init__(files, origins, context, edit, omitted, str(location))
         others = (own for own in self.traits.locations if own != location)

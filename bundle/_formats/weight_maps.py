@@ -92,7 +92,7 @@ class ShardIndex:
         self._location, self._map = location, read_weight_map(file)
         self.shards = sorted(set(self._map.values()))
         sets = Counter(filter(None, map(_set_of, self.shards)))
-        if self.shards and all(int(own[1]) == present for own, present in sets.items()):
+        if self.shards and all(int(spelling[1]) == present for spelling, present in sets.items()):
             return
         # The map may omit a whole shard of its set.
         others = [name for name in location.folder.names() if _set_of(name) and name not in self.shards]
@@ -134,7 +134,7 @@ def models_among(folder: Location, names: Collection[str], suffixes: tuple[str, 
                 found[name] = ShardIndex(folder / name, (folder / name).open()).shards
             except (BundleError, OSError):
                 found[name] = []  # Opening it will say what is wrong.
-    shards = {shard for own in found.values() for shard in own}
+    shards = {shard for names in found.values() for shard in names}
     return found | {
         name: [] for name in sorted(n for n in names if n.endswith(suffixes)) if name not in shards
     }

@@ -67,9 +67,9 @@ def adapters_for(values: Sequence[object]) -> list[Adapter | None]:
 
 def revive(named: Named, framework: str | None) -> Any:
     """As the framework's own object, unless that is not installed or another was asked for."""
-    own = named.kind.partition(".")[0]
-    is_wanted = own in FRAMEWORKS and framework in (None, own) and is_installed(own)
-    return adapter(own).revive(named) if is_wanted else named.value
+    library = named.kind.partition(".")[0]
+    is_wanted = library in FRAMEWORKS and framework in (None, library) and is_installed(library)
+    return adapter(library).revive(named) if is_wanted else named.value
 
 
 def convert(array: Array, kind: str) -> Any:

@@ -14,7 +14,9 @@ _get = partial(private.attribute, "accelerate")
 def _outside_engines(prepared: list[Any]) -> dict[int, Any]:
     """A DeepSpeed engine saves its own optimizer and scheduler, for which accelerate has only wrappers."""
     return {
-        at: own for at, own in enumerate(prepared) if type(own).__module__ != "accelerate.utils.deepspeed"
+        at: wrapper
+        for at, wrapper in enumerate(prepared)
+        if type(wrapper).__module__ != "accelerate.utils.deepspeed"
     }
 
 
@@ -25,7 +27,9 @@ class Accelerator(Live):
 
     def members(self) -> list[Any]:
         return [
-            own for own in _get(self.value, "_dataloaders") if getattr(own, "use_stateful_dataloader", False)
+            loader
+            for loader in _get(self.value, "_dataloaders")
+            if getattr(loader, "use_stateful_dataloader", False)
         ]
 
     def _prepared(self) -> dict[str, Any]:
@@ -42,8 +46,8 @@ class Accelerator(Live):
             "optimizers": _outside_engines(_get(value, "_optimizers")),
             "schedulers": _outside_engines(_get(value, "_schedulers")),
             "loaders": {
-                at: self._per_rank(own) if own in stateful else _Epoch(own)
-                for at, own in enumerate(_get(value, "_dataloaders"))
+                at: self._per_rank(loader) if loader in stateful else _Epoch(loader)
+                for at, loader in enumerate(_get(value, "_dataloaders"))
             },
             "registered": dict(enumerate(_get(value, "_custom_objects"))),
             **({"scaler": value.scaler} if value.scaler else {}),
@@ -55,7 +59,9 @@ class Accelerator(Live):
     def _parameters(self) -> dict[str, Any]:
         models = enumerate(_get(self.value, "_models"))
         return {
-            f"{at}.{number}": own for at, model in models for number, own in enumerate(model.parameters())
+            f"{at}.{number}": parameter
+            for at, model in models
+            for number, parameter in enumerate(model.parameters())
         }
 
     def take(self) -> Any:
@@ -67,7 +73,11 @@ class Accelerator(Live):
             raise UnsupportedTypeError(
                 f"{kind} hides the gradients of an accumulation; save when sync_gradients is true"
             )
-        gradients = {name: own.grad for name, own in self._parameters().items() if own.grad is not None}
+        gradients = {
+            name: parameter.grad
+            for name, parameter in self._parameters().items()
+            if parameter.grad is not None
+        }
         return state | {"gradients": self._per_rank(gradients)}
 
     def template(self, saved: Callable[[], Any]) -> Any:

@@ -74,8 +74,11 @@ def _places(zero: Any) -> Iterator[_Place]:
             elif (mapping := _get(parameter, "_hp_mapping")) is None:
                 yield _Place(parameter, number, flat, 0, 0, 0)
             else:
-                inside, own = _get(mapping, "hp_fragment_address"), _get(mapping, "lp_fragment_address")
-                yield _Place(parameter, number, flat, inside.start, own.start, own.numel)
+                inside, in_parameter = (
+                    _get(mapping, "hp_fragment_address"),
+                    _get(mapping, "lp_fragment_address"),
+                )
+                yield _Place(parameter, number, flat, inside.start, in_parameter.start, in_parameter.numel)
 
 
 def _obstacle(engine: Any) -> str | None:
@@ -194,14 +197,18 @@ class _Weights(Live):
     def template(self, saved: Callable[[], Any]) -> Any:
         """A weight that has been frozen or unfrozen since has changed its dtype, so it is converted."""
         state, stored = self.take(), saved()
-        for name, own in state.items() if isinstance(stored, Mapping) else ():
-            values, info = own.values if isinstance(own, Share) else own, stored.get(name)
+        for name, weight in state.items() if isinstance(stored, Mapping) else ():
+            values, info = weight.values if isinstance(weight, Share) else weight, stored.get(name)
             if name in self._others or self.skips((*self.path, name)) or not isinstance(info, TensorInfo):
                 continue
             dtype = getattr(torch, info.dtype_name, None)
-            if dtype != values.dtype and {dtype, values.dtype} <= _FLOATS and info.shape == tuple(own.shape):
+            if (
+                dtype != values.dtype
+                and {dtype, values.dtype} <= _FLOATS
+                and info.shape == tuple(weight.shape)
+            ):
                 self._converted.append((values, as_saved := torch.empty_like(values, dtype=dtype)))
-                state[name] = replace(own, values=as_saved) if isinstance(own, Share) else as_saved
+                state[name] = replace(weight, values=as_saved) if isinstance(weight, Share) else as_saved
         return state
 
     def put(self, state: Any) -> Any:

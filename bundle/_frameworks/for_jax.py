@@ -94,17 +94,22 @@ class _Pytree(Live):
 
     def template(self, saved: Callable[[], Any]) -> Any:
         """An nnx module and its `nnx.state` differ only in members that hold nothing, so each fills both."""
-        own, nnx = self.take(), sys.modules.get("flax.nnx")
-        if nnx and isinstance(self.value, nnx.Variable) and len(own) == 1 and hasattr(saved(), "dtype_name"):
+        present, nnx = self.take(), sys.modules.get("flax.nnx")
+        if (
+            nnx
+            and isinstance(self.value, nnx.Variable)
+            and len(present) == 1
+            and hasattr(saved(), "dtype_name")
+        ):
             self._is_bare = True  # As `nnx.to_pure_dict` leaves it.
-            return next(iter(own.values()))
+            return next(iter(present.values()))
         if not (
             nnx
             and isinstance(self.value, getattr(nnx, "Pytree", ()))
             and isinstance(stored := saved(), Mapping)
         ):
-            return own
-        return {name: child for name, child in own.items() if name in stored or jax.tree.leaves(child)}
+            return present
+        return {name: child for name, child in present.items() if name in stored or jax.tree.leaves(child)}
 
     def put(self, state: Any) -> Any:
         state = dict.fromkeys(self._children, state) if self._is_bare else state

@@ -65,7 +65,7 @@ class _Object(Live):
         super().__init__(inner.value)
         self._inner, self._layers, self._is_from_file = inner, layers, False
         self._learners = [
-            own for own in layers if hasattr(own, "lookup_table") or hasattr(own, "bin_boundaries")
+            layer for layer in layers if hasattr(layer, "lookup_table") or hasattr(layer, "bin_boundaries")
         ]
 
     def take(self) -> Any:
@@ -106,8 +106,8 @@ class _Object(Live):
 
     def roles(self) -> Mapping[int, Role]:
         model = self.value
-        own = {id(variable): _role_of(variable) for variable in model.variables}
-        return own | training_roles(
+        of_model = {id(variable): _role_of(variable) for variable in model.variables}
+        return of_model | training_roles(
             [model, getattr(model, "optimizer", None), *getattr(model, "metrics", ())]
         )
 

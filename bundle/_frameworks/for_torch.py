@@ -184,7 +184,8 @@ class _Torch(Adapter):
             joined = self.to_numpy(torch._utils._flatten_dense_tensors(tensors))
         edges = pairwise(accumulate(map(torch.Tensor.numel, tensors), initial=0))
         return [
-            joined[start:stop].reshape(own.shape) for (start, stop), own in zip(edges, tensors, strict=True)
+            joined[start:stop].reshape(tensor.shape)
+            for (start, stop), tensor in zip(edges, tensors, strict=True)
         ]
 
     def to_numpy(self, tensor: Any) -> Array:

@@ -27,16 +27,16 @@ def template_for(model: Any, places: Mapping[str, str]) -> dict[str, Any]:
     if not places:
         return _with_counters(dict(by_name(model)))
     is_legacy = any(place.startswith(LEGACY_LAYERS) for place in places)
-    own = dict(_by_legacy_place(model)) if is_legacy else _by_place(model)
+    variables = dict(_by_legacy_place(model)) if is_legacy else _by_place(model)
     template = {
-        places.get(place, place): v for place, v in own.items() if not place.startswith(TRAINING_PLACES)
+        places.get(place, place): v for place, v in variables.items() if not place.startswith(TRAINING_PLACES)
     }
     if any(not isinstance(variable, keras.Variable) for variable in template.values()):
         raise Misfit("has a layer that converts its weights as they load; use its load_weights")
     template |= {key: KEEP for place, key in places.items() if place.startswith(TRAINING_PLACES)}
-    saved, wanted = ({p for p in held if p.startswith(OPTIMIZER_PLACES)} for held in (places, own))
+    saved, wanted = ({p for p in held if p.startswith(OPTIMIZER_PLACES)} for held in (places, variables))
     if saved == wanted:
-        template |= {places[place]: own[place] for place in saved}
+        template |= {places[place]: variables[place] for place in saved}
     elif saved and wanted:
         notify(f"the optimizer has {len(wanted)} variables, but {len(saved)} were saved, so it starts afresh")
     return _with_counters(template)
@@ -92,8 +92,8 @@ def by_name(model: Any, is_whole: bool = False) -> Iterator[tuple[str, Any]]:
 def _by_legacy_place(model: Any) -> Iterator[tuple[str, Any]]:
     layers = [layer for layer in model.layers if layer.weights]
     groups = {
-        f"{LEGACY_LAYERS}/{at}": own.trainable_weights + own.non_trainable_weights
-        for at, own in enumerate(layers)
+        f"{LEGACY_LAYERS}/{at}": layer.trainable_weights + layer.non_trainable_weights
+        for at, layer in enumerate(layers)
     }
     taken = {id(variable) for variables in groups.values() for variable in variables}
     groups[f"{LEGACY_LAYERS}/top"] = [variable for variable in model.weights if id(variable) not in taken]
@@ -119,12 +119,12 @@ def _by_place(model: Any) -> dict[str, Any]:
         walk(model, type("Noting", (store,), members)(), None, "", set())
     for path in groups:  # An optimizer stores copies of its variables.
         if isinstance(
-            owner := reduce(lambda own, name: getattr(own, name, None), path.split("/"), model),
+            owner := reduce(lambda parent, name: getattr(parent, name, None), path.split("/"), model),
             keras.Optimizer,
         ):
             groups[path] = {str(at): variable for at, variable in enumerate(owner.variables)}
     return {
         place_of(f"{path}/vars/{name}".lstrip("/")): v
-        for path, own in groups.items()
-        for name, v in own.items()
+        for path, variables in groups.items()
+        for name, v in variables.items()
     }

@@ -22,31 +22,33 @@ class Stateful(Live):
         return self.value.state_dict()
 
     def template(self, saved: Callable[[], Any]) -> Any:
-        own, stored = self.take(), saved()
-        if not isinstance(own, Mapping):
-            return _fitted(own, stored)
+        present, stored = self.take(), saved()
+        if not isinstance(present, Mapping):
+            return _fitted(present, stored)
         if not isinstance(stored, Mapping):
             raise Misfit(f"is a {type(self.value).__name__}, but what was saved is no state dict")
-        return _fitted(own, stored, keeps_own=True)
+        return _fitted(present, stored, keeps_own=True)
 
     def put(self, state: Any) -> Any:
         self.value.load_state_dict(state)
         return self.value
 
 
-def _fitted(own: Any, stored: Any, keeps_own: bool = False) -> Any:
+def _fitted(present: Any, stored: Any, keeps_own: bool = False) -> Any:
     """In the shape of what was saved. It shares no tensor with the object, which may reset its own first."""
-    if isinstance(own, Mapping) and isinstance(stored, Mapping) and (own or keeps_own):
-        template = {key: _fitted(own[key], child) if key in own else ANY for key, child in stored.items()}
-        return {**own, **template} if keeps_own else template if _has_more(template.values()) else ANY
-    if type(own) in (list, tuple) and type(stored) is type(own) and len(own) == len(stored):
-        members = type(own)(map(_fitted, own, stored))
+    if isinstance(present, Mapping) and isinstance(stored, Mapping) and (present or keeps_own):
+        template = {
+            key: _fitted(present[key], child) if key in present else ANY for key, child in stored.items()
+        }
+        return {**present, **template} if keeps_own else template if _has_more(template.values()) else ANY
+    if type(present) in (list, tuple) and type(stored) is type(present) and len(present) == len(stored):
+        members = type(present)(map(_fitted, present, stored))
         return members if _has_more(members) else ANY
-    if adapter := adapter_for(own):
-        is_sized = isinstance(stored, TensorInfo) and 0 not in adapter.describe(own)[1]
-        return adapter.blank_like(own) if is_sized else ANY
-    is_plain = own is None or stored is None or type(own).__module__ in ("builtins", "collections")
-    return ANY if is_plain else own
+    if adapter := adapter_for(present):
+        is_sized = isinstance(stored, TensorInfo) and 0 not in adapter.describe(present)[1]
+        return adapter.blank_like(present) if is_sized else ANY
+    is_plain = present is None or stored is None or type(present).__module__ in ("builtins", "collections")
+    return ANY if is_plain else present
 
 
 def _has_more(members: Any) -> bool:

@@ -113,11 +113,15 @@ def _watched(sampler: Any) -> type:
         repeats = False  # Whether the next epoch is the one that was saved.
 
         def __iter__(self) -> Iterator[Any]:
-            generators = [own for own in (torch.default_generator, self.generator) if own is not None]
+            generators = [
+                source for source in (torch.default_generator, self.generator) if source is not None
+            ]
             repeats, self.repeats = self.repeats, False
             with torch.random.fork_rng(devices=[], enabled=repeats):
-                for own, state in zip(generators, self.drawn_from or (), strict=False) if repeats else ():
-                    own.set_state(state)
+                for generator_object, state in (
+                    zip(generators, self.drawn_from or (), strict=False) if repeats else ()
+                ):
+                    generator_object.set_state(state)
                 self.drawn_from = [generator.get_state() for generator in generators]
                 order = super().__iter__()
                 first = list(islice(order, 1))

@@ -67,18 +67,20 @@ class _Module(Live):
         stored = saved() if isinstance(saved(), Mapping) else {}
         spelt = {plain_name(str(key)): key for key in stored}  # Release 0.1 kept the blocks' prefixes.
         self._own_keys = {spelt.get(plain_name(key), plain_name(key)): key for key in state}
-        return _renamed(state, {own: key for key, own in self._own_keys.items()}.__getitem__)
+        return _renamed(state, {module_key: key for key, module_key in self._own_keys.items()}.__getitem__)
 
     def put(self, state: Any) -> Any:
         if self._own_keys:
-            versions = {plain_name(f"{name}."): own for name, own in getattr(state, "_metadata", {}).items()}
+            versions = {
+                plain_name(f"{name}."): version for name, version in getattr(state, "_metadata", {}).items()
+            }
             state = OrderedDict((self._own_keys[key], value) for key, value in state.items())
             state._metadata = {
                 name: versions.get(plain_name(f"{name}."), {}) for name, _ in self._inner.named_modules()
             }
         if unsaved := [key for key, value in state.items() if value is ANY or isinstance(value, Live)]:
-            own = self._inner.state_dict()
-            state.update({key: own[key] for key in unsaved})
+            present = self._inner.state_dict()
+            state.update({key: present[key] for key in unsaved})
         self._inner.load_state_dict(state)
         return self.value
 
@@ -107,7 +109,7 @@ def _has_compiled_blocks(state: Any) -> bool:
 def _renamed(state: Any, name: Callable[[str], str]) -> Any:
     renamed: Any = OrderedDict((name(key), value) for key, value in state.items())
     versions = getattr(state, "_metadata", {})
-    renamed._metadata = {plain_name(f"{key}.")[:-1]: own for key, own in versions.items()}
+    renamed._metadata = {plain_name(f"{key}.")[:-1]: version for key, version in versions.items()}
     return renamed
 
 

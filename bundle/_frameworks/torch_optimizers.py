@@ -70,7 +70,9 @@ class Optimizer(Live):
         if self._zero and (self.is_joint or self.value.world_size == 1):
             local = self._zero.state
             state = torch.optim.Optimizer.state_dict(self.value)
-            state["state"] = {at: local[own] for at, own in enumerate(self._parameters) if own in local}
+            state["state"] = {
+                at: local[parameter] for at, parameter in enumerate(self._parameters) if parameter in local
+            }
         else:
             state = self.value.state_dict()
         if type(state) is dict and "state" in state:
@@ -95,7 +97,7 @@ class Optimizer(Live):
         expect_same_class(self.value, groups[0])
         self._pair(stored, is_by_name)
         self._held = _separate_tensors((self._zero or self.value).state)
-        state = {number: self._state_for(number, own) for number, own in stored["state"].items()}
+        state = {number: self._state_for(number, moments) for number, moments in stored["state"].items()}
         if not is_by_name:
             return dict.fromkeys(stored, ANY) | {"state": state}
         return {
@@ -187,26 +189,28 @@ class Optimizer(Live):
     def put(self, state: Any) -> Any:
         state = _numbered(state) if _GROUPS in state else state
         states = {
-            self._numbers.get(str(at), at): own for at, own in state["state"].items() if own is not KEEP
+            self._numbers.get(str(at), at): moments
+            for at, moments in state["state"].items()
+            if moments is not KEEP
         }
         settings, numbers = list(map(dict, self.value.param_groups)), count()
         saved_settings = [
-            own if source is None else state["param_groups"][source]
-            for source, own in zip(self._sources, settings, strict=True)
+            group_settings if source is None else state["param_groups"][source]
+            for source, group_settings in zip(self._sources, settings, strict=True)
         ]
         groups = [
             {
                 name: value
                 for name, value in group.items()
-                if name != "param_names" or (name not in own and not self._added)
+                if name != "param_names" or (name not in group_settings and not self._added)
             }
-            | {"params": [next(numbers) for _ in own["params"]]}
-            for group, own in zip(saved_settings, settings, strict=True)
+            | {"params": [next(numbers) for _ in group_settings["params"]]}
+            for group, group_settings in zip(saved_settings, settings, strict=True)
         ]
         holder = self._zero or self.value
         devices = {
-            id(p): {k: v.device for k, v in own.items() if torch.is_tensor(v)}
-            for p, own in holder.state.items()
+            id(p): {k: v.device for k, v in moments.items() if torch.is_tensor(v)}
+            for p, moments in holder.state.items()
         }
         self.value.load_state_dict({**state, "state": dict(states), "param_groups": groups})
         # torch casts state to its parameter's dtype, and moves it to its device.
@@ -222,8 +226,13 @@ class Optimizer(Live):
                         loaded[name] = value
                     elif (now.dtype, now.device) != (value.dtype, device):
                         loaded[name] = value.to(device)
-        for group, own in zip(self.value.param_groups, settings, strict=True):
-            group.update({name: _kept_in_place(own[name], group[name]) for name in own.keys() & group.keys()})
+        for group, group_settings in zip(self.value.param_groups, settings, strict=True):
+            group.update(
+                {
+                    name: _kept_in_place(group_settings[name], group[name])
+                    for name in group_settings.keys() & group.keys()
+                }
+            )
         return self.value
 
 
@@ -252,9 +261,11 @@ def _by_name(state: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
 
 def _numbered(by_name: Mapping[str, Any]) -> Any:
     """In torch's own layout, with each parameter's name for its number."""
-    states = {name: own for group in by_name[_GROUPS] for name, own in group["params"].items()}
+    states = {name: moments for group in by_name[_GROUPS] for name, moments in group["params"].items()}
     groups = [{**group, "params": list(group["params"])} for group in by_name[_GROUPS]]
-    state = OrderedDict(state={name: own for name, own in states.items() if own}, param_groups=groups)
+    state = OrderedDict(
+        state={name: moments for name, moments in states.items() if moments}, param_groups=groups
+    )
     vars(state)["_metadata"] = {_NAMES: "\n".join(states)}
     return state
 

@@ -38,10 +38,10 @@ class SparseTensor(Live):
         stored, form = saved(), self._form()
         if not (isinstance(stored, Mapping) and {"layout", "size", "values"} <= stored.keys()):
             raise Misfit("is a sparse tensor, but what was saved is not")
-        own = form["layout"], str(self.value.dtype).removeprefix("torch."), form["size"]
+        present = form["layout"], str(self.value.dtype).removeprefix("torch."), form["size"]
         other = stored["layout"], stored["values"].dtype_name, stored["size"]
-        if own != other:
-            raise Misfit("is {} {} {}, but {} {} {} was saved".format(*own, *other))
+        if present != other:
+            raise Misfit("is {} {} {}, but {} {} {} was saved".format(*present, *other))
         return ANY
 
     def put(self, state: Any) -> Any:

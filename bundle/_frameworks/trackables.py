@@ -118,7 +118,7 @@ class _Unsized(Live):
 
 def _names_in(saved: Any) -> set[Any]:
     inner = saved.values() if isinstance(saved, Mapping) else ()
-    return {name for own in inner for name in _names_in(own)}.union(saved if inner else ())
+    return {name for child in inner for name in _names_in(child)}.union(saved if inner else ())
 
 
 def _restore(member: Any, tensors: Mapping[str, Any]) -> None:

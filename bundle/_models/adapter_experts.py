@@ -60,14 +60,18 @@ class Experts:
             return [(key, None, 0)], info.shape[1:]
         for names in _APART.get(name, ()):
             keys: list[list[str]] = [
-                [self._find(f"{owner}.{expert}.{own}.weight") for own in names] for expert in range(count + 1)
+                [self._find(f"{owner}.{expert}.{matrix}.weight") for matrix in names]
+                for expert in range(count + 1)
             ]
-            if all(key in self._infos for own in keys[:-1] for key in own) and keys[-1][0] not in self._infos:
+            if (
+                all(key in self._infos for matrices in keys[:-1] for key in matrices)
+                and keys[-1][0] not in self._infos
+            ):
                 rows, columns = self._infos[keys[0][0]].shape
                 places: list[tuple[str, int | None, int]] = [
                     (key, expert, at * rows)
-                    for expert, own in enumerate(keys[:-1])
-                    for at, key in enumerate(own)
+                    for expert, matrices in enumerate(keys[:-1])
+                    for at, key in enumerate(matrices)
                 ]
                 return places, (rows * len(names), columns)
         return [], ()

@@ -90,7 +90,7 @@ class LoraAdapter:
                 self.whole.setdefault(name.replace(".modules_to_save.", "."), key)
             elif ".original_module." not in name:
                 self.whole[name.replace(".base_layer.", ".").replace(".token_adapter.", ".")] = key
-        self.modules = {module: self._factors(module, own) for module, own in parts.items()}
+        self.modules = {module: self._factors(module, module_parts) for module, module_parts in parts.items()}
         if tensors.omitted or not self.modules:
             raise UnsupportedError(f"{tensors.name} holds no LoRA factors, or values that cannot be read")
 
@@ -129,7 +129,7 @@ class LoraAdapter:
             raise BundleError(f"{self._name}: use_dora disagrees with the tensors of {module!r}")
         # The config's patterns go by the name that the module had before any renaming.
         named = _PART.fullmatch(_saved_name(stored_key(self.tensors, parts[names[0]])))
-        names_in_config = [self._path(module, own) for own in self.parameters_of(module)]
+        names_in_config = [self._path(module, parameter) for parameter in self.parameters_of(module)]
         rank, scale = min(
             map(self._rank_and_scale, names_in_config or [named["module"] if named else module])
         )

@@ -33,7 +33,7 @@ _TOKEN_FILES = (
 def _settings(config: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in config.items():
         if name in ("rope_scaling", "rope_parameters"):  # Versions of transformers spell these differently.
-            rope = {"rope_type" if key == "type" else key: own for key, own in (value or {}).items()}
+            rope = {"rope_type" if key == "type" else key: setting for key, setting in (value or {}).items()}
             yield from _settings({"rope_type": "default"} | rope, path)
         elif isinstance(value, dict) and name.endswith("_config"):
             yield from _settings(value, f"{path}{name}.")
@@ -57,8 +57,8 @@ def disagreements(inputs: Sequence[Tensors]) -> list[Disagreement]:
     firsts: dict[str, tuple[str, Any]] = {}
     return [
         Disagreement(field, f"the config's {field} is {first[1]!r} for {first[0]}, but {value!r} for {name}")
-        for name, own in settings
-        for field, value in own.items()
+        for name, fields in settings
+        for field, value in fields.items()
         if (first := firsts.setdefault(field, (name, value)))[1] != value
     ]
 
@@ -102,9 +102,11 @@ def tokens_in(folder: Location, names: Collection[str]) -> dict[int, str]:
             pairs = (
                 vocabulary.items()
                 if isinstance(vocabulary, dict)
-                else ((own[0], at) for at, own in enumerate(vocabulary))
+                else ((entry[0], at) for at, entry in enumerate(vocabulary))
             )
-            return {number: token for token, number in pairs} | {own["id"]: own["content"] for own in added}
+            return {number: token for token, number in pairs} | {
+                entry["id"]: entry["content"] for entry in added
+            }
         if "vocab.txt" in names:
             tokens |= dict(enumerate(text_of(folder / "vocab.txt").replace("\r\n", "\n").split("\n")[:-1]))
         for name in [name for name in ("vocab.json", "added_tokens.json") if name in names]:
@@ -122,16 +124,18 @@ def asset_risks(inputs: Sequence[Tensors]) -> list[str]:
     """A SavedModel's vocabulary files say what its rows mean."""
     folders = [own for tensors in inputs if (own := origin(tensors.context)) and (own / GRAPH).exists()]
     assets = [
-        {name: measured(own / "assets" / name) for name in (own / "assets").names()}
-        for own in folders
+        {name: measured(folder / "assets" / name) for name in (folder / "assets").names()}
+        for folder in folders
         if folders[1:]
     ]
     return [
         f"the assets {listed(names)} differ between {folders[0]} and {folder}, so their rows may too"
-        for folder, own in zip(folders[1:], assets[1:], strict=True)
+        for folder, their_assets in zip(folders[1:], assets[1:], strict=True)
         if (
             names := sorted(
-                name for name in own.keys() | assets[0].keys() if own.get(name) != assets[0].get(name)
+                name
+                for name in their_assets.keys() | assets[0].keys()
+                if their_assets.get(name) != assets[0].get(name)
             )
         )
     ]

@@ -54,13 +54,13 @@ def _template_in(folder: Location) -> str | None:
     settings = folder / "tokenizer_config.json"
     found = read_json(settings.open()).get("chat_template") if settings.exists() else None
     if isinstance(found, list):
-        found = next((own.get("template") for own in found if own.get("name") == "default"), None)
+        found = next((entry.get("template") for entry in found if entry.get("name") == "default"), None)
     return found
 
 
 def chat_template(setting: str, folders: Iterable[Location]) -> str | None:
     if setting == "auto":
-        found = Counter(own.strip() for own in map(_template_in, folders) if own)
+        found = Counter(template.strip() for template in map(_template_in, folders) if template)
         return max(found, key=found.__getitem__, default=None)
     if setting not in _NAMED and "{" not in setting:
         raise ValueError(unknown("chat_template", setting, ["auto", *_NAMED]))

@@ -72,35 +72,41 @@ def found_in(folder: Location, is_saved_model: bool = False) -> list[str]:
     """Only the files that loading the model needs. Anything else beside it may be private."""
     names = folder.names()
     if is_saved_model:
-        own = [name for name in names if name.endswith(".pb") and name != FINGERPRINT]
-        own += [
+        found = [name for name in names if name.endswith(".pb") and name != FINGERPRINT]
+        found += [
             f"{place}/{name}" for place in ("assets", "assets.extra") for name in (folder / place).names()
         ]
     else:
-        own = [name for name in names if name == ADAPTER_CONFIG or _is_needed(name)]
-        own += [f"{_TEMPLATES}/{name}" for name in (folder / _TEMPLATES).names() if name.endswith(".jinja")]
+        found = [name for name in names if name == ADAPTER_CONFIG or _is_needed(name)]
+        found += [f"{_TEMPLATES}/{name}" for name in (folder / _TEMPLATES).names() if name.endswith(".jinja")]
         for place in [*module_folders(folder), *(name for name in names if name.endswith("tokenizer"))]:
-            own += [
+            found += [
                 f"{place}/{name}" for name in (folder / place).names() if _is_needed(name) or stem_of(name)
             ]
-        own += _code(folder, names, [name for name in own if name.endswith(("config.json", MODULES))])
-    return [name for name in dict.fromkeys(own) if (folder / name).exists()]
+        found += _code(folder, names, [name for name in found if name.endswith(("config.json", MODULES))])
+    return [name for name in dict.fromkeys(found) if (folder / name).exists()]
 
 
 def _is_needed(name: str) -> bool:
-    return any(own.fullmatch(name) for own in _SETS)
+    return any(pattern.fullmatch(name) for pattern in _SETS)
 
 
 def module_folders(folder: Location) -> list[str]:
     with suppress(FileNotFoundError, ValueError, TypeError, KeyError, RecursionError):
-        return [own["path"] for own in json.loads(text_of(folder / MODULES)) if is_plain_name(own["path"])]
+        return [
+            module["path"]
+            for module in json.loads(text_of(folder / MODULES))
+            if is_plain_name(module["path"])
+        ]
     return []
 
 
 def _code(folder: Location, names: list[str], configs: list[str]) -> list[str]:
     """The files whose classes the configs name, and the files that those import."""
     sources = {name for name in names if name.endswith(".py")}
-    named = (own for name in configs if sources for own in _CLASS_IN_FILE.finditer(text_of(folder / name)))
+    named = (
+        match for name in configs if sources for match in _CLASS_IN_FILE.finditer(text_of(folder / name))
+    )
     found = sorted(sources & {f"{match[1]}.py" for match in named if not match[0].endswith('.py"')})
     for name in found:  # The list grows as it is walked.
         imported = {
@@ -112,9 +118,9 @@ def _code(folder: Location, names: list[str], configs: list[str]) -> list[str]:
 
 def superseded(present: Collection[str], brought: Collection[str]) -> list[str]:
     """The files that would mix with those which are brought."""
-    sets = [own for own in _SETS if any(map(own.fullmatch, brought))]
+    sets = [pattern for pattern in _SETS if any(map(pattern.fullmatch, brought))]
     return sorted(
-        name for name in present if name not in brought and any(own.fullmatch(name) for own in sets)
+        name for name in present if name not in brought and any(pattern.fullmatch(name) for pattern in sets)
     )
 
 

@@ -33,9 +33,11 @@ def edited_config(original: Config, tensors: Tensors, old: Tensors | None) -> Co
     if old is not None and not config.keys().isdisjoint(("model_type", "architectures", "_class_name")):
         olds = _infos(old)
         dtype = dtype or (main if (main := _main_dtype(infos)) != _main_dtype(olds) else None)
-        origins = {key: own if (own := stored_key(tensors, key)) in olds else key for key in infos}
+        origins = {key: old_key if (old_key := stored_key(tensors, key)) in olds else key for key in infos}
         if moved := [
-            key for key, own in origins.items() if own not in infos and not _still_loads(own, key, config)
+            key
+            for key, old_key in origins.items()
+            if old_key not in infos and not _still_loads(old_key, key, config)
         ]:
             risk(
                 f"the model's class does not know the new names {listed(moved)}, and would load random "

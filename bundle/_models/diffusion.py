@@ -63,18 +63,20 @@ class DiffusionAdapter(LoraAdapter):
             parts[component][match["module"]][
                 {"A": "down", "B": "up"}.get(match["part"], match["part"] or "alpha")
             ] = key
-        depth = own if type(own := Model(base).config.get("layers_per_block")) is int else 2
+        depth = stated if type(stated := Model(base).config.get("layers_per_block")) is int else 2
         weights = [key.removesuffix(".weight") for key in base.keys() if key.endswith(".weight")]
         names = {_flat(_IN_ONE_FILE.sub("", module), depth): module for module in weights}
         found = {
             component: {
-                names.get(_flat(module, depth)): self._pair(component, module, own)
-                for module, own in modules.items()
+                names.get(_flat(module, depth)): self._pair(component, module, factors)
+                for module, factors in modules.items()
             }
             for component, modules in parts.items()
         }
         present = [
-            name for name, own in found.items() if any(self._fits(base, *pair) for pair in own.items())
+            name
+            for name, modules_of_part in found.items()
+            if any(self._fits(base, *pair) for pair in modules_of_part.items())
         ]
         if (home := base.context.home) and home.folder.name in present:
             present = [home.folder.name]
@@ -91,7 +93,7 @@ class DiffusionAdapter(LoraAdapter):
                 raise BundleError(
                     f"{base.name} could be any of {listed(present)}; put it in a folder of that name"
                 )
-            self.modules |= {str(module): own for module, own in found[name].items()}
+            self.modules |= {str(module): factors for module, factors in found[name].items()}
         if absent:
             notify(f"{tensors.name} also changes {listed(absent)}; fold it into each of those too")
 
@@ -109,7 +111,7 @@ class DiffusionAdapter(LoraAdapter):
             raise UnsupportedError(f"{self.tensors.name} is a DoRA, which is folded only from peft's files")
         patterns = (settings.get("alpha_pattern") or {}).items()
         alpha = next(
-            (own for text, own in patterns if re.fullmatch(rf"(.*\.)?({text})", module)),
+            (value for text, value in patterns if re.fullmatch(rf"(.*\.)?({text})", module)),
             settings.get("lora_alpha", rank),
         )
         alpha = float(self.tensors.read_whole([keys["alpha"]])[0].item()) if "alpha" in keys else alpha

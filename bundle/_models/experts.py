@@ -26,7 +26,7 @@ def with_experts_joined(source: Tensors) -> Tensors:
     recipes = Recipes()
     for key, parts in groups.items():
         count, halves = max(parts)[0] + 1, 1 + key.endswith("gate_up_proj")
-        forms = {(own.dtype_name, own.shape) for own in source.infos(list(parts.values()))}
+        forms = {(info.dtype_name, info.shape) for info in source.infos(list(parts.values()))}
         if len(parts) == count * halves and len(forms) == 1:
             operands = [origins.pop(parts[place]) for place in sorted(parts)]
             origins[key], recipes[key] = operands[0], _stacked(source, operands, count)

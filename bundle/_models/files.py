@@ -28,9 +28,9 @@ SIDE_FILE = re.compile(
 def stem_of(name: str) -> tuple[str, str | None] | None:
     """For a file of a model's weights, its key in WEIGHT_STEMS and its variant, such as "fp16"."""
     stem, *variant, suffix = whole_name(name).split(".") if "." in name else ("", "")
-    for own, torch_stem in WEIGHT_STEMS.items():
-        if (stem, suffix) in ((own, "safetensors"), (torch_stem, "bin")) and len(variant) < 2:
-            return own, next(iter(variant), None)
+    for known_stem, torch_stem in WEIGHT_STEMS.items():
+        if (stem, suffix) in ((known_stem, "safetensors"), (torch_stem, "bin")) and len(variant) < 2:
+            return known_stem, next(iter(variant), None)
     return None
 
 

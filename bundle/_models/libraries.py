@@ -23,7 +23,7 @@ def _parts(model: Any) -> list[Any]:
 def namings(model: Any, tensors: Mapping[str, Any]) -> Iterator[dict[str, str]]:
     """Each set of names under which the model's tensors may have been saved, by their own keys."""
     yield {key: key for key in tensors}
-    inner = next((own for own in _parts(model) if hasattr(own, "base_model_prefix")), None)
+    inner = next((part for part in _parts(model) if hasattr(part, "base_model_prefix")), None)
     if (
         inner is not None
         and inner.state_dict().keys() == tensors.keys()
@@ -40,9 +40,11 @@ def names_in_files(model: Any) -> dict[str, str] | None:
         return None
     revert = private.imported("transformers.core_model_loading", "revert_weight_conversion")
     # A tensor that is only renamed comes back as the same object.
-    stand_ins = {key: own.new_empty(own.shape, device="meta") for key, own in model.state_dict().items()}
-    names = {id(own): name for name, own in revert(model, dict(stand_ins)).items()}
-    return {key: names[id(own)] for key, own in stand_ins.items() if id(own) in names}
+    stand_ins = {
+        key: tensor.new_empty(tensor.shape, device="meta") for key, tensor in model.state_dict().items()
+    }
+    names = {id(tensor): name for name, tensor in revert(model, dict(stand_ins)).items()}
+    return {key: names[id(tensor)] for key, tensor in stand_ins.items() if id(tensor) in names}
 
 
 def keras_names(model: Any, tensors: Mapping[str, Any], is_whole: bool = False) -> dict[str, str]:
@@ -53,7 +55,7 @@ def keras_names(model: Any, tensors: Mapping[str, Any], is_whole: bool = False) 
     from bundle._frameworks.keras_files import by_name
 
     names = {id(variable): name for name, variable in by_name(model, is_whole)}
-    return {key: names[id(own)] for key, own in tensors.items() if id(own) in names}
+    return {key: names[id(tensor)] for key, tensor in tensors.items() if id(tensor) in names}
 
 
 def contradicts(
@@ -83,7 +85,8 @@ def tied_head(source: Tensors, keys: Iterable[str], pairs: Mapping[str, str]) ->
 def active_adapter(model: Any) -> tuple[str | None, Any]:
     """The name and the config of a peft model's."""
     holder = next(
-        (own for own in _parts(model) if vars(own).get("peft_config") or vars(own).get("_peft_config")), None
+        (part for part in _parts(model) if vars(part).get("peft_config") or vars(part).get("_peft_config")),
+        None,
     )
     if holder is None:
         return None, None

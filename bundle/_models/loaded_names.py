@@ -35,7 +35,7 @@ def empty_model(stored: Model) -> Any:
     ):
         return None
     # These two may name code on the hub.
-    plain = {field: own for field, own in config.items() if not field.endswith("_implementation")}
+    plain = {field: value for field, value in config.items() if not field.endswith("_implementation")}
     model_class: Any = cls
     with importlib.import_module("torch").device("meta"):
         return model_class(model_class.config_class.from_dict(plain))
@@ -104,4 +104,4 @@ def as_loaded(tensors: Tensors, model: Any) -> Tensors:
 
 def linear_weights(model: Any) -> set[str]:
     kinds = {name: {cls.__name__ for cls in type(module).__mro__} for name, module in model.named_modules()}
-    return {f"{name}.weight" for name, own in kinds.items() if own & {"Linear", "Conv1D"}}
+    return {f"{name}.weight" for name, classes in kinds.items() if classes & {"Linear", "Conv1D"}}

@@ -99,9 +99,9 @@ class ModelFolder:
         names = companions.found_in(self._origin, self._is_saved_model) if self._origin else []
         # Beside an adapter's config, transformers would look for an adapter.
         names = [name for name in names if name != ADAPTER_CONFIG or self._stem == _ADAPTER]
-        own = context.files if context else {}
-        replaced = companions.superseded(names, own.keys() - {companions.GENERATION})
-        self._brought = {n: self._origin / n for n in names if self._origin and n not in replaced} | {**own}
+        added = context.files if context else {}
+        replaced = companions.superseded(names, added.keys() - {companions.GENERATION})
+        self._brought = {n: self._origin / n for n in names if self._origin and n not in replaced} | {**added}
 
     def _old_weights(self, names: list[str]) -> list[str]:
         """Those that a loader could take for this model's, each index file before its shards."""
@@ -130,14 +130,14 @@ class ModelFolder:
 
     def _other_files(self, durable: bool) -> dict[str, Content]:
         files: dict[str, Content] = {}
-        for name, own in self._brought.items():
-            if isinstance(own, Tensors):
+        for name, content in self._brought.items():
+            if isinstance(content, Tensors):
                 form = formats.named("torch" if name.endswith(".bin") else "safetensors")
-                files[name] = form.writing().plan(own, self._folder / name, SaveOptions(durable))
-            elif isinstance(own, bytes):
-                files[name] = own
-            elif not own.is_same_file(self._folder / name):
-                files[name] = own.open()
+                files[name] = form.writing().plan(content, self._folder / name, SaveOptions(durable))
+            elif isinstance(content, bytes):
+                files[name] = content
+            elif not content.is_same_file(self._folder / name):
+                files[name] = content.open()
         return files
 
     def write_all_but_weights(self, tensors: Tensors) -> str:
@@ -180,7 +180,9 @@ class ModelFolder:
             notify(f"these go from {self._folder}, as they would alter the new model: {listed(names)}")
 
         def write(_: Location) -> None:
-            with no_more_readable_than(own for own in self._brought.values() if isinstance(own, Location)):
+            with no_more_readable_than(
+                content for content in self._brought.values() if isinstance(content, Location)
+            ):
                 self._write(plan, files, options.durable)
 
         return plan._replace(write=write)
@@ -228,9 +230,9 @@ class ModelFolder:
         """An edit in place removes only the weights that it has carried over."""
         old = self._old_weights(self._names)
         read = {
-            whole_name(own.name)
-            for own in tensors.traits.locations
-            if own.name in old and own.is_same_file(self._folder / own.name)
+            whole_name(location.name)
+            for location in tensors.traits.locations
+            if location.name in old and location.is_same_file(self._folder / location.name)
         }
         others = [name for name in old if read and whole_name(name) != self._weights_name]
         unread = [name for name in others if whole_name(name) not in read]
@@ -245,10 +247,14 @@ class ModelFolder:
 
     def _write(self, plan: SavePlan, files: Mapping[str, Content], durable: bool) -> None:
         with swapping_files(self._folder, [*files, self._weights_name], self._outdated, durable) as place:
-            changed = {name: own for name, own in files.items() if not _holds(place / name, own)}
+            changed = {name: content for name, content in files.items() if not _holds(place / name, content)}
             # In place, the weights are the commit: a missing file goes before them, and a changed one after.
-            later = {n: own for n, own in changed.items() if (place / n).exists()} if is_model(place) else {}
-            _put(place, {name: own for name, own in changed.items() if name not in later}, durable)
+            later = (
+                {n: content for n, content in changed.items() if (place / n).exists()}
+                if is_model(place)
+                else {}
+            )
+            _put(place, {name: content for name, content in changed.items() if name not in later}, durable)
             gone, weights = self._superseded(place), place / self._weights_name
             with self._unloadable(place, later, gone, durable) as committed:
                 plan.write(weights)
@@ -257,7 +263,11 @@ class ModelFolder:
                     (place / name).remove()
                 if durable:
                     place.storage.sync_folder(place.path)
-                _put(place, {name: own for name, own in later.items() if name != self._config_name}, durable)
+                _put(
+                    place,
+                    {name: content for name, content in later.items() if name != self._config_name},
+                    durable,
+                )
 
     @contextmanager
     def _unloadable(

@@ -35,7 +35,7 @@ class Spellings:
         self._keys, self._prefix = set(keys), f"{model_type}."
         common = {key: self._common(key) for key in self._keys}
         uses = Counter(common.values())
-        self._by_common = {own: key for key, own in common.items() if uses[own] == 1}
+        self._by_common = {spelling: key for key, spelling in common.items() if uses[spelling] == 1}
 
     def _common(self, name: str) -> str:
         name = name.removeprefix(self._prefix)

@@ -116,7 +116,7 @@ def exported(model: Any, state_dict: Any, open_folder: Callable[[Location], Tens
             else:
                 weights, metadata = weights | tensors, metadata | (fields or {})
         source = MemoryTensors(local_parts(weights)) if weights else open_folder(resolve(folder) / "")
-        files = {name: own for name, own in files.items() if "/" in name or not stem_of(name)}
+        files = {name: content for name, content in files.items() if "/" in name or not stem_of(name)}
         context = replace(source.context, metadata=metadata, files=files, home=None)
         with rekeyed(source, {plain_name(key): key for key in source.keys()}, context) as result:
             yield result

@@ -63,15 +63,19 @@ def aligned(
 
     def pairing(outer: Steps, inner: Steps) -> dict[str, str]:
         pairs: dict[str, str] = {}
-        for own, (steps, _) in wanted.items():
+        for model_key, (steps, _) in wanted.items():
             found = keys.get((*outer, *steps[len(inner) if steps[: len(inner)] == inner else 0 :]), [])
             if len(found) > 1:  # They differ only in a wrapper's name, so that name counts after all.
                 found = [
-                    key for key in found if re.split(r"[./]", key)[-own.count(".") - 1 :] == own.split(".")
+                    key
+                    for key in found
+                    if re.split(r"[./]", key)[-model_key.count(".") - 1 :] == model_key.split(".")
                 ][:1] or found
             if len(found) > 1:
-                raise ValueError(f"{listed(found)} could each be the model's {own!r}; rename all but one")
-            pairs |= dict.fromkeys([own], found[0]) if found else {}
+                raise ValueError(
+                    f"{listed(found)} could each be the model's {model_key!r}; rename all but one"
+                )
+            pairs |= dict.fromkeys([model_key], found[0]) if found else {}
         return pairs
 
     pairings = [pairing(*way) for way in ([((), ())] if ((), ()) in ways else ways)]

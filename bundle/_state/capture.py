@@ -42,8 +42,8 @@ def _attributes(container: Any) -> list[str]:
     attributes = getattr(container, "__dict__", {}).items()
     return [
         name
-        for name, own in attributes
-        if not (name in keys or name[0] == "_" or own is None or callable(own))
+        for name, value in attributes
+        if not (name in keys or name[0] == "_" or value is None or callable(value))
     ]
 
 
@@ -144,7 +144,9 @@ class Captured:
             self.ranked.add(path)
         if self._is_joint:
             self._buffers.update((*path, key) for key in live.buffers())
-            if (mark := live.stage_mark()) and not any(path[: len(own)] == own for own in self.ranked):
+            if (mark := live.stage_mark()) and not any(
+                path[: len(holder)] == holder for holder in self.ranked
+            ):
                 self.stage_marks[path] = mark
         try:
             state = live.take()

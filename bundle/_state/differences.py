@@ -32,13 +32,15 @@ class Holding(NamedTuple):
 def joined(roots: Sequence[Any], holdings: Sequence[Holding]) -> tuple[Any, list[dict[str, str]]]:
     """Returns one tree for all ranks. For each rank, it also maps the keys that it writes to its own keys."""
     root = roots[0]
-    for other in {id(own): own for own in roots if own is not root}.values():
+    for other in {id(rank_root): rank_root for rank_root in roots if rank_root is not root}.values():
         root = trees.union(root, other, lambda _: None)
-    usual = {key: own for holding in reversed(holdings) for key, own in holding.whole.items()}
+    usual = {key: value for holding in reversed(holdings) for key, value in holding.whole.items()}
     tasks, changes = [dict[str, str]() for _ in roots], list[dict[str, Any]]()
-    for rank, (own, holding) in enumerate(zip(roots, holdings, strict=True)):
+    for rank, (rank_root, holding) in enumerate(zip(roots, holdings, strict=True)):
         odd = {key for key, content in holding.whole.items() if content != usual[key]}
-        for path, node in _differences(root, own, odd, holding.ranked) if odd or own is not root else ():
+        for path, node in (
+            _differences(root, rank_root, odd, holding.ranked) if odd or rank_root is not root else ()
+        ):
             keys = {
                 leaf.key: f"{RANKS_KEY}/{rank}/{leaf.key}"
                 for leaf in trees.leaves(node)
@@ -68,19 +70,21 @@ def joined(roots: Sequence[Any], holdings: Sequence[Holding]) -> tuple[Any, list
 
 
 def _differences(
-    common: Any, own: Any, odd: set[str], skipped: Collection[Path], path: Path = ()
+    common: Any, of_rank: Any, odd: set[str], skipped: Collection[Path], path: Path = ()
 ) -> list[tuple[Path, Any]]:
     """Where a rank's tree departs from the common one, with what it has there. Tensors that it lacks stay."""
-    ours, theirs = trees.children(own), trees.children(common)
-    if path in skipped or (own is None and trees.leaves(common)):
+    ours, theirs = trees.children(of_rank), trees.children(common)
+    if path in skipped or (of_rank is None and trees.leaves(common)):
         return []
     if ours is None or theirs is None:
         return (
-            [] if trees.is_same(common, own) and not (type(own) is Leaf and own.key in odd) else [(path, own)]
+            []
+            if trees.is_same(common, of_rank) and not (type(of_rank) is Leaf and of_rank.key in odd)
+            else [(path, of_rank)]
         )
     mine, shared = dict(ours), dict(theirs)
-    if mine.keys() != shared.keys() and not (isinstance(own, Mapping) and isinstance(common, Mapping)):
-        return [(path, own)]
+    if mine.keys() != shared.keys() and not (isinstance(of_rank, Mapping) and isinstance(common, Mapping)):
+        return [(path, of_rank)]
     lacking = [((*path, key), DROP) for key, child in theirs if key not in mine and not trees.leaves(child)]
     return lacking + [
         found for k, child in ours for found in _differences(shared[k], child, odd, skipped, (*path, k))
@@ -104,8 +108,8 @@ def for_this_rank(
             raise UnsupportedError(
                 f"{tensors.name}: {RANKS_KEY} has a later format version; upgrade tensorbundle"
             )
-        own = [change for change in entry["changes"] if change["rank"] == here.rank]
-        for change in own if entry["size"] == here.size else ():
+        changes = [change for change in entry["changes"] if change["rank"] == here.rank]
+        for change in changes if entry["size"] == here.size else ():
             root = _changed(root, change["path"], change.get("value", DROP))
         lost = [
             change["path"]

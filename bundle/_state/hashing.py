@@ -36,8 +36,8 @@ def digests(tensors: Mapping[K, Any], infos: Mapping[K, TensorInfo]) -> dict[K, 
     for group in host_groups([infos[key].nbytes for key in keys]):
         jobs = {key: _jobs(str(key), tensors[key], infos[key]) for key in keys[group]}
         threads = thread_count() if sum(infos[key].nbytes for key in jobs) > _HASHED_AT_ONCE else 1
-        found = iter(run_all([partial(digest, runs) for own in jobs.values() for runs in own], threads))
-        result |= {key: b"".join([next(found) for _ in own]) for key, own in jobs.items()}
+        found = iter(run_all([partial(digest, runs) for job in jobs.values() for runs in job], threads))
+        result |= {key: b"".join([next(found) for _ in job]) for key, job in jobs.items()}
     return result
 
 

@@ -72,8 +72,8 @@ class _Dataclass(Live):
         return self._fields() | ({_OTHERS: others} if (others := self._others()) else {})
 
     def template(self, saved: Callable[[], Any]) -> Any:
-        stored, own = saved().get(_OTHERS) if isinstance(saved(), Mapping) else None, self._others()
-        others = {name: ANY if own.get(name) is None else own[name] for name in stored or ()}
+        stored, present = saved().get(_OTHERS) if isinstance(saved(), Mapping) else None, self._others()
+        others = {name: ANY if present.get(name) is None else present[name] for name in stored or ()}
         return self._fields() | ({_OTHERS: others} if others else {})
 
     def put(self, state: Any) -> Any:

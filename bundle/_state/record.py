@@ -120,7 +120,7 @@ def reconcile(root: Any, keys: Collection[str], where: str) -> Tree:
 
 def common_metrics(inputs: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """A result of several inputs keeps each metric on which all the inputs that have it agree."""
-    pairs = {(name, repr(value)): value for own in inputs for name, value in own.items()}
+    pairs = {(name, repr(value)): value for metrics in inputs for name, value in metrics.items()}
     counts = Counter(name for name, _ in pairs)
     return {name: value for (name, _), value in pairs.items() if counts[name] == 1}
 

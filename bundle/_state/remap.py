@@ -63,7 +63,7 @@ def remap(
     strings = {OBJECT_GRAPH_KEY: object_graph.rewritten(graph, keys, renames, dropped_nodes)} if graph else {}
     labels = {old: new for old in tensors.omitted if (new := rename(old)) is not None}
     omitted = {new: tensors.omitted[old] for old, new in labels.items()}
-    variables = {renames[key]: own for key, own in tensors.context.variables.items() if key in renames}
+    variables = {renames[key]: label for key, label in tensors.context.variables.items() if key in renames}
     context = replace(tensors.context, variables=variables, earlier_graph=earlier)
     if context.tree is None:
         kept_places = {place: renames[key] for place, key in context.places.items() if key in renames}

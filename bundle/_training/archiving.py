@@ -79,8 +79,11 @@ def _pieces_of(tensors: Tensors) -> tuple[dict[PieceId, Elsewhere], dict[PieceId
             continue
         tensors.verify([(key, None, None)])
         for where in (slicing.of_region(key, info.shape, spelling) for spelling in info.slices):
-            piece, own = (key, info.shape, where.box), info_of(BY_NAME[info.dtype_name], where.shape)
-            pieces[piece], slices[piece] = Elsewhere(own, partial(_runs_of_slice, tensors, piece, own)), where
+            piece, piece_info = (key, info.shape, where.box), info_of(BY_NAME[info.dtype_name], where.shape)
+            pieces[piece], slices[piece] = (
+                Elsewhere(piece_info, partial(_runs_of_slice, tensors, piece, piece_info)),
+                where,
+            )
     return pieces, slices
 
 

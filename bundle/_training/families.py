@@ -107,11 +107,11 @@ class Families:
 
     def note_changes(self, changed: set[PieceId], infos: Mapping[PieceId, TensorInfo]) -> None:
         small = sorted(
-            (own for own in infos if not is_streamed(infos[own])), key=lambda own: infos[own].nbytes
+            (piece for piece in infos if not is_streamed(infos[piece])), key=lambda piece: infos[piece].nbytes
         )
         totals = accumulate(infos[piece].nbytes for piece in small)
         self.moving = changed | {
-            own for own, total in zip(small, totals, strict=True) if total <= _ALWAYS_COPIED
+            piece for piece, total in zip(small, totals, strict=True) if total <= _ALWAYS_COPIED
         }
 
     def recall(
@@ -136,7 +136,9 @@ class Families:
     ) -> dict[PieceId, Elsewhere]:
         """Those that the last step holds as they are now, which therefore need no copy."""
         prefix, kept, files, _ = self.last[self._latest]
-        steady = {piece: own for piece, own in pieces.items() if piece in kept and piece not in self.moving}
+        steady = {
+            piece: source for piece, source in pieces.items() if piece in kept and piece not in self.moving
+        }
         if not (prefix and steady):
             return {}
         versions = run_requests(prefix, [Location(prefix.storage, path).version for path in files])

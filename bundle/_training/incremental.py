@@ -47,10 +47,10 @@ class Share:
         """With no `families`, the step stands alone. `slices` says how any piece is to be spelt."""
         self._slices = slices
         self._pieces, self._prefix, self._families = pieces, prefix, families
-        self._elsewhere = {piece: own for piece, own in pieces.items() if type(own) is Elsewhere}
+        self._elsewhere = {piece: source for piece, source in pieces.items() if type(source) is Elsewhere}
         self._infos = {
-            piece: own.info if type(own) is Elsewhere else describe(piece[0], own)
-            for piece, own in pieces.items()
+            piece: source.info if type(source) is Elsewhere else describe(piece[0], source)
+            for piece, source in pieces.items()
         }
         self._twins = self._find_twins()
         self._own = [piece for piece in pieces if piece not in self._twins]
@@ -72,8 +72,8 @@ class Share:
 
     def _compare(self, families: Families) -> None:
         for piece in self._own:
-            if own := self._elsewhere.get(piece):
-                found = own.fingerprint or _scanned(own)
+            if uncopied := self._elsewhere.get(piece):
+                found = uncopied.fingerprint or _scanned(uncopied)
                 _, self._digests[piece], self._levels[piece], self._samples[piece] = found
             else:
                 self._samples[piece] = sample_hash(self._array(piece))
@@ -81,7 +81,7 @@ class Share:
             self.levels()
             self._hash(self._own)
             families.recall(
-                self._prefix.folder, self._fingerprint, {own: self._infos[own] for own in self._own}
+                self._prefix.folder, self._fingerprint, {piece: self._infos[piece] for piece in self._own}
             )
         alike = [
             (piece, old)
@@ -129,7 +129,7 @@ class Share:
         by_file: dict[str, list[PieceId]] = defaultdict(list)
         for piece in [*alike, *(piece for piece, prospect in self._prospects.items() if prospect.pays)]:
             by_file[base.pieces[piece].path].append(piece)
-        live = {path: sum(map(self._stored_size, own)) for path, own in by_file.items()}
+        live = {path: sum(map(self._stored_size, pieces)) for path, pieces in by_file.items()}
         paths = sorted(live, key=live.__getitem__, reverse=True)[:_MAX_LINKED]
         checks = [partial(self._is_worth_linking, path, base.files[path], live[path]) for path in paths]
         linked = list(compress(paths, run_all(checks, self._prefix.storage.min_threads)))
@@ -150,14 +150,14 @@ class Share:
         opened = cache(self._prefix.storage.open)
 
         def weigh(piece: PieceId) -> Prospect | None:
-            kept, own = self._base.pieces[piece], self._elsewhere.get(piece)
-            values = next(own.runs()) if own else self._array(piece)
+            kept, uncopied = self._base.pieces[piece], self._elsewhere.get(piece)
+            values = next(uncopied.runs()) if uncopied else self._array(piece)
             with suppress(BundleError, OSError):  # The piece then gets a new full copy.
                 return prospect_of(piece[0], self._infos[piece], values, kept, opened(kept.path))
             return None
 
         found = run_all([partial(weigh, piece) for piece in pieces], self._prefix.storage.threads)
-        self._prospects = {piece: own for piece, own in zip(pieces, found, strict=True) if own}
+        self._prospects = {piece: prospect for piece, prospect in zip(pieces, found, strict=True) if prospect}
 
     def _drop_damaged(self, paths: list[str]) -> None:
         """A delta's full copy needs no check here, since writing the delta reads it."""
@@ -178,7 +178,10 @@ class Share:
         """`meanwhile` runs while the disk is busy with the sync."""
         written, borrowed = [], self._borrowed
         # What changes little or not at all gets a file of its own, which later steps can use without waste.
-        lasting = {*self._steady, *(p for p, own in self._prospects.items() if own.is_small)} - self._deltas
+        lasting = {
+            *self._steady,
+            *(p for p, prospect in self._prospects.items() if prospect.is_small),
+        } - self._deltas
         fresh = [piece for piece in self._own if piece not in borrowed]
         groups = list(
             filter(None, ([p for p in fresh if p in lasting], [p for p in fresh if p not in lasting]))
@@ -226,7 +229,7 @@ class Share:
 
     def _add(self, part: Part, piece: PieceId) -> bytes:
         info, against = self._infos[piece], None
-        values = own.runs() if (own := self._elsewhere.get(piece)) else self._array(piece)
+        values = uncopied.runs() if (uncopied := self._elsewhere.get(piece)) else self._array(piece)
         if isinstance(values, Iterator) and not is_streamed(info):
             values = next(values)
         if piece in self._deltas:
@@ -235,7 +238,7 @@ class Share:
                 self._name_of_full_copy(piece), read, partial(self._unsound.__setitem__, piece)
             )
         name = part.add_slice(piece[0], dtypes.BY_NAME[info.dtype_name], self._slice(piece), values, against)
-        if own and not own.fingerprint:  # A source's stream may hold its whole tensor.
+        if uncopied and not uncopied.fingerprint:  # A source's stream may hold its whole tensor.
             part.appender.settle()
         return name
 

@@ -94,7 +94,7 @@ def _preserved(holding: Holding) -> plan.Reasons:
 def _lacked(holding: Holding, step: Step) -> str | None:
     """A step that lacks the optimizer which the one before it has cannot be resumed from."""
     earlier = [other for other in holding.steps if other.number < step.number][-1:]
-    ours, *theirs = (set(holding.path(own).names()) for own in (step, *earlier))
+    ours, *theirs = (set(holding.path(candidate).names()) for candidate in (step, *earlier))
     lost = sorted(name for names in theirs for name in names - ours if name.startswith("optimizer"))
     return f"{holding.path(step) / lost[0]} is missing" if lost and ours else None
 

@@ -64,14 +64,16 @@ class _Several(Ranks, ABC):
         """Rank 0's message."""
 
     def gather_and_broadcast(self, report: Callable[[], T], decide: Callable[[list[T]], R]) -> R:
-        own = _attempt(report)
-        reports: list[_Outcome] = [pickle.loads(message) for message in self._gather(self._portable(own))]
+        reported = _attempt(report)
+        reports: list[_Outcome] = [
+            pickle.loads(message) for message in self._gather(self._portable(reported))
+        ]
         decision = _Outcome(None)
         if self.rank == 0:
             failed = next((outcome for outcome in reports if outcome.error), None)
             decision = failed or _attempt(lambda: decide([outcome.value for outcome in reports]))
         shared: _Outcome = pickle.loads(self._broadcast(self._portable(decision)))
-        if error := own.error or decision.error or shared.error:
+        if error := reported.error or decision.error or shared.error:
             raise error
         result: R = shared.value
         return result

@@ -63,9 +63,9 @@ class Schedule:
         if callable(previous):
             previous(number, None)
         elif previous == signal.SIG_DFL:
-            own = signal.signal(number, previous)
+            replaced = signal.signal(number, previous)
             signal.raise_signal(number)
-            signal.signal(number, own)  # The default for some signals is to do nothing.
+            signal.signal(number, replaced)  # The default for some signals is to do nothing.
 
     def close(self) -> None:
         """A signal that no save has answered is not lost."""

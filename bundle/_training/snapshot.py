@@ -88,7 +88,7 @@ class Snapshot:
             copier.copy_to_buffers(pairs[::2], pairs[1::2])
         run_all(jobs, thread_count())
         arrived = {place: finish() for place, finish in arriving.items()}
-        return {key: arrived.get(id(own), own) for key, own in copies.items()} if arrived else copies
+        return {key: arrived.get(id(copy), copy) for key, copy in copies.items()} if arrived else copies
 
     def _pin(self, device: Adapter, tensors: Mapping[K, Any], infos: Mapping[K, TensorInfo]) -> None:
         """Gives a buffer to each tensor of the device that lacks one. They are made together."""

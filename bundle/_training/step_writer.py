@@ -271,7 +271,7 @@ class StepWrite:
 
 def _are_stages(marks: list[Mapping[Path, Hashable]]) -> bool | None:
     """None while the state holds nothing that could tell."""
-    return any(own != marks[0] for own in marks) if any(marks) else None
+    return any(mark != marks[0] for mark in marks) if any(marks) else None
 
 
 def _pieces_of(

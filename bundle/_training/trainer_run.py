@@ -38,7 +38,7 @@ def _scan(place: Place) -> Holding:
     steps = [step._replace(is_ours=True) for step in holding.steps]
     named = (named_best(holding.path(step)) for step in Ledger.of(holding).resume_order())
     return replace(
-        holding, steps=steps, named_best=next((own for own in named if own is not None), frozenset())
+        holding, steps=steps, named_best=next((names for names in named if names is not None), frozenset())
     )
 
 

@@ -20,8 +20,10 @@ def levels_in(tensors: Tensors) -> dict[str, int]:
     for key, info in zip(keys, tensors.infos(keys), strict=True):
         by_dtype[info.dtype_name].append(key)
     levels: dict[str, int] = {}
-    for name, own in by_dtype.items():
-        for batch in in_batches(tensors, own) if dtypes.BY_NAME[name].family in ("float", "complex") else ():
+    for name, keys_of_dtype in by_dtype.items():
+        for batch in (
+            in_batches(tensors, keys_of_dtype) if dtypes.BY_NAME[name].family in ("float", "complex") else ()
+        ):
             if batch.is_packable and not level_of(tensors.end_to_end(batch.keys)):
                 continue
             for key, values in zip(batch.keys, batch.values(), strict=True):

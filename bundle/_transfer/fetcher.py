@@ -35,15 +35,15 @@ class Fetcher:
         large = [found for read in reads if read[0].size > small_size for found in self._split(*read)]
         small = [read for read in reads if read[0].size <= small_size] if large else reads
         batches: list[Callable[[], Any]] = [partial(self._read_batch, *b) for b in self._batches(small)]
-        jobs = [job for _, own in large for job in own]
+        jobs = [job for _, piece_jobs in large for job in piece_jobs]
         # Tiny tensors cost interpreter time, for which threads would only compete.
         if self.storage.min_threads == 1 and len(small) * _TINY > sum(read[0][2] for read in small):
             run_all(batches, 1)
         else:
             jobs += batches
         runs = iter(run_all(jobs, self.threads))
-        for piece, own in large:
-            found = list(islice(runs, len(own)))
+        for piece, piece_jobs in large:
+            found = list(islice(runs, len(piece_jobs)))
             if self.crc and piece.crc is not None:
                 self.expect(piece, self.crc.join(found))
 

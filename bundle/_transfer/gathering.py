@@ -24,19 +24,23 @@ def gather(fetcher: Fetcher, catalog: Catalog, on_damage: Callable[[int], None],
     targets = ragged.starts_of(catalog.sizes)[owners]
     gathered = np.empty(int(catalog.sizes.sum()) if keeps else 0, np.uint8)
     for rows, firsts, spans in _rounds(fetcher, pieces):
-        own, origins = pieces.rows(rows), ragged.starts_of(spans)
-        starts = own.offsets + (origins - own.offsets[firsts]).repeat(np.diff(firsts, append=len(own.files)))
-        places, sources, lengths = own.runs(starts, targets[rows])
+        chosen, origins = pieces.rows(rows), ragged.starts_of(spans)
+        starts = chosen.offsets + (origins - chosen.offsets[firsts]).repeat(
+            np.diff(firsts, append=len(chosen.files))
+        )
+        places, sources, lengths = chosen.runs(starts, targets[rows])
         shift = int(places[0] - sources[0]) if len(places) else -1
         # If the files hold them just as they are wanted, they are read into their place.
         is_direct = (
-            keeps and shift >= 0 and spans.sum() == own.sizes.sum() and (places - sources == shift).all()
+            keeps and shift >= 0 and spans.sum() == chosen.sizes.sum() and (places - sources == shift).all()
         )
         memory = gathered[shift : shift + spans.sum()] if is_direct else np.empty(spans.sum(), np.uint8)
         buffers = list(map(memory.data.__getitem__, map(slice, origins.tolist(), (origins + spans).tolist())))
-        _read(fetcher, catalog, own.files[firsts], own.offsets[firsts].tolist(), buffers)
+        _read(fetcher, catalog, chosen.files[firsts], chosen.offsets[firsts].tolist(), buffers)
         if fetcher.crc:
-            is_damaged = (fetcher.crc.of_runs(memory, starts, own.sizes) != own.crcs) & (own.crcs != NO_CRC)
+            is_damaged = (fetcher.crc.of_runs(memory, starts, chosen.sizes) != chosen.crcs) & (
+                chosen.crcs != NO_CRC
+            )
             for row in owners[rows][is_damaged][:1].tolist():
                 on_damage(row)
         if keeps and not is_direct:

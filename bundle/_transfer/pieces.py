@@ -75,7 +75,7 @@ class Piece(NamedTuple):
         if len(self.blocks) != 2 + 4 * len(starts):
             return []
         crcs = struct.unpack_from(f"<{len(starts)}I", self.blocks, 2)
-        runs = [(own, min(starts.step, self.size - at)) for own, at in zip(crcs, starts, strict=True)]
+        runs = [(crc, min(starts.step, self.size - at)) for crc, at in zip(crcs, starts, strict=True)]
         return runs if crc.join(runs) == self.crc else []
 
     def _holding(self, part: Box, gap: int) -> Iterator["Piece"]:

@@ -89,7 +89,7 @@ class _Conversions(Bulk):
                 is_doubted |= np.logical_or.reduceat(abs(values) > _FLOAT4_MAX, starts)
             if (zeros := _zeros(result)).any():
                 flushed, nonzero = (
-                    np.add.reduceat(own, starts, dtype=int) for own in (zeros, ~_zeros(values))
+                    np.add.reduceat(mask, starts, dtype=int) for mask in (zeros, ~_zeros(values))
                 )
                 flushed -= np.diff(starts, append=len(values)) - nonzero
                 is_doubted |= flushed > nonzero * _MUCH

@@ -175,10 +175,10 @@ def _compare_batch(
             continue
         starts = np.cumsum([0, *[math.prod(a.shape) for _, a, _ in members[:-1]]])
         figures = _measure(x, y, starts, _is_opaque(members[0][1]), tolerance)
-        for (key, a, b), own in zip(
+        for (key, a, b), measures in zip(
             members, zip(*(column.tolist() for column in figures), strict=True), strict=True
         ):
-            yield key, TensorDiff(a, b, *own[:3], squares=own[3:] or None)  # type: ignore[misc]
+            yield key, TensorDiff(a, b, *measures[:3], squares=measures[3:] or None)  # type: ignore[misc]
     advance(sum(a.nbytes for _, a, _ in pairs))
 
 
@@ -241,5 +241,5 @@ def _measure(x: Array, y: Array, starts: Array, is_opaque: bool, tolerance: _Tol
         return [
             np.add.reduceat(differs, starts, dtype=np.int64),
             *largest,
-            *(_squares(own, starts) for own in (x, y, distance)),
+            *(_squares(array, starts) for array in (x, y, distance)),
         ]

@@ -62,7 +62,7 @@ def place_of(name: str, folder: str, with_weights: bool = True) -> str:
     try:
         for weights in ("*.safetensors", "*model*.bin"):
             path = str(download(allow_patterns=[*_BESIDE_WEIGHTS, *[weights] * with_weights]))
-            if not with_weights or any(own.endswith((".safetensors", ".bin")) for own in os.listdir(path)):
+            if not with_weights or any(file.endswith((".safetensors", ".bin")) for file in os.listdir(path)):
                 break
     except Exception as error:  # Its errors have no common class.
         problem = (

@@ -124,7 +124,7 @@ class _Labels:
             if not (keys := self._by_name(pattern)):
                 matching([pattern], self.all, self._last)
                 key, paths = next(pair for pair in variables if not matches[pattern].isdisjoint(pair[1]))
-                name = next((name for name, own in self._named.items() if key in own), key)
+                name = next((name for name, keys in self._named.items() if key in keys), key)
                 others = [path.removesuffix(GRAPH_ENDING) for path in paths if path not in unwanted]
                 raise ValueError(
                     f"the pattern {pattern!r} drops nothing, since each of its variables has other paths "

@@ -125,9 +125,9 @@ def _renumbered(variables: Sequence[Variable]) -> dict[str, str]:
     """Keras numbers its layers through a whole process, so `dense_7` may be another process's `dense`."""
     steps = {variable.key: list(map(_NUMBERED.fullmatch, variable.name.split("/"))) for variable in variables}
     numbers = defaultdict[str, set[int]](set)
-    for step in (step for own in steps.values() for step in own if step):
+    for step in (step for path in steps.values() for step in path if step):
         numbers[step["kind"]].add(int(step["number"] or 0))
-    ranks = {kind: {number: at for at, number in enumerate(sorted(own))} for kind, own in numbers.items()}
+    ranks = {kind: {number: at for at, number in enumerate(sorted(seen))} for kind, seen in numbers.items()}
 
     def label(key: str) -> list[str]:
         return ["/".join(f"{s['kind']}_{ranks[s['kind']][int(s['number'] or 0)]}" for s in steps[key] if s)]
@@ -142,7 +142,7 @@ def _by_order(wanted: Sequence[Variable], given: Sequence[Variable], source: Ten
     by_key = {variable.key: variable for variable in given}
     ours = [by_key[key] for key in source.context.variables if key in by_key]
     theirs = sorted(wanted, key=lambda variable: int(variable.key.split("/")[1]))
-    kinds = [[variable.name.rpartition("/")[2] for variable in own] for own in (ours, theirs)]
+    kinds = [[variable.name.rpartition("/")[2] for variable in side] for side in (ours, theirs)]
     is_one_model = len({variable.key.partition("/")[0] for variable in ours}) == 1
     return (
         {a.key: b.key for a, b in zip(theirs, ours, strict=True)}
@@ -159,12 +159,12 @@ def _by_ends(wanted: Mapping[str, str], given: Mapping[str, str]) -> Iterator[tu
             ends[end].append((prefix, key))
     ways = defaultdict[tuple[str, str], Pairs](dict)
     for label, key in wanted.items():
-        for own, end in _splits(label):
+        for start, end in _splits(label):
             # Where both have a prefix, only one step may differ, as two names of one model do.
-            for prefix, found in ends[end] if own.count("/") <= 1 else ():
-                if not (own and prefix) or (prefix.count("/") == 1 and "/" in end.partition("/.")[0]):
-                    ways[own, prefix].setdefault(key, found)
-    return ((own.count("/"), prefix, pairs) for (own, prefix), pairs in ways.items())
+            for prefix, found in ends[end] if start.count("/") <= 1 else ():
+                if not (start and prefix) or (prefix.count("/") == 1 and "/" in end.partition("/.")[0]):
+                    ways[start, prefix].setdefault(key, found)
+    return ((start.count("/"), prefix, pairs) for (start, prefix), pairs in ways.items())
 
 
 def _splits(label: str) -> Iterator[tuple[str, str]]:

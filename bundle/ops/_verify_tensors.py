@@ -50,7 +50,7 @@ def verified(tensors: Tensors, executor: "Executor | None", notes: Sequence[str]
         totals[-1] += size
     batches = [keys[start:stop] for start, stop in pairwise([*starts, len(keys)])]
     found = run_tasks(
-        [partial(_bad_among, *own) for own in zip(batches, totals, strict=True)], tensors, totals, executor
+        [partial(_bad_among, *job) for job in zip(batches, totals, strict=True)], tensors, totals, executor
     )
     bad = {key: error for part in found for key, error in part.items()}
     problems, notes = list(problems), [*notes, *caveats]
@@ -89,7 +89,7 @@ def _bad_among(keys: Sequence[str], nbytes: int, tensors: Tensors) -> dict[str, 
         if len(keys) == 1:
             bad[keys[0]] = type(error), str(error)
         else:
-            bad = {key: found for own in keys for key, found in _bad_among([own], 0, tensors).items()}
+            bad = {key: found for single in keys for key, found in _bad_among([single], 0, tensors).items()}
             bad = bad or {keys[0]: (type(error), str(error))}  # Each is sound, but they are not together.
     advance(nbytes)
     return bad

@@ -95,7 +95,9 @@ def warm_start(
             name_rules = _rules_for_names(tensors, rules)
             rules = [rule for rule in rules if rule not in name_rules]
             plan = _Plan(rename_each([tensors], rules, False)[0] if rules else tensors, model, name_rules)
-            plan.judge(*([own] if isinstance(own, str) else list(own) for own in (fresh, grow)))
+            plan.judge(
+                *([patterns] if isinstance(patterns, str) else list(patterns) for patterns in (fresh, grow))
+            )
             state = restore(plan.checkpoint(), None, model, strict=False, verify_first=True)
     return WarmStart(plan.listed("filled"), plan.listed("fresh"), plan.listed("grown"), plan.unused(), state)
 
@@ -130,7 +132,7 @@ def _renamed(name: str, rules: Rules) -> str:
 
 class _Plan:
     def __init__(self, source: Tensors, model: Any, name_rules: Rules) -> None:
-        if any(getattr(own, "is_meta", False) for own in getattr(model, "parameters", list)()):
+        if any(getattr(parameter, "is_meta", False) for parameter in getattr(model, "parameters", list)()):
             raise ValueError("the model is on the meta device, so it has no memory; call its to_empty first")
         self._model = _Model(model)
         self._model.keep_weights()
@@ -203,19 +205,19 @@ class _Plan:
     def _misfit(self, key: str, may_grow: bool) -> str | None:
         if key not in self._pairs:
             return "was not saved"
-        own, saved = self._model.infos[key], self._saved[self._pairs[key]]
-        if own.dtype_name != saved.dtype_name and not {own.dtype_name, saved.dtype_name} <= {*FLOATS}:
-            return f"is {own.dtype_name}, but {saved.dtype_name} was saved"
-        if own.shape != saved.shape and not (may_grow and len(own.shape) == len(saved.shape)):
-            return f"has the shape {own.shape}, but {saved.shape} was saved"
+        present, saved = self._model.infos[key], self._saved[self._pairs[key]]
+        if present.dtype_name != saved.dtype_name and not {present.dtype_name, saved.dtype_name} <= {*FLOATS}:
+            return f"is {present.dtype_name}, but {saved.dtype_name} was saved"
+        if present.shape != saved.shape and not (may_grow and len(present.shape) == len(saved.shape)):
+            return f"has the shape {present.shape}, but {saved.shape} was saved"
         return None
 
     def judge(self, fresh: list[str], grow: list[str]) -> None:
         infos, ties = self._model.infos, defaultdict[Hashable, list[str]](list)
         named = {self._label(key): key for key in infos}
         may_stay, may_grow = (
-            {named[label] for label in matching(own, named, self._model)}  # type: ignore[arg-type]
-            for own in (fresh, grow)
+            {named[label] for label in matching(patterns, named, self._model)}  # type: ignore[arg-type]
+            for patterns in (fresh, grow)
         )
         for key, tensor in self._model.tensors.items():
             adapter = adapter_for(tensor)
@@ -246,7 +248,11 @@ class _Plan:
         if problems or not self._pairs:
             raise self._refusal(problems, found, candidates)
         infos, saved = self._model.infos, self._saved
-        cast = {own for key, own in self._pairs.items() if infos[key].dtype_name != saved[own].dtype_name}
+        cast = {
+            saved_key
+            for key, saved_key in self._pairs.items()
+            if infos[key].dtype_name != saved[saved_key].dtype_name
+        }
         if codes := [key for key in roles.quantized(saved) if key in cast]:
             raise MismatchError(f"{listed(codes)} are quantized, and mean nothing without their scales")
 
@@ -273,8 +279,8 @@ class _Plan:
         heading = f"{self._source.name} does not fill {'these' if problems else 'any'} tensors of the model:"
         message = "\n  ".join([bullets(heading, [f"{key} {why}" for key, why in problems.items()]), *advice])
         paths = (
-            [(key,) for key in own]
-            for own in (absent, unused, list(filterfalse(set(absent).__contains__, problems)))
+            [(key,) for key in keys]
+            for keys in (absent, unused, list(filterfalse(set(absent).__contains__, problems)))
         )
         return MismatchError(message, *paths)
 

@@ -69,8 +69,8 @@ def methods(path: PathOrFile, *, storage_options: Options = None) -> dict[str, C
     except ValueError as error:
         raise archive.file.damaged(f"its code cannot be read: {error}") from None
     prefix = f"{root.name}." if isinstance(root, Call) else "."
-    own = {name.removeprefix(prefix): code for name, code in found.items() if name.startswith(prefix)}
-    return own | {name: code for name, code in found.items() if not name.startswith(prefix)}
+    sources = {name.removeprefix(prefix): code for name, code in found.items() if name.startswith(prefix)}
+    return sources | {name: code for name, code in found.items() if not name.startswith(prefix)}
 
 
 def _bytecode(archive: Archive) -> Any:

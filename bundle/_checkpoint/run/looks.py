@@ -133,7 +133,9 @@ def named_best(path: Location) -> frozenset[str] | None:
             return None
         states = callbacks.values() if isinstance(callbacks := record.get("callbacks"), Mapping) else ()
         paths = [
-            own.get("best_model_path") for own in states if isinstance(own, Mapping) and own.get("monitor")
+            callback_state.get("best_model_path")
+            for callback_state in states
+            if isinstance(callback_state, Mapping) and callback_state.get("monitor")
         ]
     elif path.name.startswith("checkpoint-") and not path.exists():
         with suppress(CorruptError, FileNotFoundError):
@@ -141,5 +143,5 @@ def named_best(path: Location) -> frozenset[str] | None:
         if not paths:
             return None
     return frozenset(
-        PureWindowsPath(own).name for own in paths if isinstance(own, str)
+        PureWindowsPath(named).name for named in paths if isinstance(named, str)
     )  # It splits at / too.

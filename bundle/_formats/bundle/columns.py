@@ -157,11 +157,11 @@ class Entries:
         sizes = np.where(lengths < 0, wholes[:, :-1], lengths)
         keys = slice_key.keys(self.records.keys[parents], starts, lengths)
         rows = np.where(is_valid, self._rows_of(keys, parents), -1)
-        own = forms.take(self.form_numbers[rows], axis=0)
-        is_sound = (rows >= 0) & self.is_piece[rows] & (own[:, -1] == wholes[:, -1])
+        row_forms = forms.take(self.form_numbers[rows], axis=0)
+        is_sound = (rows >= 0) & self.is_piece[rows] & (row_forms[:, -1] == wholes[:, -1])
         cuts, axes = np.zeros((2, len(parents)), np.int64)
         for axis in range(rank):
-            is_sound &= own[:, axis] == sizes[:, axis]
+            is_sound &= row_forms[:, axis] == sizes[:, axis]
             is_cut = sizes[:, axis] != wholes[:, axis]
             cuts += is_cut + 2 * (sizes[:, axis] == 0)
             axes[is_cut] = axis

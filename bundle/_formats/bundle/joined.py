@@ -27,8 +27,10 @@ class _Joined(Storage):
         self.prefix, count = " + ".join(map(str, prefixes[:3])), len(plan.data)
         self._versions = {prefix.path: version for prefix, version in plan.bundles}
         self._index = plan.index(encode_header(max(count, 1), plan.big_endian))
-        own = Location(self, self.prefix)
-        self._files = {data_file(own, at, count).path: data.location for at, data in enumerate(plan.data)}
+        location = Location(self, self.prefix)
+        self._files = {
+            data_file(location, at, count).path: data.location for at, data in enumerate(plan.data)
+        }
         like = prefixes[0].storage
         self.read_size, self.reads_per_job, self.min_threads = (
             like.read_size,

@@ -29,17 +29,17 @@ def plan_merge(
     root, holders, metrics = None, dict[trees.Path, Location](), list[Mapping[str, float]]()
     for prefix in plan.recorded:
         with BundleTensors(prefix) as tensors:
-            own = tensors.record or record.Record({})
+            recorded = tensors.record or record.Record({})
 
         def conflict(path: trees.Path, prefix: Location = prefix) -> None:
             first = next((held for known, held in holders.items() if known[: len(path)] == path), prefixes[0])
             raise BundleError(f"{where(path)} differs between {first} and {prefix}")
 
-        root = trees.union(root, own.root, conflict) if metrics else own.root
-        metrics.append(own.metrics)
-        variables |= own.variables
-        folded |= dict.fromkeys(own.folded)
-        for path, _ in trees.terminals(own.root):
+        root = trees.union(root, recorded.root, conflict) if metrics else recorded.root
+        metrics.append(recorded.metrics)
+        variables |= recorded.variables
+        folded |= dict.fromkeys(recorded.folded)
+        for path, _ in trees.terminals(recorded.root):
             holders.setdefault(path, prefix)
     awaited = [leaf.key for leaf in trees.leaves(root) if allow_missing]
     record.reconcile(root, {*plan.tensor_keys(), *awaited}, "the merged bundle")

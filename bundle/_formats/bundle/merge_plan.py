@@ -106,11 +106,11 @@ class MergePlan:
 
     @classmethod
     def of_parts(cls, parts: Sequence[tuple[MergeInput, Records]]) -> "MergePlan":
-        records = Records.concatenated([own for _, own in parts])
+        records = Records.concatenated([part_records for _, part_records in parts])
         return cls(
             [source for source, _ in parts],
             records,
-            np.array([len(own.keys) for _, own in parts], int),
+            np.array([len(part_records.keys) for _, part_records in parts], int),
         )
 
     @classmethod
@@ -178,9 +178,9 @@ class MergePlan:
         if len(doubted := _unsound(found)):
             values, ends = records.values.tolist(), counts.cumsum()
             for source in np.unique(self._sources[doubted])[::-1].tolist():
-                own = records.rows(slice(ends[source] - counts[source], ends[source])).as_dict()
+                source_records = records.rows(slice(ends[source] - counts[source], ends[source])).as_dict()
                 for row in doubted[self._sources[doubted] == source][::-1].tolist():  # Parents come first.
-                    values[row] = _usual_entry(self._inputs[source], records.keys.item(row), own)
+                    values[row] = _usual_entry(self._inputs[source], records.keys.item(row), source_records)
             found = Entries(Records(records.keys, Ragged.of(values)), counts, shard_counts, are_valid=True)
             for row in _unsound(found)[:1].tolist():
                 key = decode_key(records.keys.item(row))
@@ -243,7 +243,7 @@ class MergePlan:
             return data, np.zeros_like(everything)
         new_numbers = order.argsort()
         sizes = np.array(
-            [np.iinfo(np.int64).max if own.disposable else own.location.open().size for own in data]
+            [np.iinfo(np.int64).max if file.disposable else file.location.open().size for file in data]
         )
         room = sizes[new_numbers[which]] - found.sizes[rows]
         for row in rows[found.offsets[rows] > room][:1].tolist():
@@ -370,16 +370,16 @@ class MergePlan:
 def _absent_part(names: Sequence[str], layout: Layout) -> str:
     """Says which input is missing, if their names differ only in a number."""
     parts = [re.split(r"(\d{1,9})", name) for name in names]
-    varying = [at for at, own in enumerate(zip(*parts, strict=False)) if len(set(own)) > 1]
+    varying = [at for at, column in enumerate(zip(*parts, strict=False)) if len(set(column)) > 1]
     if not (len(varying) == 1 and varying[0] % 2 and len(set(map(len, parts))) == 1):
         return ""
     (at,), like = varying, parts[0]
-    numbers = {int(own[at]) for own in parts}
+    numbers = {int(pieces[at]) for pieces in parts}
     absent = next((number + 1 for number in sorted(numbers)[:-1] if number + 1 not in numbers), None)
     if absent is None:
         is_at_start = layout.gap is not None and not any(start for start, _ in layout.gap)
         absent = min(numbers) - 1 if is_at_start and min(numbers) else max(numbers) + 1
-    width = min(len(own[at]) for own in parts)
+    width = min(len(pieces[at]) for pieces in parts)
     return (
         f". By the inputs' numbers, {''.join([*like[:at], f'{absent:0{width}}', *like[at + 1 :]])} is missing"
     )

@@ -67,8 +67,8 @@ def finish(dest: Location, removals: Removals, durable: bool) -> None:
             continue
         data, present = data_files_among(listing.names), set(listing.names)
         for name, version in versions.items():
-            own = Listing([*data[name], *present & {f"{name}.index"}], listing.versions)
-            with stage(folder / name, durable, BundleFiles, own) as staging:
+            bundle_listing = Listing([*data[name], *present & {f"{name}.index"}], listing.versions)
+            with stage(folder / name, durable, BundleFiles, bundle_listing) as staging:
                 staging.exclusively(partial(staging.remove, version))  # Not if it has been saved anew.
         if durable:  # Or a power loss could bring an input back, and not the journal.
             folder.storage.sync_folder(folder.path)

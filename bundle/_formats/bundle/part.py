@@ -160,8 +160,10 @@ class Part:
         for batch in in_batches(tensors, keys):
             for key, info, values in zip(batch.keys, batch.infos, batch.values(), strict=True):
                 parts = [slicing.of_region(key, info.shape, spelling) for spelling in info.slices]
-                for where, own in zip(parts, _cut(tensors, key, values, [p.box for p in parts]), strict=True):
-                    self.add_slice(key, dtypes.BY_NAME[info.dtype_name], where, own)
+                for where, part_values in zip(
+                    parts, _cut(tensors, key, values, [p.box for p in parts]), strict=True
+                ):
+                    self.add_slice(key, dtypes.BY_NAME[info.dtype_name], where, part_values)
                     self.appender.settle()  # The next slice may draw on the same stream.
 
     def _add_whole(self, tensors: Tensors, keys: Sequence[str]) -> None:

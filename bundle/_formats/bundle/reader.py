@@ -112,7 +112,9 @@ class BundleTensors(StoredTensors):
     def sliced_with_gaps(self) -> set[str]:
         stored = zip(keys := self.keys(), self._locate(keys), strict=True)
         return {
-            k for k, own in stored if own.layout and not own.layout.overlap and own.layout.gap is not None
+            k
+            for k, found in stored
+            if found.layout and not found.layout.overlap and found.layout.gap is not None
         }
 
     def audit(self) -> Audit:

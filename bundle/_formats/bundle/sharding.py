@@ -50,9 +50,9 @@ def plan_shards(
     for key, info in infos.items():
         items = [Item(key, None, info.nbytes)]
         if limit and info.nbytes > limit and info.shape:
-            may_split, own = split_any_dtype or _tensorflow_joins(info), _own_slices(key, info)
-            if own and not (may_split and max(item.nbytes for item in own) > limit):
-                items = own
+            may_split, stored_slices = split_any_dtype or _tensorflow_joins(info), _own_slices(key, info)
+            if stored_slices and not (may_split and max(item.nbytes for item in stored_slices) > limit):
+                items = stored_slices
             elif may_split:
                 items = _split(key, info, limit)
             else:
@@ -95,8 +95,8 @@ def _own_slices(key: str, info: TensorInfo) -> list[Item]:
     """None of them, unless they are runs of rows in order."""
     boxes = [region.box_of(spelling, info.shape) for spelling in info.slices]
     items = (
-        Item(key, box, region.volume(box) * _itemsize(info), own)
-        for box, own in zip(boxes, info.slices, strict=True)
+        Item(key, box, region.volume(box) * _itemsize(info), spelling)
+        for box, spelling in zip(boxes, info.slices, strict=True)
     )
     return list(items) if region.are_rows_in_order(boxes, info.shape) else []
 
@@ -136,7 +136,7 @@ def write(
     is_small = max(sizes, default=0) <= _SMALL_SHARD and tensors.traits.suits_any_thread
     threads = transaction.prefix.storage.min_threads if is_small else 1
     written = run_tasks([partial(write_group, group) for group in groups], tensors, sizes, executor, threads)
-    transaction.commit_parts([part for own in written for part in own], tensors.context)
+    transaction.commit_parts([part for parts in written for part in parts], tensors.context)
 
 
 def _write_group(

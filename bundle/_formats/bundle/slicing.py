@@ -61,10 +61,12 @@ def _axis(size: int, start: int | None, stop: int | None) -> _Axis | None:
 
 
 def _of_axes(shape: Shape, axes: Sequence[_Axis]) -> Slice:
-    box, own, extents, tails = zip(*axes, strict=True) if axes else ((),) * 4
+    box, slice_shape, extents, tails = zip(*axes, strict=True) if axes else ((),) * 4
     message, rank = b"".join(extents), b"\x01%c" % len(box) if box else b"\x00"
     field = b"%c%b%b" % (columns.SLICE, varint.encode(len(message)), message)
-    made: Slice = tuple.__new__(Slice, (shape, box, own, own, own == shape, field, rank + b"".join(tails)))
+    made: Slice = tuple.__new__(
+        Slice, (shape, box, slice_shape, slice_shape, slice_shape == shape, field, rank + b"".join(tails))
+    )
     return made
 
 

@@ -180,7 +180,7 @@ class Transaction:
 
         def make_index(names: list[str]) -> bytes:
             self.placed = {
-                own.location.path: self.prefix.folder / name for own, name in zip(data, names, strict=False)
+                file.location.path: self.prefix.folder / name for file, name in zip(data, names, strict=False)
             }
             note, packed = self.as_step.note() if self.as_step else b"", self._compression
             return index(

@@ -211,9 +211,10 @@ def open_dcp(location: Location) -> Tensors:
         raise CorruptError(f"{sharded.name}: {COMMON} and the shards both hold {trees.label(path)!r}")
 
     root = trees.union(trees.root_of(sharded), trees.root_of(common), conflict)
-    tensors = {key: (own, key) for own in (sharded, common) for key in own.keys()}
+    tensors = {key: (source, key) for source in (sharded, common) for key in source.keys()}
     carried = {
-        path: own._replace(label=own.label.replace("/", ".")) for path, own in common.context.carried.items()
+        path: carried._replace(label=carried.label.replace("/", "."))
+        for path, carried in common.context.carried.items()
     }
     context = replace(sharded.context, tree=Tree(root), carried=carried)
     omitted = {**sharded.omitted, **{path.replace("/", "."): what for path, what in common.omitted.items()}}

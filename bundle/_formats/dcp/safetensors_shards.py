@@ -58,10 +58,10 @@ def described(names: list[str], parts_of: Callable[[ItemLocation], Parts]) -> Me
             dtype_names.setdefault(key, dtype_name)
             shards[key].setdefault(box, place)
     items: dict[str, TensorItem | ItemLocation] = {}
-    for key, own in shards.items():
-        held = {box: place for box, place in own.items() if region.volume(box)}
-        shape = tuple(max(stop for _, stop in spans) for spans in zip(*own, strict=False))
-        if any(len(box) != len(shape) for box in own):
+    for key, places in shards.items():
+        held = {box: place for box, place in places.items() if region.volume(box)}
+        shape = tuple(max(stop for _, stop in spans) for spans in zip(*places, strict=False))
+        if any(len(box) != len(shape) for box in places):
             raise CorruptError(f"the shards {names[0]} and others disagree about the rank of tensor {key!r}")
         items[key] = TensorItem(dtype_names[key], shape, list(held.items()))
     return Metadata(items, {key: (key,) for key in items})

@@ -35,7 +35,7 @@ def _among(folder: Location, names: list[str]) -> Mapping[str, Collection[str]]:
     for name in (name for name in names if name.endswith(SHARD_LIST)):
         found[name] = []
         with suppress(BundleError, OSError):  # Opening it will say what is wrong.
-            found[name] = [shard for own in shards_of((folder / name).open()).values() for shard in own]
+            found[name] = [shard for names in shards_of((folder / name).open()).values() for shard in names]
     return found
 
 

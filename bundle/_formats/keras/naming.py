@@ -53,16 +53,18 @@ def numbered_keys(is_float: Mapping[str, bool], layer_names: Mapping[str, str]) 
         if match[0].startswith(TRAINING_PLACES) or top not in layer_names:
             continue
         spelt = [
-            layer_names.get("/".join(steps[: at + 1]), own) for at, own in enumerate(steps) if own != "layers"
+            layer_names.get("/".join(steps[: at + 1]), step)
+            for at, step in enumerate(steps)
+            if step != "layers"
         ]
         kind = "/".join(re.sub(r"^_|_\d+$", "", step) for step in steps[-1 - (steps[-1] == "cell") :])
-        known = (own for form, lists in _VARIABLES.items() if re.fullmatch(form, kind) for own in lists)
-        names = next((own for own in known if len(own) == counts[owner] and owner not in quantized), ())
+        known = (order for form, lists in _VARIABLES.items() if re.fullmatch(form, kind) for order in lists)
+        names = next((order for order in known if len(order) == counts[owner] and owner not in quantized), ())
         number = int(match["number"])
         layers[top][match[0]] = "/".join([*spelt, names[number] if number < len(names) else str(number)])
     keys = (
-        zip(own, keys_in_layer(layer_names[top], list(own.values())), strict=True)
-        for top, own in layers.items()
+        zip(variables, keys_in_layer(layer_names[top], list(variables.values())), strict=True)
+        for top, variables in layers.items()
     )
     return dict(chain.from_iterable(keys))
 

@@ -48,7 +48,7 @@ class KerasTensors(ListedTensors):
             self._files = [self._unzipped(Zip(file))]
         elif start != MAGIC:
             groups = shards_of(file)
-            names = sorted({name for own in groups.values() for name in own})
+            names = sorted({name for members in groups.values() for name in members})
             if lost := [name for name in names if not (location.folder / name).exists()]:
                 problem = f"A shard of the {len(names)} that {location.name} names is missing"
                 raise FileNotFoundError(errno.ENOENT, problem, str(location.folder / lost[0]))
@@ -57,7 +57,7 @@ class KerasTensors(ListedTensors):
             if (listing := location.folder / f"{location.name[:-17]}.weights.json").exists():
                 raise UnsupportedError(f"{location} is only one shard; {listing.name} opens the whole")
         elif location.name == WEIGHTS and (config := location.folder / "config.json").exists():
-            self._read_config((own := config.open()).read(0, min(own.size, 1 << 26)))
+            self._read_config((config_file := config.open()).read(0, min(config_file.size, 1 << 26)))
         for number in range(len(self._files or ())):
             with self._opened(number) as h5:
                 self._list(h5, number)

@@ -72,7 +72,9 @@ class _Reading:
             if items.pop(_METRICS_ITEM, None) and isinstance(
                 scores := _json(folder / _METRICS_ITEM / "metrics"), dict
             ):
-                metrics = {name: float(own) for name, own in scores.items() if isinstance(own, int | float)}
+                metrics = {
+                    name: float(score) for name, score in scores.items() if isinstance(score, int | float)
+                }
             is_bare = list(items) == [DEFAULT_ITEM] or (len(items) == 1 and "orbax.checkpoint" in names)
             root = {name: self._item(name, held, () if is_bare else (name,)) for name, held in items.items()}
             holders = [name for name, item in root.items() if trees.leaves(item)]
@@ -89,7 +91,7 @@ class _Reading:
         folder = self._folder / name
         if TREE in held or AGGREGATE in held:
             return self._tree(folder, path)
-        files = [own for own in held if own != "commit_success.txt"]
+        files = [entry for entry in held if entry != "commit_success.txt"]
         if files in (["metadata"], ["data.json"]):
             return _json(folder / files[0])
         if not files or "_sharding" in held or "manifest.ocdbt" in held:
@@ -133,7 +135,9 @@ def _terminals(node: Any, path: Path) -> list[tuple[Path, Any]]:
         return [(path, _Stored(node.removeprefix(_PLACEHOLDER)))]
     items = trees.children(node)
     return (
-        [own for key, child in items for own in _terminals(child, (*path, key))] if items else [(path, node)]
+        [terminal for key, child in items for terminal in _terminals(child, (*path, key))]
+        if items
+        else [(path, node)]
     )
 
 
@@ -165,11 +169,13 @@ def _random_keys(folder: Location) -> dict[str, str]:
     """The kind of each array that holds the integers of one."""
     listing = folder / "array_metadatas" / "process_0"
     arrays = (
-        [own["array_metadata"] for own in read_json(listing.open())["array_metadatas"]]
+        [entry["array_metadata"] for entry in read_json(listing.open())["array_metadatas"]]
         if listing.exists()
         else []
     )
-    marked = {own["param_name"]: (own.get("ext_metadata") or {}).get("random_key_impl") for own in arrays}
+    marked = {
+        array["param_name"]: (array.get("ext_metadata") or {}).get("random_key_impl") for array in arrays
+    }
     return {name: f"jax:{generator}" for name, generator in marked.items() if generator}
 
 

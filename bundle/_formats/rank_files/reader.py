@@ -41,7 +41,8 @@ def open_rank_files(location: Location) -> Tensors:
     try:
         # A plain tensor, such as a buffer, is on every rank. The first rank's counts, as it does for torch.
         tensors = {
-            key: _joined(key, own) if key in own[0].parts else (own[0], key) for key, own in holders.items()
+            key: _joined(key, ranks) if key in ranks[0].parts else (ranks[0], key)
+            for key, ranks in holders.items()
         }
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise CorruptError(f"{location}: a DTensor's layout is malformed ({error!r})") from None
@@ -92,7 +93,7 @@ def _cuts(spec: dict[str, Any], mesh: list[int], shape: Shape, subject: str) -> 
         if kind == "Replicate" or mesh[mesh_axis] == 1:
             continue
         axis = range(len(shape))[fields["dim"]] if "dim" in fields else -1
-        later = math.prod(mesh[own] for own, cut in (*plain, *strided) if cut == axis)
+        later = math.prod(mesh[mesh_axis] for mesh_axis, cut in (*plain, *strided) if cut == axis)
         if kind == "Shard":
             plain.insert(0, (mesh_axis, axis))
         elif kind == "_StridedShard" and fields.get("split_factor") == later:  # FSDP over tensor parallelism.

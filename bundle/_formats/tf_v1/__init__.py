@@ -15,7 +15,7 @@ def _among(_: Location, names: list[str]) -> Mapping[str, Collection[str]]:
     shards = defaultdict[tuple[str, ...], list[str]](list)
     for match in filter(None, map(V1_SHARD.fullmatch, sorted(names))):
         shards[match.groups()].append(match[0])
-    return {own[0]: own for own in shards.values()}
+    return {names[0]: names for names in shards.values()}
 
 
 FORMAT = Format("V1", f"{__name__}.reader:V1Tensors", lambda probe: has_magic(probe.file), _among)

@@ -47,10 +47,10 @@ class TorchTensors(StoredTensors):
         except ValueError as error:
             raise file.damaged(f"its pickle cannot be read: {error}") from None
         self._tensors, self.parts = unpacker.tensors, unpacker.parts
-        own = self._own_context(root)
-        self._omitted = {} if own else unpacker.omitted
+        recorded = self._own_context(root)
+        self._omitted = {} if recorded else unpacker.omitted
         self._context = replace(
-            own or _foreign_context(root, unpacker), has_code=self._has_code, home=location
+            recorded or _foreign_context(root, unpacker), has_code=self._has_code, home=location
         )
 
     def _unpack(self, archive: Archive) -> tuple[Unpacker, Any]:

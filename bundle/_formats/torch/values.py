@@ -65,7 +65,9 @@ class Carried(NamedTuple):
         """Whether writing it again would undo no edit of its plain values."""
 
         def plain(root: Any) -> str:
-            return repr([(path, type(own) is Leaf or own) for path, own in trees.terminals(root)])
+            return repr(
+                [(path, type(terminal) is Leaf or terminal) for path, terminal in trees.terminals(root)]
+            )
 
         return self.items is None or plain(self.items) == plain(node)
 

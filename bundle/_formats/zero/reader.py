@@ -75,8 +75,8 @@ def _shape(saved: Any) -> Shape:
 
 def _step_of(rank: Tensors) -> Any:
     """The most steps that the rank's optimizer has counted, if it counts them."""
-    counts = [own for path, own in trees.terminals(trees.root_of(rank)) if path[-1:] == ("step",)]
-    values = [rank.read_whole([own.key])[0].max() if type(own) is Leaf else own for own in counts]
+    counts = [terminal for path, terminal in trees.terminals(trees.root_of(rank)) if path[-1:] == ("step",)]
+    values = [rank.read_whole([count.key])[0].max() if type(count) is Leaf else count for count in counts]
     return max(values, default=None)
 
 

@@ -145,5 +145,5 @@ def _steps(key: str) -> list[str]:
 def unclaimed(graph: pb.ObjectGraph, keys: Iterable[str]) -> list[str]:
     """The keys that no node has."""
     keys = list(keys)
-    claimed = {key for own in keys_by_attribute(graph, keys).values() for key in own}
+    claimed = {key for attribute_keys in keys_by_attribute(graph, keys).values() for key in attribute_keys}
     return [key for key in keys if key not in claimed]

@@ -34,9 +34,9 @@ def with_object_graph(tensors: Tensors, links: Mapping[Path, Links] = {}, step: 
     root = trees.root_of(tensors)
     if trees.children(root) is None:
         raise ValueError("an object graph needs a dict of named values at the top")
-    members = {(*at, *path): member for at, own in links.items() for path, member in own.places.items()}
+    members = {(*at, *path): member for at, found in links.items() for path, member in found.places.items()}
     edges: dict[Hashable, Mapping[str, Hashable]] = {
-        m: e for own in links.values() for m, e in own.edges.items()
+        m: e for found in links.values() for m, e in found.edges.items()
     }
     attributes: dict[Hashable, list[pb.Attribute]] = {}
     homes: dict[Hashable, Path] = {}
@@ -45,13 +45,13 @@ def with_object_graph(tensors: Tensors, links: Mapping[Path, Links] = {}, step: 
     for path, value in _breadth_first(root):
         node = members.get(path, path)
         home = homes.setdefault(node, path)
-        own = (
+        children = (
             {VARIABLE: value}
             if type(value) is Leaf
             else dict(trees.children(value) or ()).get(ATTRIBUTES_KEY, {})
         )
         attributes[node] = []
-        for name, held in own.items():
+        for name, held in children.items():
             prefix = "/".join(escape(str(step)) for step in home) + ATTRIBUTES + escape(name)
             own_name = names[held.key][0] if type(held) is Leaf and held.key in names else ""
             full_name = own_name or trees.label(home) if name == VARIABLE else ""
@@ -71,7 +71,7 @@ def with_object_graph(tensors: Tensors, links: Mapping[Path, Links] = {}, step: 
             keys[leaf.key] = origins[leaf.key] = leaf.key
     tree = Tree(trees.map_leaves(root, lambda leaf: Leaf(keys[leaf.key], leaf.kind)))
     graph = _graph(members.get((), ()), edges, attributes).SerializeToString()
-    context = replace(tensors.context, tree=tree, variables={keys[key]: own for key, own in names.items()})
+    context = replace(tensors.context, tree=tree, variables={keys[key]: name for key, name in names.items()})
     return _counted(rekeyed(tensors, origins, context, {OBJECT_GRAPH_KEY: graph}), step)
 
 

@@ -172,10 +172,10 @@ class Walker:
             } or None
         if (number := self._edges[number].get(str(path[-1]), -1)) < 0:
             return None
-        own = (
+        names = (
             self._own(attribute) for attribute in self._nodes[number].attributes if attribute.name == VARIABLE
         )
-        return next(own, INNER) or None
+        return next(names, INNER) or None
 
     def _own(self, attribute: pb.Attribute) -> Any:
         prefix = attribute.checkpoint_key

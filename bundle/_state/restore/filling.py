@@ -40,7 +40,7 @@ def _fill(tensors: Tensors, match: Match, verify_first: bool) -> Any:
     leaves, templates, usual, _ = match.targets
     fillers = {adapter: adapter.for_filling() for adapter in set(usual)}
     adapters = list(map(fillers.__getitem__, usual))
-    boxes = [adapter.local_boxes(own) for own, adapter in zip(templates, adapters, strict=True)]
+    boxes = [adapter.local_boxes(template) for template, adapter in zip(templates, adapters, strict=True)]
     sizes, held = list(map(attrgetter("nbytes"), match.infos)), None
     if not verify_first:
         tensors.check(match.keys)
@@ -103,8 +103,12 @@ def _put_back(live: Live, state: Any) -> None:
 
 def _unused_by_all(unused: list[list[Path]]) -> list[Path]:
     """Each rank gives the paths that it leaves unused, with everything below them."""
-    sets, paths = list(map(set, unused)), dict.fromkeys(path for own in unused for path in own)
-    return [path for path in paths if all(any(path[:n] in own for n in range(len(path) + 1)) for own in sets)]
+    sets, paths = list(map(set, unused)), dict.fromkeys(path for of_rank in unused for path in of_rank)
+    return [
+        path
+        for path in paths
+        if all(any(path[:n] in of_rank for n in range(len(path) + 1)) for of_rank in sets)
+    ]
 
 
 def _judge(tensors: Tensors, match: Match, strict: bool) -> None:
@@ -125,9 +129,11 @@ def _judge(tensors: Tensors, match: Match, strict: bool) -> None:
             "mismatched": [f"{where(path)} {problem}" for path, problem in mismatched],
         }
         # Some of each, so that a wrong prefix shows the saved names beside the missing ones.
-        lines = [f"{kind}: {line}" for kind, own in groups.items() for line in own[:_MAX_SHOWN]]
+        lines = [f"{kind}: {line}" for kind, found in groups.items() for line in found[:_MAX_SHOWN]]
         lines += [
-            f"and {len(own) - _MAX_SHOWN:,} more {kind}" for kind, own in groups.items() if own[_MAX_SHOWN:]
+            f"and {len(found) - _MAX_SHOWN:,} more {kind}"
+            for kind, found in groups.items()
+            if found[_MAX_SHOWN:]
         ]
         heading = (
             "has none of the template's tensors"
@@ -154,4 +160,6 @@ def _requests(
     keys: Sequence[str], boxes: Sequence[Sequence[Box | None]], outs: Iterator[Array | None]
 ) -> list[Request]:
     """One for each box of a tensor that this process holds."""
-    return [(key, box, next(outs)) for key, own in zip(keys, boxes, strict=True) for box in own]
+    return [
+        (key, box, next(outs)) for key, tensor_boxes in zip(keys, boxes, strict=True) for box in tensor_boxes
+    ]

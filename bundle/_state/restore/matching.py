@@ -184,7 +184,7 @@ class Match:
 
         def apply() -> Any:
             values = new()
-            if not any(isinstance(template, own) and isinstance(values, own) for own in (list, set, dict)):
+            if not any(isinstance(template, kind) and isinstance(values, kind) for kind in (list, set, dict)):
                 return values
             template.clear()
             (template.extend if isinstance(template, list) else template.update)(values)
@@ -259,10 +259,10 @@ class Match:
         for at in spared:
             self._plan(KEEP, found[at], paths[at])
         are_targets = [
-            type(own) is Leaf
+            type(stored) is Leaf
             and adapter is not None
-            and not (own.kind == NUMBER and _is_abstract_number(child, own))
-            for own, adapter, child in zip(found, adapters, children, strict=True)
+            and not (stored.kind == NUMBER and _is_abstract_number(child, stored))
+            for stored, adapter, child in zip(found, adapters, children, strict=True)
         ]
         for at in spared:
             are_targets[at] = False

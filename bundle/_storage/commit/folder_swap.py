@@ -88,7 +88,7 @@ class _Switch:
             dict.fromkeys([*gone, *(n for n in new if not _are_equal(folder / n, work / "new" / n))])
         )
         for name in names:
-            olds = (self._storage.access(str(folder / own)) for own in (name, *gone))
+            olds = (self._storage.access(str(folder / file_name)) for file_name in (name, *gone))
             if name in new:
                 self._staging.share().grant(
                     Location(self._storage, str(work / "new" / name)), next(filter(None, olds), None)

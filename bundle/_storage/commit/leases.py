@@ -74,9 +74,9 @@ class Lease(NamedTuple):
 def no_more_readable_than(inputs: Iterable[Location]) -> Iterator[None]:
     """Whoever may not read one of these files or bundles may not read what is written inside the block."""
     mode = _max_mode.get()
-    for own in inputs:
-        for suffix in () if own.storage.is_store else ("", ".index", ".data-00000-of-00001"):
-            if access := own.storage.access(own.path + suffix):
+    for source in inputs:
+        for suffix in () if source.storage.is_store else ("", ".index", ".data-00000-of-00001"):
+            if access := source.storage.access(source.path + suffix):
                 mode &= 0o700 | (0o070 if access[0] & 0o044 else 0) | (0o007 if access[0] & 0o004 else 0)
     with listening(_max_mode, mode):
         yield
@@ -92,21 +92,21 @@ def take_lease(target: Location, durable: bool) -> tuple[Lease, Callable[[], Non
     return Lease(stem + f"{_NO_DOMAIN}.tmp", _NO_DOMAIN, durable, None, _max_mode.get()), None
 
 
-def _is_neighbour(match: re.Match[str], own: Lease) -> bool:
-    return match["domain"] == own.domain != _NO_DOMAIN
+def _is_neighbour(match: re.Match[str], ours: Lease) -> bool:
+    return match["domain"] == ours.domain != _NO_DOMAIN
 
 
-def sweep(own: Lease, names: list[str], only: str | None, tidy: Callable[[Location], None] | None) -> None:
+def sweep(ours: Lease, names: list[str], only: str | None, tidy: Callable[[Location], None] | None) -> None:
     """Remove what dead writers left among `names`, calling `tidy` on what each was writing."""
-    folder = own.location.folder
+    folder = ours.location.folder
     leases: dict[str, list[re.Match[str]]] = defaultdict(list)
     for match in filter(None, map(_STAGED.fullmatch, names_containing(names, ".tmp"))):
-        if only in (None, match["name"]) and match["lease"] != own.location.name:
+        if only in (None, match["name"]) and match["lease"] != ours.location.name:
             leases[match["lease"]].append(match)
     for lease, files in leases.items():
         with suppress(OSError):  # Another user's debris, for one, is no reason to fail a save.
-            release = folder.storage.probe((folder / lease).path) if _is_neighbour(files[0], own) else None
-            if not (release or (not _is_neighbour(files[0], own) and _has_expired(folder, files))):
+            release = folder.storage.probe((folder / lease).path) if _is_neighbour(files[0], ours) else None
+            if not (release or (not _is_neighbour(files[0], ours) and _has_expired(folder, files))):
                 continue
             try:
                 for name in {match[0] for match in files} - {lease}:
@@ -149,7 +149,7 @@ class Claim(NamedTuple):
 
 
 @contextmanager
-def claiming(own: Lease, target: Location, wait: bool) -> Iterator[Claim | None]:
+def claiming(ours: Lease, target: Location, wait: bool) -> Iterator[Claim | None]:
     """Be the only one to change the target's files. None if someone else is, and `wait` is false.
 
     Each writer makes its claim and then looks for others, so of any two at least one sees the other.
@@ -158,14 +158,14 @@ def claiming(own: Lease, target: Location, wait: bool) -> Iterator[Claim | None]
     seen: dict[str, float] = {}
     began = time.monotonic()
     while True:
-        claim = own.location + f".{_stamp()}.claim"
+        claim = ours.location + f".{_stamp()}.claim"
         try:
             claim.write(b"", durable=False)
             names = target.folder.names()
             others = [name for name in names_containing(names, ".claim") if name != claim.name]
             found = filter(None, map(_STAGED.fullmatch, others))
             matches = [m for m in found if m["name"] == target.name or EVERY_NAME in (m["name"], target.name)]
-            rivals = [match[0] for match in matches if match["claimed"] and _stands(match, own, seen)]
+            rivals = [match[0] for match in matches if match["claimed"] and _stands(match, ours, seen)]
             if not rivals:
                 yield Claim(claim, target, names)
                 return
@@ -182,10 +182,10 @@ def claiming(own: Lease, target: Location, wait: bool) -> Iterator[Claim | None]
         time.sleep(os.urandom(1)[0] / 255 * min(0.005 + waited / 4, 1))
 
 
-def _stands(match: re.Match[str], own: Lease, seen: dict[str, float]) -> bool:
+def _stands(match: re.Match[str], ours: Lease, seen: dict[str, float]) -> bool:
     """Whether another's claim must be heeded. One that need not is removed."""
-    folder = own.location.folder
-    if _is_neighbour(match, own):
+    folder = ours.location.folder
+    if _is_neighbour(match, ours):
         if (release := folder.storage.probe((folder / match["lease"]).path)) is None:
             return True
         release()

@@ -69,8 +69,8 @@ class _Litter:
                 file.discard()
             with suppress(OSError):
                 names = folder.names() if self.names is None else self.names
-                own = sorted(name for name in names if name.startswith(self.lease.name + "."))
-                run_requests(folder, [(folder / name).remove for name in own])
+                staged_names = sorted(name for name in names if name.startswith(self.lease.name + "."))
+                run_requests(folder, [(folder / name).remove for name in staged_names])
         finally:
             if self.release:
                 with suppress(OSError):

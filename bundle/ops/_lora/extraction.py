@@ -50,7 +50,9 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
         new, old = as_loaded(new, model), as_loaded(old, model)
     infos = dict(zip(new.keys(), new.infos(new.keys()), strict=True))
     aligned = align(infos, Model(old, stored.config))
-    pairs = {key: own for key, own in aligned.items() if old.info(own).shape == infos[key].shape}
+    pairs = {
+        key: base_key for key, base_key in aligned.items() if old.info(base_key).shape == infos[key].shape
+    }
     if quantized := roles.quantized(infos) or roles.quantized(
         dict(zip(old.keys(), old.infos(old.keys()), strict=True))
     ):
@@ -62,7 +64,7 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
             f"{new.name} was not tuned from {old.name}, which lacks "
             + listed([key for key in infos if key not in pairs])
         )
-    before = Derived([old], {key: (old, own) for key, own in pairs.items()}, Context())
+    before = Derived([old], {key: (old, base_key) for key, base_key in pairs.items()}, Context())
     factors, kept, is_transposed = dict[str, Array](), dict[str, float](), False
     linear = [key for key in pairs if _is_linear(key, infos[key].shape, infos[key].dtype_name)]
     is_classifier = _task_of(stored) in TASK_CLASSES
@@ -177,7 +179,7 @@ def _best_of_experts(
     (count, *shape), found = new.info(key).shape, []
     for number in range(count):
         box = ((number, number + 1), *region.whole(tuple(shape)))
-        tuned, base = (own.read([(key, box, None)])[0][0].astype(np.float32) for own in (new, old))
+        tuned, base = (source.read([(key, box, None)])[0][0].astype(np.float32) for source in (new, old))
         change = (tuned - base).T if is_transposed else tuned - base
         found.append((*_best(change, rank), float(np.square(change, dtype=np.float64).sum())))
     ups, downs, shares, sizes = zip(*found, strict=True)

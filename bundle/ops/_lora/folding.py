@@ -87,13 +87,15 @@ class _Folding:
         }
         self._whole = {name: key for name, key in self._whole.items() if key not in self._fused}
         self._modules: dict[str, Factors] = {}
-        for module, own in adapter.modules.items():
+        for module, module_factors in adapter.modules.items():
             for key, factors in (
-                self._experts.targets(module, own) if own.experts else [(self._key(f"{module}.weight"), own)]
+                self._experts.targets(module, module_factors)
+                if module_factors.experts
+                else [(self._key(f"{module}.weight"), module_factors)]
             ):
                 if self._modules.setdefault(key, factors) is not factors:
                     raise BundleError(
-                        f"the adapter's {self._modules[key].down!r} and {own.down!r} both change {key!r}; "
+                        f"the adapter's {self._modules[key].down!r} and {module_factors.down!r} both change {key!r}; "
                         "it is for a larger model, so select the part that is for this one"
                     )
         for key in [key for key in self._whole if _TIED_BIAS.fullmatch(key) and key not in self._infos]:
@@ -107,8 +109,8 @@ class _Folding:
 
     def result(self) -> Rounded:
         is_tied = self._untie()
-        for key, own in self._whole.items():
-            self._replace(key, own)
+        for key, adapter_key in self._whole.items():
+            self._replace(key, adapter_key)
         recipes = Recipes({key: recipe for key in self._origins if (recipe := self._rounded(key))})
         quantized = set(roles.quantized(self._infos))
         transposed = self._orientations()
@@ -153,15 +155,15 @@ class _Folding:
         tree = context.tree and record.reconcile(context.tree.root, self._origins, self._base.name)
         # An adapter that was saved with a tokenizer was trained with it. A chat template alone adds to the
         # base's.
-        own = companions.tokenizer_files(folder) if (folder := self._adapter.folder) else {}
+        tokenizer = companions.tokenizer_files(folder) if (folder := self._adapter.folder) else {}
         if folder:
-            self._fit_tokenizer(folder, own)
-        if (source := companions.origin(context)) and all("chat_template" in name for name in own):
-            names = filter(companions.TOKENIZER.fullmatch, companions.found_in(source)) if own else ()
-            own = {name: source / name for name in names if "chat_template" not in name} | own
+            self._fit_tokenizer(folder, tokenizer)
+        if (source := companions.origin(context)) and all("chat_template" in name for name in tokenizer):
+            names = filter(companions.TOKENIZER.fullmatch, companions.found_in(source)) if tokenizer else ()
+            tokenizer = {name: source / name for name in names if "chat_template" not in name} | tokenizer
         changes, files = (
             {**context.config, **self._changes},
-            {**context.files, **own, **self._stopping(folder, own)},
+            {**context.files, **tokenizer, **self._stopping(folder, tokenizer)},
         )
         return replace(context, tree=tree, config=changes, files=files, folded=(*context.folded, mark))
 
@@ -179,7 +181,9 @@ class _Folding:
         is_needed = "architectures" in self._changes and self._config.get("pad_token_id") is None
         if is_needed and "tokenizer_config.json" in files:
             padding = read_json((folder / "tokenizer_config.json").open()).get("pad_token")
-            self._changes["pad_token_id"] = next((at for at, own in tokens.items() if own == padding), None)
+            self._changes["pad_token_id"] = next(
+                (at for at, token in tokens.items() if token == padding), None
+            )
 
     def _stopping(self, folder: Location | None, files: Collection[str]) -> dict[str, bytes]:
         """A generation config that also stops at the token with which the adapter's tokenizer ends a turn."""
@@ -230,8 +234,8 @@ class _Folding:
         tensors = self._adapter.tensors
         touched |= {
             key
-            for key, own in self._whole.items()
-            if self._model.spans_vocabulary(key, tensors.info(own).shape)
+            for key, adapter_key in self._whole.items()
+            if self._model.spans_vocabulary(key, tensors.info(adapter_key).shape)
         }
         if (
             touched == {embedding}
@@ -266,9 +270,9 @@ class _Folding:
 
     def _differs_from_head(self, embedding: str, recipes: Recipes) -> bool:
         def alone(key: str) -> Tensors:
-            own = Recipes({self._head: recipes[key]} if key in recipes else {})
+            recipe = Recipes({self._head: recipes[key]} if key in recipes else {})
             return Derived(
-                [self._adapter.tensors, self._base], {self._head: self._origins[key]}, Context(), own
+                [self._adapter.tensors, self._base], {self._head: self._origins[key]}, Context(), recipe
             )
 
         return bool(unequal(alone(embedding), alone(self._head), [self._head]))
@@ -279,22 +283,24 @@ class _Folding:
         elif self._head not in self._infos:
             del self._origins[self._head]
 
-    def _replace(self, key: str, own: str) -> None:
-        shape = self._adapter.tensors.info(own).shape
+    def _replace(self, key: str, adapter_key: str) -> None:
+        shape = self._adapter.tensors.info(adapter_key).shape
         if key in self._origins and (old := self._info(key).shape) != shape:
             is_vocabulary = key == self._embedding or key.startswith("lm_head.")
             if not (is_vocabulary and old[1:] == shape[1:]) and not self._adapter.is_copy(key):
-                raise BundleError(f"the adapter's {own!r} has shape {shape}, but the base's has {old}")
+                raise BundleError(
+                    f"the adapter's {adapter_key!r} has shape {shape}, but the base's has {old}"
+                )
             if key == self._embedding:
                 self._changes["vocab_size"] = shape[0]
         elif key not in self._origins and not (self._may_be_new(key) or key == self._head):
-            raise BundleError(f"the adapter's {own!r} matches nothing in {self._base.name}")
+            raise BundleError(f"the adapter's {adapter_key!r} matches nothing in {self._base.name}")
         is_new = key not in self._origins or self._info(key).shape != shape
         if is_new and key.endswith("weight") and key not in (self._head, self._embedding):
             self._describe_head(key, shape)
         if _LABEL_HEAD.fullmatch(key) and (labels := self._adapter.labels(shape[0])):
             self._name_outputs(labels)
-        self._origins[key] = self._adapter.tensors, own
+        self._origins[key] = self._adapter.tensors, adapter_key
 
     def _name_outputs(self, labels: list[str]) -> None:
         self._changes["id2label"] = {str(at): label for at, label in enumerate(labels)}
@@ -325,7 +331,9 @@ class _Folding:
     def _orientations(self) -> dict[str, bool]:
         """Whether each weight takes the transposed product. Its shape tells, unless it is square."""
         found, square = dict[str, bool](), []
-        matrices = {key: own for key, own in self._modules.items() if not own.experts}
+        matrices = {
+            key: module_factors for key, module_factors in self._modules.items() if not module_factors.experts
+        }
         for key, factors in matrices.items():
             if key not in self._origins:
                 module = key.removesuffix("weight")
@@ -355,8 +363,8 @@ class _Folding:
         flag = bool(self._adapter.config.get("fan_in_fan_out"))
         told = {
             found[key]
-            for key, own in matrices.items()
-            if key not in square and not own.is_embedding and len(self._info(key).shape) == 2
+            for key, module_factors in matrices.items()
+            if key not in square and not module_factors.is_embedding and len(self._info(key).shape) == 2
         }
         for key in square:
             if self._model.has_conv1d:

@@ -22,7 +22,7 @@ def mean_of_adapters(
 ) -> Tensors | None:
     """None unless all are plain LoRA adapters. `mean` averages the tensors that are not factors."""
     if len(inputs) < 2 or not all(
-        own.context.home and (own.context.home.folder / ADAPTER_CONFIG).exists() for own in inputs
+        tensors.context.home and (tensors.context.home.folder / ADAPTER_CONFIG).exists() for tensors in inputs
     ):
         return None
     try:
@@ -30,7 +30,9 @@ def mean_of_adapters(
     except UnsupportedError:
         return None
     if any(
-        own.magnitude or own.bias or own.experts for adapter in adapters for own in adapter.modules.values()
+        factors.magnitude or factors.bias or factors.experts
+        for adapter in adapters
+        for factors in adapter.modules.values()
     ):
         return None
     if any(adapter.token_rows for adapter in adapters):
@@ -39,21 +41,27 @@ def mean_of_adapters(
     modules = {name: factors for adapter, _ in pairs for name, factors in adapter.modules.items()}
     every = [factors for adapter in adapters for factors in adapter.modules.values()]
     downs, ups = {factors.down for factors in every}, {factors.up for factors in every}
-    rest = mean([remap(own, lambda key: None if key in downs or key in ups else key) for own in inputs])
+    rest = mean(
+        [remap(tensors, lambda key: None if key in downs or key in ups else key) for tensors in inputs]
+    )
     scaled = [_scaled(adapter, share / sum(shares)) for adapter, share in pairs]
     # An adapter that leaves a module alone adds nothing to its update.
     holders = {
-        key: [own for own in scaled if key in own] for factors in modules.values() for key in factors[:2]
+        key: [tensors for tensors in scaled if key in tensors]
+        for factors in modules.values()
+        for key in factors[:2]
     }
     problems: list[str] = []
     recipes = {
-        key: own for key in holders if (own := concatenated(holders[key], key, int(key in ups), problems))
+        key: recipe
+        for key in holders
+        if (recipe := concatenated(holders[key], key, int(key in ups), problems))
     }
     if problems:
         raise BundleError(f"the adapters cannot be averaged: {listed(problems, spell=str)}")
-    ranks = {re.escape(name): recipes[own.down].info.shape[0] for name, own in modules.items()}
+    ranks = {re.escape(name): recipes[factors.down].info.shape[0] for name, factors in modules.items()}
     ((rank, _),) = Counter(ranks.values()).most_common(1)
-    others = {name: own for name, own in ranks.items() if own != rank}
+    others = {name: module_rank for name, module_rank in ranks.items() if module_rank != rank}
     changes: dict[str, object] = {
         "r": rank,
         "lora_alpha": rank,

@@ -47,15 +47,18 @@ def folded_together(
     origins: dict[str, Operand] = {key: (base, key) for key in base.keys()}
     recipes = Recipes()
     for key in dict.fromkeys(
-        key for fold, own in zip(folds, changed, strict=True) for key in fold.keys() if key in own
+        key
+        for fold, changed_keys in zip(folds, changed, strict=True)
+        for key in fold.keys()
+        if key in changed_keys
     ):
         old = (
             embedding if key not in base and HEAD.fullmatch(key) else key
         )  # A model with no head has it tied.
         terms = [
             ((fold, name), share)
-            for fold, own, share in zip(folds, changed, shares, strict=True)
-            if (name := key if key in fold else old) in own
+            for fold, changed_keys, share in zip(folds, changed, shares, strict=True)
+            if (name := key if key in fold else old) in changed_keys
         ]
         origins[key], infos = terms[0][0], [fold.info(name) for (fold, name), _ in terms]
         like = base.info(old) if old in base else None
@@ -81,7 +84,7 @@ def folded_together(
         base.context,
         tree=base.context.tree and record.reconcile(base.context.tree.root, origins, base.name),
         config={name: value for fold in folds for name, value in fold.context.config.items()},
-        files={name: own for fold in folds for name, own in fold.context.files.items()},
+        files={name: content for fold in folds for name, content in fold.context.files.items()},
         folded=(*base.context.folded, *marks),
     )
     result = Rounded([*folds, base], origins, context, recipes, risks=risks)

@@ -57,8 +57,8 @@ class Update:
         for box, (values,), _ in chunks:
             result = np.empty(values.shape, info.dtype)
             for at, expert in enumerate(range(*box[0])):
-                own = replace(self, info=info, factors=self.factors._replace(expert=expert))
-                result[at] = next(own([Chunk(box[1:], iter([values[at]]), True)]))
+                update = replace(self, info=info, factors=self.factors._replace(expert=expert))
+                result[at] = next(update([Chunk(box[1:], iter([values[at]]), True)]))
             yield result
 
     def __call__(self, chunks: Iterable[Chunk]) -> Iterator[Array]:

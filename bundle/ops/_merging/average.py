@@ -107,9 +107,9 @@ class _Mean(Bulk):
             group = _AT_ONCE if len(flat) <= _MAX_GROUPED else 1
             is_one_group = len(self._shares) <= group
             for first in range(0, len(self._shares), group):
-                own = [(array.reshape(-1), share) for array, share in islice(terms, group)]
+                held = [(array.reshape(-1), share) for array, share in islice(terms, group)]
                 if sums is None:
-                    wide = _WIDE.get(own[0][0].dtype.name, np.float64)
+                    wide = _WIDE.get(held[0][0].dtype.name, np.float64)
                     sums = np.empty(min(len(flat), _STEP) if is_one_group else len(flat), wide)
                 is_last = first + group >= len(self._shares)
                 for start in range(0, len(flat), _STEP):
@@ -117,7 +117,7 @@ class _Mean(Bulk):
                     total = sums[: len(out)] if is_one_group else sums[start : start + len(out)]
                     with np.errstate(all="ignore"):
                         add_weighted(
-                            [(values[start : start + _STEP], share) for values, share in own],
+                            [(values[start : start + _STEP], share) for values, share in held],
                             total,
                             goes_on=first > 0,
                         )

@@ -81,13 +81,13 @@ def blended(
     model = (inputs[0] if has_base and origin(inputs[0].context) else last).context
     # A score that the inputs differ in is not the result's.
     metrics = {
-        name: own
-        for name, own in last.context.metrics.items()
-        if all(t.context.metrics.get(name) == own for t in inputs)
+        name: score
+        for name, score in last.context.metrics.items()
+        if all(t.context.metrics.get(name) == score for t in inputs)
     }
     parts = {
-        name: blended(own, make_recipes, verb, False, has_base)
-        for name, own in _weights_of_modules(inputs, model).items()
+        name: blended(of_module, make_recipes, verb, False, has_base)
+        for name, of_module in _weights_of_modules(inputs, model).items()
     }
     risks += [reason for part in parts.values() for reason in part.traits.risks]
     context = replace(
@@ -157,16 +157,16 @@ def _expect_alike(
     last, problems, unshared = inputs[-1], [], set()
     for tensors in inputs[:-1]:
         keys = [key for key in tensors.keys() if key != OBJECT_GRAPH_KEY]
-        own = dict(zip(keys, tensors.infos(keys), strict=True))
+        their_infos = dict(zip(keys, tensors.infos(keys), strict=True))
         for (one, ours), (other, theirs) in (
-            ((tensors, own), (last, infos)),
-            ((last, infos), (tensors, own)),
+            ((tensors, their_infos), (last, infos)),
+            ((last, infos), (tensors, their_infos)),
         ):
             only = ours.keys() - theirs.keys()
             unshared |= {key for key in only if not ours[key].shape}
             if only := only - unshared:
                 problems.append(f"in {one.name} but not in {other.name}: {listed(sorted(only))}")
-        for key, info in own.items() if own != infos else ():
+        for key, info in their_infos.items() if their_infos != infos else ():
             if (other_info := infos.get(key, info)) is info or key in tables:
                 continue
             are_floats = {dtypes.BY_NAME[i.dtype_name].family for i in (info, other_info)} == {"float"}

@@ -76,7 +76,9 @@ class Merging:
         if is_copy and self.inputs[-1].info(key) == info:
             return Recipe(info, [(self.inputs[-1], key)])
         choice = self.choices.get(key, self.usual)
-        has_double = choice.dtype_name and any(own.info(key).dtype_name == "float64" for own in self.inputs)
+        has_double = choice.dtype_name and any(
+            tensors.info(key).dtype_name == "float64" for tensors in self.inputs
+        )
         recipe = METHODS[self.method].recipe(self.job(key, info.shape, choice, bool(has_double)), info)
         self._last = {key: recipe}
         return recipe
@@ -85,7 +87,8 @@ class Merging:
         each, shared, dtype_name = choice
         base, models = self.inputs[: -len(each)], self.inputs[-len(each) :]
         terms = [
-            Term((model, key), own, at) for at, (model, own) in enumerate(zip(models, each, strict=True))
+            Term((model, key), settings, at)
+            for at, (model, settings) in enumerate(zip(models, each, strict=True))
         ]
         if "lambda" in shared:  # A model of weight zero is left out, or an infinity in it would make a NaN.
             terms = [term for term in terms if term.settings["weight"]]
@@ -99,7 +102,7 @@ class _Merged(Bulk):
     def __init__(self, merging: Merging, choice: Choice, dtype: DType) -> None:
         self._merging, self._choice, self.dtype = merging, choice, dtype
         self.inputs = [tensors for tensors, _ in merging.job("", (), choice, False).operands]
-        self.identity = dtype, *(tuple(own.items()) for own in (choice.shared, *choice.each))
+        self.identity = dtype, *(tuple(settings.items()) for settings in (choice.shared, *choice.each))
 
     def recipe(self, key: str, origin: Operand, info: TensorInfo) -> Recipe:
         return self._merging.recipe(key, info)
@@ -161,10 +164,10 @@ def combined(
     seed = operator.index(given.pop("seed", 0))
     for settings in (each, shared):
         settings |= {
-            own: float(value)
+            parameter: float(value)
             for option, value in given.items()
-            for own in _PARAMETERS[option]
-            if own in settings
+            for parameter in _PARAMETERS[option]
+            if parameter in settings
         }
     choice = Choice([each | ({"weight": weight} if "weight" in each else {}) for weight in weights], shared)
     methods.check(name, len(inputs) > len(others), choice.each, shared)

@@ -146,7 +146,9 @@ class _Run:
         self._method, self._job, self._info = method, job, info
         self._kernel: Kernel | None = None  # Kept for later regions of the tensor.
         is_random = method.is_random and any(density != 1 for density in job.each("density"))
-        settings = [tuple(own.items()) for own in (job.settings, *(term.settings for term in job.terms))]
+        settings = [
+            tuple(settings.items()) for settings in (job.settings, *(term.settings for term in job.terms))
+        ]
         # Tied tensors stay tied only if they are merged alike.
         self.identity = id(method), info.dtype_name, *settings, is_random and job.key
 

@@ -71,20 +71,23 @@ class _Vectors:
             weights = [1 - sum(weights), *weights]
         # An input of weight zero is left out, or an infinity in it would make a NaN.
         factors = {
-            at: np.atleast_2d(own).astype(self._job.dtype) for at, own in enumerate(weights) if np.any(own)
+            at: np.atleast_2d(weight).astype(self._job.dtype)
+            for at, weight in enumerate(weights)
+            if np.any(weight)
         }
 
         if self._job.starts is not None:
             factors = {
-                at: own.repeat(self._job.sizes, 1) if own.size > 1 else own for at, own in factors.items()
+                at: factor.repeat(self._job.sizes, 1) if factor.size > 1 else factor
+                for at, factor in factors.items()
             }
 
         def kernel(block: Block) -> Array:
             if not factors:
                 return np.zeros_like(block.values[0])
             terms = (
-                (block.values[at], own[self._index(block)] if own.size > 1 else own[0, 0])
-                for at, own in factors.items()
+                (block.values[at], factor[self._index(block)] if factor.size > 1 else factor[0, 0])
+                for at, factor in factors.items()
             )
             return add_weighted(terms, np.empty_like(block.values[0]))
 
@@ -111,7 +114,7 @@ def _arc(cosine: Array, t: float, is_straight: Any) -> list[Array]:
 def linear(job: Job) -> Kernel:
     weights = job.each("weight")
     return _Vectors(job).summing(
-        [own / sum(weights) if job.settings["normalize"] else own for own in weights]
+        [weight / sum(weights) if job.settings["normalize"] else weight for weight in weights]
     )
 
 

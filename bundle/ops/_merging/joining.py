@@ -138,15 +138,15 @@ def concatenated(inputs: Sequence[Tensors], key: str, axis: int, problems: list[
 def _context(inputs: Sequence[Tensors], keys: list[str]) -> Context:
     contexts = [tensors.context for tensors in inputs]
     context = replace(
-        next((own for own in reversed(contexts) if origin(own)), contexts[-1]),
+        next((context for context in reversed(contexts) if origin(context)), contexts[-1]),
         tree=None,
-        metadata={name: text for own in contexts for name, text in own.metadata.items()},
-        metrics=record.common_metrics(own.metrics for own in contexts),
-        folded=tuple(dict.fromkeys(mark for own in contexts for mark in own.folded)),
-        variables={key: label for own in contexts for key, label in own.variables.items()},
-        earlier_graph=next((own.earlier_graph for own in contexts if own.earlier_graph), b""),
-        has_code=any(own.has_code for own in contexts),
-        carried={path: found for own in contexts for path, found in own.carried.items()},
+        metadata={name: text for context in contexts for name, text in context.metadata.items()},
+        metrics=record.common_metrics(context.metrics for context in contexts),
+        folded=tuple(dict.fromkeys(mark for context in contexts for mark in context.folded)),
+        variables={key: label for context in contexts for key, label in context.variables.items()},
+        earlier_graph=next((context.earlier_graph for context in contexts if context.earlier_graph), b""),
+        has_code=any(context.has_code for context in contexts),
+        carried={path: found for context in contexts for path, found in context.carried.items()},
     )
     nested = [tensors for tensors in inputs if tensors.context.tree]
     if not nested:

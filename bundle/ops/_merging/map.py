@@ -48,12 +48,12 @@ def map(
     problems = [
         f"{tensors.name} lacks {listed(absent)}"
         for tensors, infos in zip(inputs, found, strict=True)
-        if (absent := [key for key, own in zip(keys, infos, strict=True) if own is None])
+        if (absent := [key for key, info in zip(keys, infos, strict=True) if info is None])
     ]
     results: dict[str, TensorInfo] = {}
     for key, *infos in () if problems else zip(keys, *found, strict=True):
         results[key] = _result(key, infos, info)
-        if elementwise and len(shapes := {own.shape for own in (*infos, results[key])}) > 1:
+        if elementwise and len(shapes := {info.shape for info in (*infos, results[key])}) > 1:
             problems.append(f"{key!r} has the shapes {sorted(shapes)}, but elementwise needs one")
     if problems:
         raise BundleError(bullets("the inputs cannot be mapped:", problems))

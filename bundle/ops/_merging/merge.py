@@ -77,9 +77,11 @@ def plan_linking(
         if move and (removals := move_journal.interrupted(target.location, sources)) is not None:
             return Linking(target, None, partial(resume_move, target.location, removals))
         found = run_requests(path, [partial(_found_or_none, source) for source in sources])
-        if absent := [str(source) for source, own in zip(sources, found, strict=True) if own is None]:
+        if absent := [str(source) for source, prefix in zip(sources, found, strict=True) if prefix is None]:
             raise FileNotFoundError(errno.ENOENT, "No bundle at these inputs of the merge", ", ".join(absent))
-        if len(prefixes := [own.location for own in found if own and own.format is BUNDLE]) == len(sources):
+        if len(
+            prefixes := [prefix.location for prefix in found if prefix and prefix.format is BUNDLE]
+        ) == len(sources):
             try:
                 plan, context = plan_merge(prefixes, allow_missing, prefer_last)
             except CompressedInputError:

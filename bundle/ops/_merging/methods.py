@@ -90,7 +90,7 @@ def check(name: str, has_base: bool, each: Sequence[Settings], shared: Settings)
         if 0 < density < 1 and not 0 < density - spread <= density + spread < 1:
             raise ValueError(f"density {density}, give or take epsilon {spread}, must be between 0 and 1")
     divides = shared.get("normalize_weights") or (name == "linear" and shared["normalize"])
-    if divides and not sum(own["weight"] for own in each):
+    if divides and not sum(settings["weight"] for settings in each):
         raise ValueError(f"{name} divides by the sum of the weights, which is 0")
 
 

@@ -74,7 +74,7 @@ def cut_at(sizes: Sizes, rank: int, count: int, dtype: Any) -> Cut:
         return Cut(least)
     if equal > _MAX_TIES_SORTED:  # Among so many, a share by chance is close enough, and saves a pass.
         return Cut(least, np.uint64((wanted << 64) // equal))
-    found = [_positions_of(np.flatnonzero(own == least), block) for block, own in sizes()]
+    found = [_positions_of(np.flatnonzero(magnitudes == least), block) for block, magnitudes in sizes()]
     return Cut(least, np.sort(draws(np.concatenate(found)))[wanted - 1])
 
 
@@ -90,10 +90,10 @@ def largest_of_each(starts: Array, ranks: Array, sizes: Array, block: Block) -> 
     chosen: Array = ~(flat < least.astype(flat.dtype).repeat(stops - starts))
     is_tied = is_cut & (least > 0) & (np.add.reduceat(chosen, starts, dtype=int) > ranks)
     for start, stop, rank in np.column_stack([starts, stops, ranks])[is_tied].tolist():
-        own, alone = sizes[:, start:stop], block._replace(columns=slice(0, stop - start))
-        chosen[start:stop] = cut_at(partial(iter, [(alone, own)]), rank, own.size, own.dtype).keeps(
-            own, alone
-        )
+        tensor_sizes, alone = sizes[:, start:stop], block._replace(columns=slice(0, stop - start))
+        chosen[start:stop] = cut_at(
+            partial(iter, [(alone, tensor_sizes)]), rank, tensor_sizes.size, tensor_sizes.dtype
+        ).keeps(tensor_sizes, alone)
     return chosen.reshape(sizes.shape)
 
 
@@ -106,8 +106,8 @@ def _kth_largest(sizes: Sizes, rank: int, count: int, dtype: np.dtype[Any]) -> t
     prefix, shift = 0, 8 * dtype.itemsize
 
     def candidates() -> Iterator[Array]:
-        for _, own in sizes():
-            bits = own.reshape(-1).view(integer)
+        for _, magnitudes in sizes():
+            bits = magnitudes.reshape(-1).view(integer)
             yield bits if shift == 8 * dtype.itemsize else bits[bits >> shift == prefix]
 
     while count * dtype.itemsize > _MAX_COLLECTED and shift:

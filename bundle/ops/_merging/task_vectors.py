@@ -86,9 +86,9 @@ def task_vectors(pruning: Pruning | None, elects: bool, job: Job) -> Kernel:
     masks = [pruning(job, term) if pruning and term.settings["density"] < 1 else None for term in job.terms]
     norms = np.zeros((len(masks), 2))
     for block in job.scan() if settings["rescale"] is True and any(masks) else ():
-        for own, mask, change in zip(norms, masks, block.changes(), strict=True):
+        for totals, mask, change in zip(norms, masks, block.changes(), strict=True):
             if mask:
-                own += (sizes := abs(change)).sum(), kept(sizes, mask(block, change)).sum()
+                totals += (sizes := abs(change)).sum(), kept(sizes, mask(block, change)).sum()
     factors = [w * float(a / b) if min(a, b) >= 1e-7 else w for w, (a, b) in zip(weights, norms, strict=True)]
 
     def kernel(block: Block) -> Array:
@@ -121,7 +121,7 @@ def sce(job: Job) -> Kernel:
 
     cut = None
     if (share := job.settings["select_topk"]) < 1:
-        count = int(share * sum(np.count_nonzero(own) for _, own in sizes()))
+        count = int(share * sum(np.count_nonzero(magnitudes) for _, magnitudes in sizes()))
         cut = cut_at(sizes, count, job.size, job.dtype)
 
     def remaining(block: Block) -> list[Array]:
@@ -130,7 +130,8 @@ def sce(job: Job) -> Kernel:
         return changes if keeps is None else [kept(change, keeps) for change in changes]
 
     energies = sum(
-        np.array([np.vecdot(own, own).sum(dtype=float) for own in remaining(block)]) for block in job.scan()
+        np.array([np.vecdot(rest, rest).sum(dtype=float) for rest in remaining(block)])
+        for block in job.scan()
     )
     is_even = not np.sum(energies) / job.size >= 1e-6
     weights = (
@@ -140,7 +141,7 @@ def sce(job: Job) -> Kernel:
     def kernel(block: Block) -> Array:
         changes = remaining(block)
         total, shares = _elected(
-            [own * weight for own, weight in zip(changes, weights, strict=True)], changes, weights
+            [change * weight for change, weight in zip(changes, weights, strict=True)], changes, weights
         )
         result: Array = block.values[0] + total / np.maximum(shares, 1e-6)
         return result
@@ -154,7 +155,7 @@ def ram(job: Job) -> Kernel:
         actives = [~(abs(change) <= job.settings["epsilon"]) for change in changes]
         total, count = (
             _total(list(map(kept, changes, actives))),
-            _total([own.view(np.uint8) for own in actives]),
+            _total([active.view(np.uint8) for active in actives]),
         )
         total /= np.maximum(count, 1)
         total += block.values[0]

@@ -64,7 +64,7 @@ class Document(NamedTuple):
     chat_template: str | None
 
     def slices(self) -> Iterator[Slice]:
-        return (own for slices in self.modules.values() for own in slices)
+        return (layer_slice for slices in self.modules.values() for layer_slice in slices)
 
 
 def fields_of(node: Any, known: Collection[str], where: str, idle: Collection[str] = ()) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def fields_of(node: Any, known: Collection[str], where: str, idle: Collection[st
 def _entries(node: Any, where: str) -> Iterator[tuple[Any, str]]:
     if not isinstance(node, list | tuple) or not node:
         raise ValueError(f"{where} must be a list that is not empty")
-    return ((own, f"{where} {number}") for number, own in enumerate(node, 1))
+    return ((entry, f"{where} {number}") for number, entry in enumerate(node, 1))
 
 
 def model_name(node: Any, where: str) -> str:
@@ -100,8 +100,8 @@ def model_name(node: Any, where: str) -> str:
 def _gradient(node: Any, where: str) -> list[float | bool]:
     try:
         values = [
-            own if type(own) is bool else float(own)
-            for own in (node if isinstance(node, list | tuple) else [node])
+            value if type(value) is bool else float(value)
+            for value in (node if isinstance(node, list | tuple) else [node])
         ]
     except (TypeError, ValueError):
         values = []
@@ -120,11 +120,13 @@ def _parameters(node: Any, where: str) -> Parameters:
         if name not in PARAMETERS:
             continue
         here, value = f"{where}: {name}", [value] if isinstance(value, Mapping) else value
-        if not (isinstance(value, list | tuple) and any(isinstance(own, Mapping) for own in value)):
+        if not (isinstance(value, list | tuple) and any(isinstance(entry, Mapping) for entry in value)):
             found[name] = [Rule("*", _gradient(value, here))]
             continue
-        rules = [fields_of(own, ("filter", "value"), here) for own in value]
-        found[name] = [Rule(str(own.get("filter", "*")), _gradient(own.get("value"), here)) for own in rules]
+        rules = [fields_of(entry, ("filter", "value"), here) for entry in value]
+        found[name] = [
+            Rule(str(rule.get("filter", "*")), _gradient(rule.get("value"), here)) for rule in rules
+        ]
     return found
 
 
@@ -150,20 +152,25 @@ def _member(node: Any, where: str, is_sliced: bool) -> Member:
 
 def _slices(fields: Mapping[str, Any], base: str | None, levels: list[Parameters], where: str) -> list[Slice]:
     if "models" in fields:
-        members = [_member(own, label, False) for own, label in _entries(fields["models"], f"{where}: model")]
+        members = [
+            _member(entry, label, False) for entry, label in _entries(fields["models"], f"{where}: model")
+        ]
         if base is not None and base not in (member.model for member in members):
             members.append(Member(base, None, {}))
         return [Slice(where, members, base, levels)]
     found = []
     for node, label in _entries(fields["slices"], f"{where}: slice"):
-        own = fields_of(node, ("sources", "parameters", "base_model"), label, _IDLE)
+        slice_fields = fields_of(node, ("sources", "parameters", "base_model"), label, _IDLE)
         members = [
-            _member(source, at, True) for source, at in _entries(own.get("sources"), f"{label}, source")
+            _member(source, at, True)
+            for source, at in _entries(slice_fields.get("sources"), f"{label}, source")
         ]
         if len({len(member.layers or ()) for member in members}) > 1:
             raise ValueError(f"{label}: its sources' ranges must have one length")
-        origin = model_name(own["base_model"], label) if "base_model" in own else base
-        found.append(Slice(label, members, origin, [_parameters(own.get("parameters"), label), *levels]))
+        origin = model_name(slice_fields["base_model"], label) if "base_model" in slice_fields else base
+        found.append(
+            Slice(label, members, origin, [_parameters(slice_fields.get("parameters"), label), *levels])
+        )
     return found
 
 
@@ -190,9 +197,13 @@ def parse(node: Any, where: str) -> Document:
     elif not isinstance(fields["modules"], Mapping) or not fields["modules"]:
         raise ValueError(f"{where}: modules must be a mapping from each tower's name to its models or slices")
     for name, module in fields.get("modules", {}).items():
-        own = fields_of(module, ("models", "slices", "parameters"), label := f"{where}: module {name}")
-        _one_of(own, ("models", "slices"), label)
-        modules[str(name)] = _slices(own, base, [_parameters(own.get("parameters"), label), *levels], label)
+        module_fields = fields_of(
+            module, ("models", "slices", "parameters"), label := f"{where}: module {name}"
+        )
+        _one_of(module_fields, ("models", "slices"), label)
+        modules[str(name)] = _slices(
+            module_fields, base, [_parameters(module_fields.get("parameters"), label), *levels], label
+        )
     if "tokenizer" in fields and "tokenizer_source" in fields:
         raise ValueError(f"{where} may have tokenizer or tokenizer_source, but not both")
     tokenizer = (

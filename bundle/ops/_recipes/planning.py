@@ -84,9 +84,13 @@ class Plan:
         self._changes: dict[str, Any] = {}
         self.planned: list[Planned] = []
         self._merged = list(
-            dict.fromkeys(member.model for own in document.slices() for member in own.members)
+            dict.fromkeys(member.model for layer_slice in document.slices() for member in layer_slice.members)
         )
-        fillers = [own.model for own in fillers_in(document.tokenizer or {}).values() if own and own.model]
+        fillers = [
+            filler.model
+            for filler in fillers_in(document.tokenizer or {}).values()
+            if filler and filler.model
+        ]
         with ExitStack() as closing:
             self._models = {
                 name: closing.enter_context(open_model(name, self._folder, storage_options))
@@ -102,17 +106,18 @@ class Plan:
         risks = self._fit_tokenizer() + self._config_risks()
         if document.dtype in ("float16", "bfloat16"):
             self._models = {
-                name: converted(own, dtypes.BY_NAME[document.dtype]) for name, own in self._models.items()
+                name: converted(tensors, dtypes.BY_NAME[document.dtype])
+                for name, tensors in self._models.items()
             }
         target = document.out_dtype or document.dtype
         self._precise = kept_in_float32(reference, dtypes.BY_NAME[target]) if target else frozenset()
         self._changes |= {"dtype": target} if target and dtypes.BY_NAME[target].itemsize > 1 else {}
-        self._layouts = {name: Model(own).layout for name, own in self._models.items()}
+        self._layouts = {name: Model(tensors).layout for name, tensors in self._models.items()}
         entries = self._entries(
             self._models[self._merged[0] if document.base not in self._merged else str(document.base)].keys()
         )
-        self._expect_filters_to_match([entry for _, own in entries for entry in own])
-        parts = [self._merge(own, its) for own, its in entries if its]
+        self._expect_filters_to_match([entry for _, slice_entries in entries for entry in slice_entries])
+        parts = [self._merge(layer_slice, its) for layer_slice, its in entries if its]
         origins: dict[str, Operand] = {key: (part, key) for part in parts for key in part.keys()}
         self._describe(parts[0].context.files, origins)
         changes = {**reference.context.config, **self._changes}
@@ -123,7 +128,7 @@ class Plan:
         return Derived([*opened, *parts], origins, context, omitted=None, name=reference.name, risks=risks)
 
     def _describe(self, of_modules: Mapping[str, Any], origins: Mapping[str, Operand]) -> None:
-        self._files |= {name: own for name, own in of_modules.items() if isinstance(own, Tensors)}
+        self._files |= {name: content for name, content in of_modules.items() if isinstance(content, Tensors)}
         if self._head in origins and self._is_untied:
             self._changes["tie_word_embeddings"] = False
 
@@ -136,20 +141,24 @@ class Plan:
             name: {spelt[name].get(key, key): key for key in model.tensors.keys()}
             for name, model in models.items()
         }
-        heads = {name: spelt[name].get(own.head, own.head) for name, own in models.items() if own.head}
+        heads = {
+            name: spelt[name].get(model.head, model.head) for name, model in models.items() if model.head
+        }
         untied = [head for name, head in heads.items() if not models[name].is_spare_head(models[name].head)]
         self._head = next(iter(untied), None)
         self._is_untied = bool(untied) and (
             len(untied) < len(models) or bool(asks_for_tying(reference.config))
         )
-        for name, own in keys.items():
+        for name, stored_keys in keys.items():
             if name in heads and not self._head:
-                del own[heads[name]]
+                del stored_keys[heads[name]]
             elif self._head and name not in heads and (embedding := models[name].embedding):
-                own[self._head] = embedding
-            for key in [key for key in own if is_recomputed(key, self._models[name].info(own[key]))]:
+                stored_keys[self._head] = embedding
+            for key in [
+                key for key in stored_keys if is_recomputed(key, self._models[name].info(stored_keys[key]))
+            ]:
                 if not all(key in other for other in keys.values()):
-                    del own[key]
+                    del stored_keys[key]
         self._models = {
             name: rekeyed(model, keys[name], replace(model.context, tree=None))
             for name, model in self._models.items()
@@ -159,8 +168,8 @@ class Plan:
         if name not in self._models:
             return resolve(place_of(name.partition("+")[0], self._folder, with_weights=False), self._options)
         context = self._models[name].context
-        own = context.files.get("tokenizer.json")  # An adapter's.
-        return own.folder if isinstance(own, Location) else companions.origin(context)
+        tokenizer = context.files.get("tokenizer.json")  # An adapter's.
+        return tokenizer.folder if isinstance(tokenizer, Location) else companions.origin(context)
 
     def _fit_tokenizer(self) -> list[str]:
         """Returns the risks of merging rows by position, if the recipe does."""
@@ -174,13 +183,19 @@ class Plan:
             self._files |= vocabulary.files
             self._changes |= vocabulary.token_ids
         else:
-            ends = (own for slices in document.modules.values() for own in (slices[0], slices[-1]))
-            names = [*self._models][:1] + [member.model for own in ends for member in own.members]
+            ends = (
+                layer_slice for slices in document.modules.values() for layer_slice in (slices[0], slices[-1])
+            )
+            names = [*self._models][:1] + [
+                member.model for layer_slice in ends for member in layer_slice.members
+            ]
             risks = tokenizer_risks([self._models[name] for name in dict.fromkeys(names)])
         if document.chat_template and (text := chat_templates.chat_template(document.chat_template, folders)):
             if document.tokenizer is None and (folder := self._folder_of(next(iter(self._models)))):
                 self._files |= companions.tokenizer_files(folder)
-            self._files = {name: own for name, own in self._files.items() if "chat_template" not in name}
+            self._files = {
+                name: content for name, content in self._files.items() if "chat_template" not in name
+            }
             self._files[chat_templates.FILE] = text.encode()
         return risks
 
@@ -188,11 +203,11 @@ class Plan:
         base = self._document.base
         found = disagreements([self._models[name] for name in self._merged if name != base])
         if base:
-            return [own.description for own in found if own.is_in_labels]
+            return [difference.description for difference in found if difference.is_in_labels]
         return [
-            f"{own.description}; base_model says whose to take"
-            for own in found
-            if not _DECIDED.search(own.field)
+            f"{difference.description}; base_model says whose to take"
+            for difference in found
+            if not _DECIDED.search(difference.field)
         ]
 
     def _entries(self, keys: list[str]) -> list[tuple[Slice, list[Entry]]]:
@@ -208,7 +223,9 @@ class Plan:
             raise ValueError(
                 f"the module {idle[0]!r} holds no tensor; the model's towers are {listed([*layout.stacks])}"
             )
-        found: dict[int, tuple[Slice, list[Entry]]] = {id(own): (own, []) for own in self._document.slices()}
+        found: dict[int, tuple[Slice, list[Entry]]] = {
+            id(layer_slice): (layer_slice, []) for layer_slice in self._document.slices()
+        }
         for name, slices in modules.items():
             stacks = [stack for module, stack in towers if module == name and stack]
             if slices[0].members[0].layers is not None and len(stacks) != 1:
@@ -222,25 +239,25 @@ class Plan:
                         f"cannot tell whether {key!r} comes before the layers or after them, "
                         "so the first and the last slice must merge it alike"
                     )
-                own = slices[0 if is_first else -1]
-                found[id(own)][1].append(Entry(key, [key] * len(own.members), 0))
+                layer_slice = slices[0 if is_first else -1]
+                found[id(layer_slice)][1].append(Entry(key, [key] * len(layer_slice.members), 0))
             for stack in stacks:
-                for own, entry in self._stacked(stack, slices):
-                    found[id(own)][1].append(entry)
+                for layer_slice, entry in self._stacked(stack, slices):
+                    found[id(layer_slice)][1].append(entry)
         return list(found.values())
 
     def _stacked(self, stack: str, slices: list[Slice]) -> Iterator[tuple[Slice, Entry]]:
         start = 0
-        for own in slices:
-            layouts = [self._layouts[member.model] for member in own.members]
+        for layer_slice in slices:
+            layouts = [self._layouts[member.model] for member in layer_slice.members]
             ranges = [
                 range(its.stacks.get(stack, 0)) if m.layers is None else m.layers
-                for m, its in zip(own.members, layouts, strict=True)
+                for m, its in zip(layer_slice.members, layouts, strict=True)
             ]
-            for member, layout, span in zip(own.members, layouts, ranges, strict=True):
+            for member, layout, span in zip(layer_slice.members, layouts, ranges, strict=True):
                 if span.stop > (count := layout.stacks.get(stack, 0)) or len(span) != len(ranges[0]):
                     raise ValueError(
-                        f"{own.label}: {member.model} has {count} layers in {stack!r}, "
+                        f"{layer_slice.label}: {member.model} has {count} layers in {stack!r}, "
                         f"not {span.stop if span.stop > count else len(ranges[0])}"
                     )
             for step, numbers in enumerate(zip(*ranges, strict=True)):
@@ -252,15 +269,15 @@ class Plan:
                 )
                 for layer in {layer.rest: layer for layer in held}.values():
                     place = step / (len(ranges[0]) - 1) if len(ranges[0]) > 1 else 1
-                    yield own, Entry(layer.key(start + step), list(map(layer.key, numbers)), place)
+                    yield layer_slice, Entry(layer.key(start + step), list(map(layer.key, numbers)), place)
             start += len(ranges[0])
 
     def _expect_filters_to_match(self, entries: list[Entry]) -> None:
         names = {name for entry in entries for name in (entry.key, *entry.sources)}
         levels = [
             level
-            for own in self._document.slices()
-            for level in (*own.levels, *(m.parameters for m in own.members))
+            for layer_slice in self._document.slices()
+            for level in (*layer_slice.levels, *(m.parameters for m in layer_slice.members))
         ]
         used = (*self._method.each, *self._method.shared)
         for text in dict.fromkeys(
@@ -269,25 +286,25 @@ class Plan:
             if not any(matches(text, name) for name in names):
                 steps = [name.split(".") for name in names]
                 width = text.strip(".").count(".") + 1
-                known = sorted({".".join(own[at : at + width]) for own in steps for at in range(len(own))})
+                known = sorted({".".join(path[at : at + width]) for path in steps for at in range(len(path))})
                 raise ValueError(
                     f"a filter matches nothing: {unknown('tensor whose name holds', text, known)}; "
                     "correct it, or remove it if it is for another kind of model"
                 )
 
-    def _merge(self, own: Slice, entries: list[Entry]) -> Derived:
-        names = [member.model for member in own.members]
+    def _merge(self, layer_slice: Slice, entries: list[Entry]) -> Derived:
+        names = [member.model for member in layer_slice.members]
         if len(set(names)) < len(names):
-            raise ValueError(f"{own.label}: it names a model twice")
-        has_base = own.base in names and self._method.base != "member"
-        if own.base and not has_base and self._method.base != "member":
-            raise ValueError(f"{own.label}: its sources must include the base, {own.base}")
-        order = sorted(range(len(names)), key=lambda at: not (has_base and names[at] == own.base))
+            raise ValueError(f"{layer_slice.label}: it names a model twice")
+        has_base = layer_slice.base in names and self._method.base != "member"
+        if layer_slice.base and not has_base and self._method.base != "member":
+            raise ValueError(f"{layer_slice.label}: its sources must include the base, {layer_slice.base}")
+        order = sorted(range(len(names)), key=lambda at: not (has_base and names[at] == layer_slice.base))
         views = []
         for at in order:
             model = self._models[names[at]]
             if lacking := [entry.sources[at] for entry in entries if entry.sources[at] not in model]:
-                raise BundleError(f"{own.label}: {names[at]} lacks {listed(lacking)}")
+                raise BundleError(f"{layer_slice.label}: {names[at]} lacks {listed(lacking)}")
             views.append(rekeyed(model, {entry.key: entry.sources[at] for entry in entries}, model.context))
         for entry in entries:
             shapes = {names[at]: view.info(entry.key).shape for at, view in zip(order, views, strict=True)}
@@ -295,39 +312,41 @@ class Plan:
                 EMBEDDING.fullmatch(entry.key) or HEAD.fullmatch(entry.key)
             ):
                 raise BundleError(
-                    f"{own.label}: {entry.key!r} has the shapes {shapes}; "
+                    f"{layer_slice.label}: {entry.key!r} has the shapes {shapes}; "
                     "add `tokenizer_source: union` to align them"
                 )
-        choices = {entry.key: self._choice(own, entry, order, has_base, views) for entry in entries}
+        choices = {entry.key: self._choice(layer_slice, entry, order, has_base, views) for entry in entries}
         merging = partial(Merging, self._document.method, choices, next(iter(choices.values())), self._seed)
         return blended(views, merging, "combined", True, has_base, compares_files=False)
 
     def _choice(
-        self, own: Slice, entry: Entry, order: list[int], has_base: bool, views: list[Derived]
+        self, layer_slice: Slice, entry: Entry, order: list[int], has_base: bool, views: list[Derived]
     ) -> Choice:
         def settings(member: Member, key: str) -> dict[str, Any]:
-            levels = [member.parameters, *own.levels]
+            levels = [member.parameters, *layer_slice.levels]
             return {
                 name: resolved(name, usual, levels, key, entry.place)
                 for name, usual in self._method.each.items()
             }
 
-        each = [settings(own.members[at], entry.sources[at]) for at in order[has_base:]]
+        each = [settings(layer_slice.members[at], entry.sources[at]) for at in order[has_base:]]
         shared = {
-            name: resolved(name, usual, own.levels, entry.key, entry.place)
+            name: resolved(name, usual, layer_slice.levels, entry.key, entry.place)
             for name, usual in self._method.shared.items()
         }
         try:
             methods.check(self._document.method, has_base, each, shared)
         except ValueError as error:
-            raise ValueError(f"{own.label}: for {entry.key!r}, {error}") from None
+            raise ValueError(f"{layer_slice.label}: for {entry.key!r}, {error}") from None
         stored = {view.info(entry.key).dtype_name for view in views}
         promoted = next(iter(stored)) if len(stored) == 1 else "float64" if "float64" in stored else "float32"
         target = self._document.out_dtype or self._document.dtype
         sources = [
             (
-                own.members[at].model,
-                getattr(self._layouts[own.members[at].model].layers.get(entry.sources[at]), "number", None),
+                layer_slice.members[at].model,
+                getattr(
+                    self._layouts[layer_slice.members[at].model].layers.get(entry.sources[at]), "number", None
+                ),
                 its,
             )
             for at, its in zip(order, [{}] * has_base + each, strict=True)
@@ -338,5 +357,7 @@ class Plan:
 
 def _differ(first: Slice, last: Slice) -> bool:
     """In how they would merge a tensor that is in no layer."""
-    sides = [([(m.model, m.parameters) for m in own.members], own.base, own.levels) for own in (first, last)]
+    sides = [
+        ([(m.model, m.parameters) for m in side.members], side.base, side.levels) for side in (first, last)
+    ]
     return sides[0] != sides[1]

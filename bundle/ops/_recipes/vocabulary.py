@@ -57,11 +57,15 @@ def fillers_in(settings: Mapping[str, Any]) -> dict[str, Filler | None]:
         fields = fields_of(node or {}, ("source", "force"), where := f"tokenizer: the token {token!r}")
         source, is_forced = fields.get("source"), bool(fields.get("force"))
         if isinstance(source, Mapping) and "kind" in source:
-            own = fields_of(source, ("kind", "model", "token", "token_id"), where)
-            if own["kind"] not in ("zero", "model_token"):
-                raise ValueError(f"{where}: its kind must be zero or model_token, not {own['kind']!r}")
-            model = None if own["kind"] == "zero" else model_name(own.get("model"), where)
-            fillers[str(token)] = Filler(model, own.get("token_id", own.get("token", str(token))), is_forced)
+            source_fields = fields_of(source, ("kind", "model", "token", "token_id"), where)
+            if source_fields["kind"] not in ("zero", "model_token"):
+                raise ValueError(
+                    f"{where}: its kind must be zero or model_token, not {source_fields['kind']!r}"
+                )
+            model = None if source_fields["kind"] == "zero" else model_name(source_fields.get("model"), where)
+            fillers[str(token)] = Filler(
+                model, source_fields.get("token_id", source_fields.get("token", str(token))), is_forced
+            )
         else:
             fillers[str(token)] = Filler(model_name(source, where), str(token), is_forced) if source else None
     return fillers
@@ -108,9 +112,9 @@ class Vocabulary:
     def _add_tokens(self, folder: Location, added: list[str], homes: list[Location]) -> None:
         """A token that another tokenizer had added keeps its settings, such as being special."""
         known = {
-            own["content"]: own
+            entry["content"]: entry
             for home in homes
-            for own in read_json((home / _TOKENIZER).open())["added_tokens"]
+            for entry in read_json((home / _TOKENIZER).open())["added_tokens"]
         }
         plain = {
             "single_word": False,
@@ -127,11 +131,13 @@ class Vocabulary:
             settings := read_json((folder / _SETTINGS).open())
         ):
             settings["added_tokens_decoder"] |= {
-                str(own["id"]): {k: v for k, v in own.items() if k != "id"} for own in entries
+                str(entry["id"]): {k: v for k, v in entry.items() if k != "id"} for entry in entries
             }
             changed[_SETTINGS] = settings
         self.files.pop("added_tokens.json", None)
-        self.files |= {name: json.dumps(own, ensure_ascii=False).encode() for name, own in changed.items()}
+        self.files |= {
+            name: json.dumps(content, ensure_ascii=False).encode() for name, content in changed.items()
+        }
 
     def aligned(self, name: str) -> Tensors:
         model, sources = self._models[name], self._sources(name)
@@ -141,8 +147,8 @@ class Vocabulary:
             info = model.info(key)
             if info.shape[:1] == (rows,) and described.has_token_rows(key):
                 terms = [
-                    ((self._models[other], key), *own)
-                    for other, own in sources.items()
+                    ((self._models[other], key), *rows_and_shares)
+                    for other, rows_and_shares in sources.items()
                     if key in self._models[other]
                 ]
                 info = info_of(dtypes.BY_NAME[info.dtype_name], (self.size, *info.shape[1:]))
@@ -165,8 +171,8 @@ class Vocabulary:
             holders = [name] if is_own else [other for other in self._merged if token in self._ids[other]]
             for other in [self._base] if self._base in holders else holders:
                 rows[other][at] = self._ids[other][token]
-        shares = 1 / np.maximum(sum(own >= 0 for own in rows.values()), 1).astype(np.float32)
-        return {other: (own, shares) for other, own in rows.items() if own.max() >= 0}
+        shares = 1 / np.maximum(sum(numbers >= 0 for numbers in rows.values()), 1).astype(np.float32)
+        return {other: (numbers, shares) for other, numbers in rows.items() if numbers.max() >= 0}
 
     def _row_of(self, filler: Filler) -> int:
         ids = self._ids[str(filler.model)]

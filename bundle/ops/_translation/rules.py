@@ -91,7 +91,7 @@ def _rule(label: str, fields: Any) -> Rule:
     if not isinstance(fields, Mapping):
         raise ValueError(f"{label}: it must be like `{{from: OLD, to: NEW}}`")
     sides: list[Any] = [
-        own if isinstance(own, list | tuple) else [own] for own in (fields.get("from"), fields.get("to"))
+        side if isinstance(side, list | tuple) else [side] for side in (fields.get("from"), fields.get("to"))
     ]
     sources, targets = list(sides[0]), [] if fields.get("to") is None else list(sides[1])
     rule = Rule(
@@ -122,7 +122,7 @@ def _problem(rule: Rule, fields: Mapping[str, Any]) -> str | None:
     if odd := [name for name in names if {"{", "}"} & set(_BLANK.sub("", name))]:
         return f"in {odd[0]!r}, braces must hold a word, as in {{n}}"
     blanks = [sorted(set(_BLANK.findall(name))) for name in names]
-    if targets and any(own != blanks[0] for own in blanks):
+    if targets and any(names != blanks[0] for names in blanks):
         return (
             f"every name must have the same blanks, so that the rule can be reversed, but they have {blanks}"
         )

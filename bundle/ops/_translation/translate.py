@@ -62,9 +62,9 @@ def translated(tensors: Tensors, rules: list[Rule], reverse: bool) -> Tensors:
         ]:
             raise rule.error(f"it makes {taken[0]!r} of {olds[0]!r}, but that name is taken")
         if all(old in kinds for old in olds):
-            for new, own in zip(news, _cut(tensors, rule, olds, reverse), strict=True):
-                made[new] = rule, [str(len(parts) + at) for at in range(len(own))]
-                parts |= zip(made[new][1], own, strict=True)
+            for new, cuts in zip(news, _cut(tensors, rule, olds, reverse), strict=True):
+                made[new] = rule, [str(len(parts) + at) for at in range(len(cuts))]
+                parts |= zip(made[new][1], cuts, strict=True)
                 root[new] = Leaf(new, kinds[olds[0]])
         elif news and (len(olds) + len(news) > 2 or rule.transpose):
             raise rule.error(
@@ -122,14 +122,16 @@ def _uses(rules: list[Rule], names: list[str], subject: str) -> Iterator[tuple[R
         notify(f"{rules[number].label} matches nothing in {subject}")
     for (number, pairs), members in groups.items():
         rule = rules[number]
-        if rule.targets and (lacking := [own for at, own in enumerate(rule.sources) if at not in members]):
+        if rule.targets and (
+            lacking := [source for at, source in enumerate(rule.sources) if at not in members]
+        ):
             wanted = filled(lacking[0], dict(pairs))
             why = "an earlier rule takes" if wanted in names else f"{subject} lacks"
             raise rule.error(f"it joins {listed(list(members.values()))} with {wanted!r}, which {why}")
         yield (
             rule,
             [members[at] for at in sorted(members)],
-            [filled(own, dict(pairs)) for own in rule.targets],
+            [filled(target, dict(pairs)) for target in rule.targets],
         )
 
 
@@ -192,10 +194,10 @@ def shaped_like(tensors: Tensors, target: Tensors) -> Tensors:
     ours, theirs = (
         {
             key: info.shape
-            for key, info in zip(own.keys(), own.infos(own.keys()), strict=True)
+            for key, info in zip(side.keys(), side.infos(side.keys()), strict=True)
             if key != OBJECT_GRAPH_KEY
         }
-        for own in (tensors, target)
+        for side in (tensors, target)
     )
     # A file for inference lacks these, and so may the result.
     training = {key for place, key in target.context.places.items() if place.startswith(TRAINING_PLACES)}
@@ -214,7 +216,7 @@ def shaped_like(tensors: Tensors, target: Tensors) -> Tensors:
         ]
         heading = f"the result differs from {target.name} in {len(missing + extra + unlike)} tensors:"
         raise MismatchError(
-            bullets(heading, lines), *([(key,) for key in own] for own in (missing, extra, unlike))
+            bullets(heading, lines), *([(key,) for key in keys] for keys in (missing, extra, unlike))
         )
     tensors = remap(tensors, lambda name: None if name in tied else name) if tied else tensors
     if not companions.origin(target.context):
