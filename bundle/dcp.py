@@ -193,13 +193,14 @@ def _state_being_saved() -> Any:
 
 
 def _integer_keys(node: Any, path: Path = ()) -> set[Path]:
-    """Their paths, as torch spells them."""
+    """The paths of the keys that are integers, as torch spells them."""
     found = set()
-    for key, child in trees.children(node) or () if isinstance(node, Mapping | list) else ():
-        child_path = (*path, key if isinstance(node, list) else str(key))
-        found |= _integer_keys(child, child_path) | (
-            {child_path} if type(key) is int and isinstance(node, Mapping) else set()
-        )
+    if isinstance(node, Mapping | list):
+        for key, child in trees.children(node) or ():
+            child_path = (*path, key if isinstance(node, list) else str(key))
+            found |= _integer_keys(child, child_path) | (
+                {child_path} if type(key) is int and isinstance(node, Mapping) else set()
+            )
     return found
 
 

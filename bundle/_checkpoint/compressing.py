@@ -60,7 +60,7 @@ def _model_files(tensors: Tensors) -> tuple[str, dict[str, bytes]]:
 
 
 def _place_of(base: Tensors) -> Location | None:
-    """None unless opening that place gives these very tensors."""
+    """The base's location, or None unless opening that gives these very tensors."""
     if not isinstance(base, StoredTensors | Composite):
         return None
     # A model's folder stays its name if its weights are resharded, or change their format.

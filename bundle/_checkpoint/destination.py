@@ -103,7 +103,7 @@ def _is_writable(found: Found | Folder | None) -> bool:
 
 
 def sole_destination(path: Location, format_name: str) -> Location:
-    """For a writer that makes one format, and no model folder."""
+    """The destination of a writer that makes one format, and no model folder."""
     if not path.name or (target := destination(path, None, format_name)).folder:
         raise ValueError(f"{path} names a folder; add a name for the checkpoint inside it")
     return target.location

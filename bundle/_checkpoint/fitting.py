@@ -38,7 +38,8 @@ def fitted(tensors: Tensors, target: Location, writer: Writer) -> Tensors:
     omitted = {path: what for path, what in tensors.omitted.items() if path not in carried}
     pickled = set(formats.named("torch").writing().carries(tensors)) if omitted else set()
     losses = [
-        f"{target} cannot hold {path!r}, which is {what}" + "; --format torch keeps it" * (path in pickled)
+        f"{target} cannot hold {path!r}, which is {what}"
+        + ("; --format torch keeps it" if path in pickled else "")
         for path, what in {**unheld, **values, **omitted}.items()
     ]
     risk(*tensors.traits.risks, *_partial_inputs(tensors, target), *losses)
@@ -59,13 +60,14 @@ def fitted(tensors: Tensors, target: Location, writer: Writer) -> Tensors:
 def _partial_inputs(tensors: Tensors, target: Location) -> list[str]:
     """Describes each sign that the input is only a part of a model."""
     inputs, problems = tensors.traits.locations, []
-    for location in () if SHARD.fullmatch(target.name) else inputs:
-        if (shard := SHARD.fullmatch(location.name)) and int(shard["count"]) > 1:
-            numbers = {m["number"] for source in inputs if (m := SHARD.fullmatch(source.name))}
-            if len(numbers) < int(shard["count"]):
-                problems.append(
-                    f"{location} is only one shard of {int(shard['count'])}; its folder opens the whole"
-                )
+    if not SHARD.fullmatch(target.name):
+        for location in inputs:
+            if (shard := SHARD.fullmatch(location.name)) and int(shard["count"]) > 1:
+                numbers = {m["number"] for source in inputs if (m := SHARD.fullmatch(source.name))}
+                if len(numbers) < int(shard["count"]):
+                    problems.append(
+                        f"{location} is only one shard of {int(shard['count'])}; its folder opens the whole"
+                    )
     weights = [key for key in tensors.keys() if key.endswith(".weight")] if inputs else []
     empty = [key for key, info in zip(weights, tensors.infos(weights), strict=True) if info.shape == (0,)]
     if 2 * len(empty) > len(weights):

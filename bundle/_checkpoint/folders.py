@@ -38,7 +38,7 @@ def checkpoints_in(folder: Location, names: list[str]) -> dict[str, Entry]:
 
 
 def holds_checkpoint(folder: Location) -> bool:
-    """Of any tool, readable or not."""
+    """Whether the folder has any tool's checkpoint, readable or not."""
     names = folder.names()
     return GRAPH in names or bool(checkpoints_in(folder, names))
 

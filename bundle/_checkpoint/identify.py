@@ -104,7 +104,7 @@ def _file(path: Location) -> Found | None:
     """A sharded checkpoint goes by the name that it would have as one file, too."""
     if re.search(DATA_SUFFIX + r"\Z", path.name):
         return None
-    indexes = [path + ".index.json"] * ("." in path.name)
+    indexes = [path + ".index.json"] if "." in path.name else []
     if variant := re.fullmatch(r"(.+)\.([\w-]+)(\.safetensors|\.bin)", path.name):
         indexes.append(path.folder / variant.expand(r"\1\3.index.\2.json"))
     for location in (path, *indexes):

@@ -28,7 +28,8 @@ def cp(run: str, dest: str, compress: bool, storage_options: Options) -> None:
         else:
             present += 1
     output.say(
-        f"copied {output.counted(new, 'step')}" + f", and found {present:,} there already" * (present > 0)
+        f"copied {output.counted(new, 'step')}"
+        + (f", and found {present:,} there already" if present > 0 else "")
     )
     if failed:
         raise SystemExit(1)

@@ -88,7 +88,7 @@ def _group_of(key: str, depth: int | None) -> str:
 
 
 def _rows(result: Diff, depth: int | None, sorts: bool) -> dict[str, dict[str, Any]]:
-    """Those that differ."""
+    """A row for each tensor that differs."""
     groups = defaultdict[str, list[TensorDiff]](list)
     for key, tensor in result.tensors.items():
         groups[_group_of(key, depth)].append(tensor)

@@ -104,7 +104,7 @@ def with_readable_names(tensors: Tensors) -> Tensors:
 
 
 def _kind(path: Location) -> str:
-    """Its format, and its architecture if a config gives one."""
+    """The checkpoint's format, and its architecture if a config gives one."""
     found, words = opening.find(path), []
     if found.format:
         words.append(found.format.name)

@@ -48,7 +48,7 @@ def steps(run: str, finds_nan: bool, as_json: bool, storage_options: Options) ->
     if as_json:
         output.say_json({"steps": rows, "nbytes": total})
     else:
-        _print(rows, "expired" * is_managed)
+        _print(rows, "expired" if is_managed else "")
         output.say(f"{output.counted(len(rows), 'step')}, {output.size(total)} in all")
     if any(row["problem"] for row in rows):
         raise SystemExit(1)
@@ -105,7 +105,7 @@ def _print(rows: list[dict[str, Any]], unkept: str) -> None:
 
 
 def _chart(values: list[float | None]) -> list[str]:
-    """From a sliver for the lowest to a full bar for the highest."""
+    """A bar for each value, from a sliver for the lowest to a full one for the highest."""
     finite = [value for value in values if value is not None and math.isfinite(value)]
     low, high = min(finite, default=0), max(finite, default=0)
 

@@ -91,7 +91,7 @@ class Bulk(ABC):
 
     @abstractmethod
     def recipe(self, key: str, origin: Operand, info: TensorInfo) -> Recipe:
-        """For one tensor, whose result `info` describes."""
+        """The recipe for one tensor, whose result `info` describes."""
 
     @abstractmethod
     def compute(self, arrays: Sequence[Array], starts: Array) -> tuple[Array, Array]:

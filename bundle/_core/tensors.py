@@ -48,7 +48,7 @@ class TensorInfo:
 
 @lru_cache(maxsize=4096)
 def info_of(dtype: DType, shape: Shape) -> TensorInfo:
-    """For byte strings, its nbytes is 0."""
+    """The info of a whole tensor. For byte strings, `nbytes` is 0."""
     return TensorInfo(dtype.name, shape, math.prod(shape) * dtype.itemsize)
 
 

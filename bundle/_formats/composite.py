@@ -31,7 +31,7 @@ class Composite(Derived):
         }
         edit = (lambda key, *_: made.get(key)) if made else None
         super().__init__(files, origins, context, edit, omitted, str(location))
-        others = (own for own in self.traits.locations if own != location)
+        others = (other for other in self.traits.locations if other != location)
         self.traits = self.traits._replace(locations=(location, *others))
 
     def stored_key(self, key: str) -> str:

@@ -49,7 +49,7 @@ def in_use() -> list[Adapter]:
 
 
 def adapter_for(value: object) -> Adapter | None:
-    """None unless `value` is a tensor."""
+    """The adapter of the tensor's framework, or None if `value` is no tensor."""
     try:
         return _by_type[type(value)]
     except KeyError:

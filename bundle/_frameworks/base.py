@@ -142,7 +142,7 @@ class Adapter(ABC):
         return None
 
     def slices(self, tensor: Any) -> tuple[Spelling, ...]:
-        """Those in which it is to be stored."""
+        """The slices in which the tensor is to be stored."""
         return ()
 
     def describe_all(self, tensors: Sequence[Any]) -> tuple[str, list[DType], list[Shape]] | None:
@@ -166,7 +166,7 @@ class Adapter(ABC):
         return (None,)
 
     def values_in(self, tensor: Any, box: Box) -> Array:
-        """Of one of its local boxes, or of any box if it is all here."""
+        """The values in one of the tensor's local boxes, or in any box if it is all here."""
         values: Array = self.to_numpy(tensor)[index(box)]
         return values
 
@@ -212,12 +212,12 @@ class Adapter(ABC):
         raise NotImplementedError
 
     def chunks(self, tensor: Any, boxes: Iterable[Box]) -> Iterator[Array]:
-        """Of a tensor on a device. Another thread may draw them."""
+        """The chunks of a tensor on a device. Another thread may draw them."""
         finish = cache(self.start_copy(tensor))
         return (finish()[index(box)] for box in boxes)
 
     def for_filling(self) -> "Adapter":
-        """One whose `filled` may return before its copy has ended."""
+        """An adapter whose `filled` may return before its copy has ended."""
         return self
 
     def end_run(self, is_last: bool) -> None:
@@ -241,11 +241,11 @@ class Adapter(ABC):
         raise NotImplementedError
 
     def live(self, value: object) -> Live | None:
-        """For one of the framework's own objects that holds tensors."""
+        """The `Live` for one of the framework's own objects that holds tensors."""
         return None
 
     def composite(self, tensor: Any) -> Live | None:
-        """For a tensor that is stored as several dense ones."""
+        """The `Live` for a tensor that is stored as several dense ones."""
         return None
 
     def global_generators(self, saved: Collection[str] | None) -> dict[str, Any]:

@@ -197,18 +197,19 @@ class _Weights(Live):
     def template(self, saved: Callable[[], Any]) -> Any:
         """A weight that has been frozen or unfrozen since has changed its dtype, so it is converted."""
         state, stored = self.take(), saved()
-        for name, weight in state.items() if isinstance(stored, Mapping) else ():
-            values, info = weight.values if isinstance(weight, Share) else weight, stored.get(name)
-            if name in self._others or self.skips((*self.path, name)) or not isinstance(info, TensorInfo):
-                continue
-            dtype = getattr(torch, info.dtype_name, None)
-            if (
-                dtype != values.dtype
-                and {dtype, values.dtype} <= _FLOATS
-                and info.shape == tuple(weight.shape)
-            ):
-                self._converted.append((values, as_saved := torch.empty_like(values, dtype=dtype)))
-                state[name] = replace(weight, values=as_saved) if isinstance(weight, Share) else as_saved
+        if isinstance(stored, Mapping):
+            for name, weight in state.items():
+                values, info = weight.values if isinstance(weight, Share) else weight, stored.get(name)
+                if name in self._others or self.skips((*self.path, name)) or not isinstance(info, TensorInfo):
+                    continue
+                dtype = getattr(torch, info.dtype_name, None)
+                if (
+                    dtype != values.dtype
+                    and {dtype, values.dtype} <= _FLOATS
+                    and info.shape == tuple(weight.shape)
+                ):
+                    self._converted.append((values, as_saved := torch.empty_like(values, dtype=dtype)))
+                    state[name] = replace(weight, values=as_saved) if isinstance(weight, Share) else as_saved
         return state
 
     def put(self, state: Any) -> Any:
@@ -242,7 +243,7 @@ class _Moments(Live):
         self._new: list[_Place] = []  # The parameters whose moments start from zero.
 
     def _kinds(self, flat: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Its moments, and its scalars."""
+        """The flat tensor's moments, and its scalars."""
         state = self.value.state.get(flat, {})
         moments = {
             name: value for name, value in state.items() if getattr(value, "shape", None) == flat.shape

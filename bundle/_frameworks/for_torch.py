@@ -284,7 +284,7 @@ class _Torch(Adapter):
         return lambda: self.to_numpy(finish())
 
     def chunks(self, tensor: Any, boxes: Iterable[Box]) -> Iterator[Array]:
-        """Each is on its way while the one before it is in use."""
+        """Each chunk is on its way while the one before it is in use."""
         tensor, stream = tensor.detach(), devices.stream_of(tensor)
         started = (devices.start_download(tensor[index(box)], stream) for box in boxes)
         return (self.to_numpy(finish()) for finish, _ in pairwise(chain[Any](started, [None])))

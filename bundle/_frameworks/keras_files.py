@@ -65,7 +65,7 @@ def _with_counters(template: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Counter(Live):
-    """Each backend gives it an integer type of its own."""
+    """A counter, to which each backend gives an integer type of its own."""
 
     def take(self) -> Any:
         return self.value

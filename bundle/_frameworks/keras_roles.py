@@ -7,7 +7,7 @@ from bundle._core.roles import Role
 
 
 def training_roles(objects: Iterable[Any]) -> dict[int, Role]:
-    """By each variable's `id`."""
+    """The roles of the variables that only training needs, by their `id`."""
     roles: dict[int, Role] = {}
     for owner in objects:
         kind = type(owner)

@@ -80,7 +80,7 @@ class Copies:
         self._events: dict[tuple[Any, Any], Any] = {}  # The last one on each device's stream.
 
     def start(self, targets: Sequence[Any], sources: Sequence[Any], stream: Any = None) -> None:
-        """On that stream, or on each device's current one."""
+        """Starts the copies on that stream, or on each device's current one."""
         by_device = defaultdict(list)
         for target, source in zip(targets, sources, strict=True):
             by_device[(source if target.is_cpu else target).device].append((target, source))
@@ -124,7 +124,7 @@ class Slab:
         self._memory: Any = None
 
     def part_like(self, tensor: Any) -> Any:
-        """None if there is no room."""
+        """Returns None if there is no room."""
         if (start := self._used) + tensor.nbytes > self._size:
             return None
         if self._memory is None:

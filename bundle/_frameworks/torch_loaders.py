@@ -28,8 +28,9 @@ class Loader(Stateful):
         super().__init__(value)
         self._base = base = getattr(value, "base_dataloader", value)  # accelerate wraps torchdata's.
         self._is_torchdatas = any(cls.__module__.startswith("torchdata") for cls in type(base).__mro__)
-        for name in _TORCHDATA_FIELDS if self._is_torchdatas else ():
-            private.attribute("torchdata", base, name)
+        if self._is_torchdatas:
+            for name in _TORCHDATA_FIELDS:
+                private.attribute("torchdata", base, name)
         self._sampler: Any = next(
             (found for found in samplers_of(base) if isinstance(found, _SHUFFLING)), None
         )
@@ -118,10 +119,9 @@ def _watched(sampler: Any) -> type:
             ]
             repeats, self.repeats = self.repeats, False
             with torch.random.fork_rng(devices=[], enabled=repeats):
-                for generator_object, state in (
-                    zip(generators, self.drawn_from or (), strict=False) if repeats else ()
-                ):
-                    generator_object.set_state(state)
+                if repeats:
+                    for generator_object, state in zip(generators, self.drawn_from or (), strict=False):
+                        generator_object.set_state(state)
                 self.drawn_from = [generator.get_state() for generator in generators]
                 order = super().__iter__()
                 first = list(islice(order, 1))

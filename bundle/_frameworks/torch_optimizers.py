@@ -219,13 +219,14 @@ class Optimizer(Live):
                 holder.state.get(parameter := self._parameters[at], {}),
                 devices.get(id(parameter), {}),
             )
-            for name, value in states[at].items() if isinstance(states[at], Mapping) else ():
-                if torch.is_tensor(value) and torch.is_tensor(now := loaded.get(name)):
-                    device = homes.get(name, now.device)
-                    if value is self._held.get(id(parameter), {}).get(name):
-                        loaded[name] = value
-                    elif (now.dtype, now.device) != (value.dtype, device):
-                        loaded[name] = value.to(device)
+            if isinstance(states[at], Mapping):
+                for name, value in states[at].items():
+                    if torch.is_tensor(value) and torch.is_tensor(now := loaded.get(name)):
+                        device = homes.get(name, now.device)
+                        if value is self._held.get(id(parameter), {}).get(name):
+                            loaded[name] = value
+                        elif (now.dtype, now.device) != (value.dtype, device):
+                            loaded[name] = value.to(device)
         for group, group_settings in zip(self.value.param_groups, settings, strict=True):
             group.update(
                 {

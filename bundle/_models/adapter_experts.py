@@ -41,7 +41,7 @@ class Experts:
                 self._told.add(shape != product)
             for key, expert, first_row in keys:
                 self.transposed[key] = shape != product
-                self._square += [key] * (shape[0] == shape[1])
+                self._square += [key] if shape[0] == shape[1] else []
                 yield key, factors._replace(expert=expert, first_row=first_row)
             return
         raise BundleError(f"the adapter's {factors.down!r} fits no experts of the base")

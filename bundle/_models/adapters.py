@@ -58,7 +58,9 @@ def _saved_name(key: str) -> str:
 def adapter_folder(tensors: Tensors) -> Location | None:
     """Where its adapter_config.json lies. A Trainer keeps that above DeepSpeed's files."""
     home: Location | None = tensors.context.home
-    places = [home.folder, *[home.folder.folder] * home.name.endswith("_states.pt")] if home else []
+    places = [home.folder] if home else []
+    if home and home.name.endswith("_states.pt"):
+        places.append(home.folder.folder)
     return next((place for place in places if (place / ADAPTER_CONFIG).exists()), None)
 
 

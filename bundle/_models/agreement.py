@@ -122,7 +122,7 @@ def _member(text: str, name: str) -> Any:
 
 def asset_risks(inputs: Sequence[Tensors]) -> list[str]:
     """A SavedModel's vocabulary files say what its rows mean."""
-    folders = [own for tensors in inputs if (own := origin(tensors.context)) and (own / GRAPH).exists()]
+    folders = [home for tensors in inputs if (home := origin(tensors.context)) and (home / GRAPH).exists()]
     assets = [
         {name: measured(folder / "assets" / name) for name in (folder / "assets").names()}
         for folder in folders

@@ -56,7 +56,7 @@ def origin(context: Context | None) -> Location | None:
         places = (
             home.folder,
             home.folder / "huggingface",
-            *[home.folder.folder] * home.name.endswith("_states.pt"),
+            *([home.folder.folder] if home.name.endswith("_states.pt") else []),
         )
         return next((place for place in places if (place / CONFIG).exists()), None)
     return home.folder if any((home.folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG)) else None

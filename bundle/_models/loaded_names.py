@@ -68,16 +68,17 @@ def _by_table(
     stored: Model, names: Collection[str], conversions: Conversions
 ) -> tuple[dict[str, str], Fused]:
     in_file, fused = dict[str, str](), dict[str, dict[str, int]]()
-    for with_parts in (False, True) if conversions.exist else ():
-        loaded = {key: conversions.loaded_names(key, with_parts) for key in stored.tensors.keys()}
-        key_of = {name: key for key, parts in loaded.items() for name in parts}
-        spellings = Spellings(key_of, stored.type)
-        for name in [name for name in names if name not in in_file]:
-            if found := spellings.find(name):
-                key, parts = key_of[found], loaded[key_of[found]]
-                in_file[name] = key if len(parts) == 1 else found
-                if len(parts) > 1:
-                    fused[key] = dict.fromkeys(parts, stored.tensors.info(key).shape[0] // len(parts))
+    if conversions.exist:
+        for with_parts in (False, True):
+            loaded = {key: conversions.loaded_names(key, with_parts) for key in stored.tensors.keys()}
+            key_of = {name: key for key, parts in loaded.items() for name in parts}
+            spellings = Spellings(key_of, stored.type)
+            for name in [name for name in names if name not in in_file]:
+                if found := spellings.find(name):
+                    key, parts = key_of[found], loaded[key_of[found]]
+                    in_file[name] = key if len(parts) == 1 else found
+                    if len(parts) > 1:
+                        fused[key] = dict.fromkeys(parts, stored.tensors.info(key).shape[0] // len(parts))
     return in_file, fused
 
 

@@ -165,17 +165,18 @@ class ModelFolder:
             and traits.versions.isdisjoint([home.version(), (home + ".index").version()])
         ):
             raise OverwrittenError.at(home)
-        for only in traits.locations if len(traits.locations) == 1 else ():
-            peers = (
-                [n for n in only.folder.names() if _RANK.sub("", n) == _RANK.sub("", only.name)]
-                if _RANK.search(only.name)
-                else []
-            )
-            if len(peers) > 1:
-                risk(
-                    f"{only} may be one rank's part of a model; "
-                    f"join {listed(sorted(peers))} with `merge --concat`"
+        if len(traits.locations) == 1:
+            for only in traits.locations:
+                peers = (
+                    [n for n in only.folder.names() if _RANK.sub("", n) == _RANK.sub("", only.name)]
+                    if _RANK.search(only.name)
+                    else []
                 )
+                if len(peers) > 1:
+                    risk(
+                        f"{only} may be one rank's part of a model; "
+                        f"join {listed(sorted(peers))} with `merge --concat`"
+                    )
         if names := self._superseded(self._folder):
             notify(f"these go from {self._folder}, as they would alter the new model: {listed(names)}")
 

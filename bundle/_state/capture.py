@@ -191,7 +191,7 @@ class Captured:
         return container
 
     def _leaves(self, items: trees.Items, path: Path) -> trees.Items | None:
-        """For a container of ordinary tensors and nothing else."""
+        """Captures a container of ordinary tensors and nothing else."""
         steps, tensors = list(map(itemgetter(0), items)), list(map(itemgetter(1), items))
         if not ((found := adapter_for(tensors[0])) and (columns := found.describe_all(tensors))):
             return None
@@ -203,7 +203,7 @@ class Captured:
         return list(zip(steps, trees.leaves_of(keys, columns[0]), strict=True))
 
     def _key(self, key: Any, path: Path) -> Any:
-        """One of a subclass must go on finding its value."""
+        """A key that is of a subclass must go on finding its value."""
         plain = Captured(key).root if isinstance(key, str | int) else None
         if type(plain) not in (str, int) or plain != key:
             raise UnsupportedTypeError(f"cannot save {where(path)}: the key {key!r} is not a str or an int")

@@ -38,22 +38,21 @@ def joined(roots: Sequence[Any], holdings: Sequence[Holding]) -> tuple[Any, list
     tasks, changes = [dict[str, str]() for _ in roots], list[dict[str, Any]]()
     for rank, (rank_root, holding) in enumerate(zip(roots, holdings, strict=True)):
         odd = {key for key, content in holding.whole.items() if content != usual[key]}
-        for path, node in (
-            _differences(root, rank_root, odd, holding.ranked) if odd or rank_root is not root else ()
-        ):
-            keys = {
-                leaf.key: f"{RANKS_KEY}/{rank}/{leaf.key}"
-                for leaf in trees.leaves(node)
-                if leaf.key in holding.whole
-            }
-            tasks[rank] |= {new: key for key, new in keys.items()}
-            change = {
-                "rank": rank,
-                "path": path,
-                "is_buffer": type(node) is Leaf and node.key in holding.buffers,
-            }
-            stored = trees.map_leaves(node, lambda leaf: Leaf(keys.get(leaf.key, leaf.key), leaf.kind))  # noqa: B023
-            changes.append(change if node is DROP else change | {"value": stored})
+        if odd or rank_root is not root:
+            for path, node in _differences(root, rank_root, odd, holding.ranked):
+                keys = {
+                    leaf.key: f"{RANKS_KEY}/{rank}/{leaf.key}"
+                    for leaf in trees.leaves(node)
+                    if leaf.key in holding.whole
+                }
+                tasks[rank] |= {new: key for key, new in keys.items()}
+                change = {
+                    "rank": rank,
+                    "path": path,
+                    "is_buffer": type(node) is Leaf and node.key in holding.buffers,
+                }
+                stored = trees.map_leaves(node, lambda leaf: Leaf(keys.get(leaf.key, leaf.key), leaf.kind))  # noqa: B023
+                changes.append(change if node is DROP else change | {"value": stored})
     loads, owners = [0] * len(roots), dict[str, int]()
     for key in (leaf.key for leaf in trees.leaves(root) if leaf.key in usual):
         holders = [rank for rank, holding in enumerate(holdings) if holding.whole.get(key) == usual[key]]
@@ -109,8 +108,9 @@ def for_this_rank(
                 f"{tensors.name}: {RANKS_KEY} has a later format version; upgrade tensorbundle"
             )
         changes = [change for change in entry["changes"] if change["rank"] == here.rank]
-        for change in changes if entry["size"] == here.size else ():
-            root = _changed(root, change["path"], change.get("value", DROP))
+        if entry["size"] == here.size:
+            for change in changes:
+                root = _changed(root, change["path"], change.get("value", DROP))
         lost = [
             change["path"]
             for change in entry["changes"]

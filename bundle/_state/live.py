@@ -110,7 +110,7 @@ class _Member(Live):
 
 
 class _Subclass(Live):
-    """Of a string or a number."""
+    """An instance of a subclass of a string or a number."""
 
     def take(self) -> Any:
         value = self.value

@@ -205,7 +205,7 @@ class MemoryTensors(Tensors):
         return list(map(self._infos.get, keys))
 
     def check(self, keys: Sequence[str]) -> None:
-        """Each was described when it was taken."""
+        """There is nothing to check, since each tensor was described when it was taken."""
 
     def _array(self, key: str) -> Array:
         dtype, array = to_array(key, self.tensors[key])

@@ -139,12 +139,12 @@ class Storage(ABC):
     def open(self, path: str) -> ReadFile: ...
 
     def open_with_tail(self, path: str, size: int) -> ReadFile:
-        """For a file whose last bytes are about to be read."""
+        """Opens a file whose last bytes are about to be read."""
         return self.open(path)
 
     @abstractmethod
     def version(self, path: str) -> Version | None:
-        """None unless `path` is a file."""
+        """A value that changes when the file does, or None if `path` is no file."""
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
@@ -217,7 +217,7 @@ class Storage(ABC):
         return None
 
     def grant(self, path: str, access: Access) -> None:  # noqa: B027
-        """As far as the file system and this user's rights allow."""
+        """Sets permissions, as far as the file system and this user's rights allow."""
 
     def lock_domain(self, folder: str) -> str:
         """Eight hexadecimal digits, equal for two processes only if each sees the other's locks there."""

@@ -70,11 +70,12 @@ def change_of(
     incidental, values = {OBJECT_GRAPH_KEY, SAVE_COUNTER_KEY}, list[dict[Path, bytes]]()
     for tree in (old, new):
         values.append({})
-        for path, value in trees.terminals(tree.root) if tree else ():
-            if any(path[:depth] in ranked for depth in range(len(path) + 1)):
-                incidental.update([value.key] if type(value) is Leaf else [])
-            elif type(value) is not Leaf and trees.children(value) is None:
-                values[-1][path] = record.encode(Record(value))
+        if tree:
+            for path, value in trees.terminals(tree.root):
+                if any(path[:depth] in ranked for depth in range(len(path) + 1)):
+                    incidental.update([value.key] if type(value) is Leaf else [])
+                elif type(value) is not Leaf and trees.children(value) is None:
+                    values[-1][path] = record.encode(Record(value))
     differing = set(old_keys).symmetric_difference(keys).union(changed)
     if differing - incidental:
         return Change.WEIGHTS

@@ -153,7 +153,7 @@ def _copy_files(near: Holding, step: Step, files: dict[str, Location], dest: Loc
 def _other_names(holding: Holding) -> list[str]:
     names = holding.listing.names
     data, found = data_files_among(names), folders.checkpoints_in(holding.location, names)
-    known = {state_file.NAME, *[LIGHTNINGS_LAST] * holding.is_foreign}
+    known = {state_file.NAME, *([LIGHTNINGS_LAST] if holding.is_foreign else [])}
     for name in (step.name for step in holding.steps):
         known.update(
             [name, f"{name}.index", f"{name}.meta"], data[name], found[name].files if name in found else ()

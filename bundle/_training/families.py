@@ -213,19 +213,19 @@ def _useful_pieces(
             or (stored.dtype_name, stored.shape) != (info.dtype_name, piece[1])
         ):
             continue
-        own, message = fingerprints(piece), pb.Entry.FromString(entry)
+        expected, message = fingerprints(piece), pb.Entry.FromString(entry)
         base_key = pb.Coding.FromString(message.coding).base_key
         full_copy = table.get(base_key) if base_key else entry
         if message.slices or (message.coding and not compresses) or tensors.is_delta or not full_copy:
             continue
         runs = (tensors.read([(piece[0], box, None)]) for box in boxes_of(piece, info))
-        is_equal = all(own.digest.startswith(digest(run), 16 * at) for at, run in enumerate(runs))
+        is_equal = all(expected.digest.startswith(digest(run), 16 * at) for at, run in enumerate(runs))
         if is_equal or message.coding:
             file = index.data_file(pb.Entry.FromString(full_copy).shard_id)
             if file.path not in files:
                 files[file.path] = File(file.version() or (), index.location)
             fingerprint, delta = (
-                own if is_equal else own._replace(digest=b""),
+                expected if is_equal else expected._replace(digest=b""),
                 message.size if base_key else 0,
             )
             pieces[piece] = Kept(fingerprint, file.path, full_copy, delta, delta)

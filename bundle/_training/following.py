@@ -62,9 +62,10 @@ class Follower:
     def _announce(self, hold: Hold | None = None) -> None:
         with self._writing:
             self._hold = hold or self._hold
-            for folder in () if self._stopped.is_set() else self._folders:
-                with suppress(OSError, UnsupportedError):  # The next renewal tries again.
-                    side_files.write_hold(folder / self._name, self._hold)
+            if not self._stopped.is_set():
+                for folder in self._folders:
+                    with suppress(OSError, UnsupportedError):  # The next renewal tries again.
+                        side_files.write_hold(folder / self._name, self._hold)
 
     def next_step(self, timeout: float | None, latest: bool) -> Step | None:
         """Waits for a step that it has not given. While it chooses, it holds every such step."""

@@ -193,9 +193,10 @@ class Share:
                 for piece in filter(self._deltas.__contains__, group):
                     part.refer(self._name_of_full_copy(piece), *self._in_base(piece))
                 is_last = not groups or group is groups[-1]
-                for piece in borrowed if is_last else ():
-                    dtype = dtypes.BY_NAME[self._infos[piece].dtype_name]
-                    names[piece] = part.borrow(piece[0], dtype, self._slice(piece), *self._in_base(piece))
+                if is_last:
+                    for piece in borrowed:
+                        dtype = dtypes.BY_NAME[self._infos[piece].dtype_name]
+                        names[piece] = part.borrow(piece[0], dtype, self._slice(piece), *self._in_base(piece))
                 part.add_twins(
                     {key: first[0] for (key, _, _), first in self._twins.items() if first in names}
                 )
@@ -243,7 +244,7 @@ class Share:
         return name
 
     def _find_twins(self) -> dict[PieceId, PieceId]:
-        """Only among the tensors of which this process has one piece."""
+        """Looks only among the tensors of which this process has one piece."""
         counts = Counter(key for key, _, _ in self._pieces)
 
         def identities(pieces: list[PieceId]) -> list[Hashable]:

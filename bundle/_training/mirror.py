@@ -166,10 +166,13 @@ class Mirror:
 
     def _report_damage(self, ledger: Ledger) -> None:
         near, far = ledger.places
-        for step in ledger.alive if near.damage else ():
-            if step.id in near.damage and not far.has_sound(step) and step.id not in self._reported:
-                self._reported.add(step.id)
-                notify(f"the damaged {near.path(step)} is not copied to the mirror: {near.damage[step.id]}")
+        if near.damage:
+            for step in ledger.alive:
+                if step.id in near.damage and not far.has_sound(step) and step.id not in self._reported:
+                    self._reported.add(step.id)
+                    notify(
+                        f"the damaged {near.path(step)} is not copied to the mirror: {near.damage[step.id]}"
+                    )
         self._missing = [
             f"step {step.number} is damaged, and the mirror has no sound copy: "
             f"{ledger.holders(step)[0].damage[step.id]}"

@@ -35,7 +35,7 @@ class Place(Scanner):
         return next(place for place in ledger.places if place.location is self.location)
 
     def with_steps(self) -> Holding:
-        """For a folder that the user has called a run."""
+        """Scans a folder that the user has called a run."""
         if not (holding := self.scan(naming=Naming.ANY)).steps:
             place, names = self.location, holding.listing.names
             if place.exists() or (place + ".index").exists() or folders.checkpoints_in(place, names):
@@ -59,10 +59,11 @@ class Place(Scanner):
         ledger = self.examined(ledger, policy)
         holding = self.holding_in(ledger)
         followers = [self.location / name for name in side_files.follower_files(holding.listing.names)]
-        for file in followers if len(followers) > len(holding.holds) else ():
-            if side_files.read_hold(file) is None:
-                with suppress(OSError):
-                    file.remove()
+        if len(followers) > len(holding.holds):
+            for file in followers:
+                if side_files.read_hold(file) is None:
+                    with suppress(OSError):
+                        file.remove()
         steps = [step for step in plan.expired(ledger, policy, holding) if step.id not in spared]
         return self.remove(ledger, steps, is_asked=False)
 
@@ -78,11 +79,12 @@ class Place(Scanner):
             is_stale = is_stale or look.step.id != step.id
             if look.damage:
                 self.note_damage(step, look.damage)
-        for step in steps if policy.keep_finite else ():
-            if (levels := step.nonfinite) is None:
-                levels, is_stale = self._examine(step), True
-            if levels == {}:
-                break
+        if policy.keep_finite:
+            for step in steps:
+                if (levels := step.nonfinite) is None:
+                    levels, is_stale = self._examine(step), True
+                if levels == {}:
+                    break
         return ledger.replacing(holding, self.scan(holding.listing, None)) if is_stale else ledger
 
     def _examine(self, step: Step) -> Mapping[str, int] | None:

@@ -28,7 +28,7 @@ class Verdict(NamedTuple):
 
 
 def reasons_in(holding: Holding) -> plan.Reasons:
-    """As a manager with no options would find them."""
+    """Why each step is kept, as a manager with no options would find it."""
     ledger = Ledger.of(_with_best(holding))
     ledger = ledger.after(ledger.tip._replace(kept=unexplained(ledger, {})))
     return plan.reasons(ledger, ledger.policy, ledger.places[0])

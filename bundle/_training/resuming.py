@@ -24,7 +24,7 @@ class Choice(NamedTuple):
     is_foreign: bool = False
 
     def __str__(self) -> str:
-        return f"step {self.step.number}" + " of the mirror" * self.is_far
+        return f"step {self.step.number}" + (" of the mirror" if self.is_far else "")
 
 
 def copies_of(ledger: Ledger, step: Step) -> list[Choice]:

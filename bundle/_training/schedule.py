@@ -57,7 +57,7 @@ class Schedule:
         self._last = time.monotonic()
 
     def deliver(self, number: int) -> None:
-        """To the handler that was there before."""
+        """Passes the signal on to the handler that was there before."""
         self._pending = [other for other in self._pending if other != number]
         previous = self._previous.get(number, signal.SIG_DFL)
         if callable(previous):

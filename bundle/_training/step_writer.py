@@ -270,7 +270,7 @@ class StepWrite:
 
 
 def _are_stages(marks: list[Mapping[Path, Hashable]]) -> bool | None:
-    """None while the state holds nothing that could tell."""
+    """Whether the ranks are a pipeline's stages. None while nothing in the state tells."""
     return any(mark != marks[0] for mark in marks) if any(marks) else None
 
 

@@ -102,7 +102,7 @@ class _FolderMirror(Mirror):
 
 
 class TrainerRun:
-    """It serves one call of `train`, on the first rank."""
+    """The run as the first rank sees it, during one call of `train`."""
 
     def __init__(self, folder: Path, mirror: Location | None) -> None:
         self._folder, self._local = folder, Place(resolve(folder))
@@ -175,13 +175,14 @@ class TrainerRun:
         for far in others:
             if damage and far.has(step):
                 damage = _copy(step, far, near)
-            for best in far.steps if not damage else ():
-                if (
-                    best.name in (named_best(resolve(path)) or ())
-                    and ledger.is_alive(best)
-                    and not near.has(best)
-                ):
-                    _copy(best, far, near)
+            if not damage:
+                for best in far.steps:
+                    if (
+                        best.name in (named_best(resolve(path)) or ())
+                        and ledger.is_alive(best)
+                        and not near.has(best)
+                    ):
+                        _copy(best, far, near)
         if damage:
             return CorruptError(f"{path} is damaged: {damage}")
         is_rollback = ledger.head is None or step.id != ledger.head.id

@@ -61,5 +61,5 @@ class Catalog(NamedTuple):
         return Catalog(*self[:3], *(column[picked] for column in self[3:]))
 
     def own_pieces(self) -> Pieces:
-        """Those of each tensor in turn."""
+        """The pieces of each tensor in turn."""
         return self.pieces.rows(ragged.ranges(self.firsts, self.counts))

@@ -21,14 +21,13 @@ def levels_in(tensors: Tensors) -> dict[str, int]:
         by_dtype[info.dtype_name].append(key)
     levels: dict[str, int] = {}
     for name, keys_of_dtype in by_dtype.items():
-        for batch in (
-            in_batches(tensors, keys_of_dtype) if dtypes.BY_NAME[name].family in ("float", "complex") else ()
-        ):
-            if batch.is_packable and not level_of(tensors.end_to_end(batch.keys)):
-                continue
-            for key, values in zip(batch.keys, batch.values(), strict=True):
-                # Every chunk is drawn, so that damage raises and is not taken for a NaN.
-                levels[key] = max(map(level_of, values if isinstance(values, Iterator) else [values]))
+        if dtypes.BY_NAME[name].family in ("float", "complex"):
+            for batch in in_batches(tensors, keys_of_dtype):
+                if batch.is_packable and not level_of(tensors.end_to_end(batch.keys)):
+                    continue
+                for key, values in zip(batch.keys, batch.values(), strict=True):
+                    # Every chunk is drawn, so that damage raises and is not taken for a NaN.
+                    levels[key] = max(map(level_of, values if isinstance(values, Iterator) else [values]))
     return {key: levels[key] for key in keys if levels.get(key)}
 
 

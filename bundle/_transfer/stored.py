@@ -84,7 +84,7 @@ class StoredTensors(Tensors):
         raise NotImplementedError
 
     def _before_reading(self, pieces: Sequence[Piece]) -> None:
-        """For a format whose checksums cover more than the pieces."""
+        """A hook for a format whose checksums cover more than the pieces."""
 
     def _catalog(self, keys: Sequence[str]) -> Catalog:
         """A format that reads its index in columns gives this without locating each tensor."""
@@ -106,10 +106,10 @@ class StoredTensors(Tensors):
         return Catalog(infos, list(files), columns, forms, sizes, starts_of(counts), counts)
 
     def _open_together(self, file_ids: Collection[Any]) -> None:
-        """For a format that has many files to open."""
+        """A hook for a format that has many files to open."""
 
     def _verify_once(self, runs: Sequence[Piece]) -> None:
-        """For checksums that each cover several tensors."""
+        """Verifies a checksum that covers several tensors, the first time that it is needed."""
         with self._passing.setdefault(os.getpid(), threading.Lock()):
             new = {run[:2]: run for run in runs if run[:2] not in self._passed}
             self._fetcher().fetch([(run, None, None) for run in new.values()])
@@ -338,8 +338,9 @@ class StoredTensors(Tensors):
         self._verify_each(
             [*((keys[at], None, None) for at in others), *(r for r in requests if r[1] is not None)]
         )
-        for rows, catalog in batches if self._crc else ():
-            self._gather(self._fetcher(), keys, rows, catalog, keeps=False)
+        if self._crc:
+            for rows, catalog in batches:
+                self._gather(self._fetcher(), keys, rows, catalog, keeps=False)
 
     def _verify_each(self, requests: Sequence[Request]) -> None:
         fetcher = self._fetcher()

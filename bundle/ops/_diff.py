@@ -169,8 +169,9 @@ def _compare_batch(
         keys = [key for key, _, _ in group]
         x, y = first.end_to_end(keys), second.end_to_end(keys)
         members = [pair for pair in group if 0 not in pair[1].shape]
-        for key, a, b in [pair for pair in group if 0 in pair[1].shape] if len(members) < len(group) else ():
-            yield key, TensorDiff(a, b, 0) if _is_opaque(a) else TensorDiff(a, b, 0, 0.0, 0.0, (0, 0, 0))
+        if len(members) < len(group):
+            for key, a, b in [pair for pair in group if 0 in pair[1].shape]:
+                yield key, TensorDiff(a, b, 0) if _is_opaque(a) else TensorDiff(a, b, 0, 0.0, 0.0, (0, 0, 0))
         if not members:
             continue
         starts = np.cumsum([0, *[math.prod(a.shape) for _, a, _ in members[:-1]]])

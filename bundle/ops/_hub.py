@@ -61,7 +61,7 @@ def place_of(name: str, folder: str, with_weights: bool = True) -> str:
     )
     try:
         for weights in ("*.safetensors", "*model*.bin"):
-            path = str(download(allow_patterns=[*_BESIDE_WEIGHTS, *[weights] * with_weights]))
+            path = str(download(allow_patterns=[*_BESIDE_WEIGHTS, *([weights] if with_weights else [])]))
             if not with_weights or any(file.endswith((".safetensors", ".bin")) for file in os.listdir(path)):
                 break
     except Exception as error:  # Its errors have no common class.

@@ -28,7 +28,7 @@ def _state(module: Any, prefix: str) -> Iterator[tuple[str, Leaf]]:
 
 
 def as_state_dicts(tensors: Tensors) -> Tensors | None:
-    """None if there is no such module."""
+    """Returns None if there is no such module."""
     context, origins, modules = tensors.context, dict[str, str](), list[Path]()
 
     def unpacked(node: Any, path: Path) -> Any:

@@ -41,18 +41,21 @@ def rename_each(
 
     def apply(given: str) -> str:
         name = given
-        for old, new in pairs if name != OBJECT_GRAPH_KEY else ():
-            try:
-                name, count = compiled(old).subn(new, name)
-                if not count and name.endswith(GRAPH_ENDING):  # So that "$" also means the end of its path.
-                    name, count = compiled(old).subn(new, name.removesuffix(GRAPH_ENDING))
-                    name += GRAPH_ENDING
-            except (re.error, IndexError) as error:
-                raise ValueError(
-                    f"the rule {old!r} -> {new!r} is not a valid substitution: {error}"
-                ) from None
-            if count:
-                unused.pop(old, None)
+        if name != OBJECT_GRAPH_KEY:
+            for old, new in pairs:
+                try:
+                    name, count = compiled(old).subn(new, name)
+                    if not count and name.endswith(
+                        GRAPH_ENDING
+                    ):  # So that "$" also means the end of its path.
+                        name, count = compiled(old).subn(new, name.removesuffix(GRAPH_ENDING))
+                        name += GRAPH_ENDING
+                except (re.error, IndexError) as error:
+                    raise ValueError(
+                        f"the rule {old!r} -> {new!r} is not a valid substitution: {error}"
+                    ) from None
+                if count:
+                    unused.pop(old, None)
         if name != given and name in ("", OBJECT_GRAPH_KEY, RECORD_KEY):
             raise ValueError(f"{given!r} would be renamed to {name!r}, which is reserved")
         return name

@@ -161,9 +161,10 @@ def _by_ends(wanted: Mapping[str, str], given: Mapping[str, str]) -> Iterator[tu
     for label, key in wanted.items():
         for start, end in _splits(label):
             # Where both have a prefix, only one step may differ, as two names of one model do.
-            for prefix, found in ends[end] if start.count("/") <= 1 else ():
-                if not (start and prefix) or (prefix.count("/") == 1 and "/" in end.partition("/.")[0]):
-                    ways[start, prefix].setdefault(key, found)
+            if start.count("/") <= 1:
+                for prefix, found in ends[end]:
+                    if not (start and prefix) or (prefix.count("/") == 1 and "/" in end.partition("/.")[0]):
+                        ways[start, prefix].setdefault(key, found)
     return ((start.count("/"), prefix, pairs) for (start, prefix), pairs in ways.items())
 
 

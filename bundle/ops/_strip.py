@@ -40,11 +40,12 @@ def stripped(tensors: Tensors) -> Tensors:
     nodes = range(len(variables.graph.nodes)) if variables.graph else ()
     dropped_nodes = set(nodes) - variables.outside_optimizers.keys() - averages
     names, dropped_values = Names(tensors), set()
-    for path, value in _optimizer_values(tree.root, ()) if tree else ():
-        if isinstance(value, Leaf):
-            renames.pop(value.key, None)
-        else:
-            dropped_values.add(names.of(path))
+    if tree:
+        for path, value in _optimizer_values(tree.root, ()):
+            if isinstance(value, Leaf):
+                renames.pop(value.key, None)
+            else:
+                dropped_values.add(names.of(path))
     if len(renames) == len(keys) and not dropped_values:
         notify(f"found no optimizer state in {tensors.name}")
     others = {name: name for name in {*all_names(tensors)} - {*keys, *dropped_values}}

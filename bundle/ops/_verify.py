@@ -95,13 +95,16 @@ def _at(open_it: Callable[[], Tensors], checks: _Checks, where: str) -> Verifica
     with tensors if where else nullcontext():  # What the caller opened stays open.
         tensors = _in_slices(tensors) if checks.allows_gaps else tensors
         report = verified(tensors, checks.executor, notes)
-        for key, level in levels_in(tensors).items() if checks.is_finite and report.ok else ():
-            if level != NAN and not tensors.infos([key])[0].shape:
-                report.notes.append(f"{key!r} is one infinite number, as a best score is at first")
-                continue
-            message = _NotFinite(f"tensor {key!r}{where} holds {'NaN' if level == NAN else 'an infinity'}")
-            message.mask = None if level == NAN else mask_digest(tensors, key)
-            report.bad_tensors[key] = message
+        if checks.is_finite and report.ok:
+            for key, level in levels_in(tensors).items():
+                if level != NAN and not tensors.infos([key])[0].shape:
+                    report.notes.append(f"{key!r} is one infinite number, as a best score is at first")
+                    continue
+                message = _NotFinite(
+                    f"tensor {key!r}{where} holds {'NaN' if level == NAN else 'an infinity'}"
+                )
+                message.mask = None if level == NAN else mask_digest(tensors, key)
+                report.bad_tensors[key] = message
     return report
 
 
@@ -120,7 +123,7 @@ def _in_slices(tensors: Tensors) -> Tensors:
 
 
 def _of_folder(folder: Location, checks: _Checks) -> Verification | None:
-    """None if it holds nothing to check."""
+    """The folder's report, or None if it holds nothing to check."""
     checks.entered.add(_identity(folder))
     listing = state_file.listing_of(folder)
     names, ledger, steps, problems = listing.names, None, [], []
@@ -172,7 +175,7 @@ def _of_folder(folder: Location, checks: _Checks) -> Verification | None:
     else:
         unchecked += _passed_over(folder, [name for name in others if name not in covered])
     if len(direct := [name for name in checked if name in reports]) > 1:
-        unchecked.append(f"checked {listed(direct, 20)}" + f" in {folder}" * checks.is_recursive)
+        unchecked.append(f"checked {listed(direct, 20)}" + (f" in {folder}" if checks.is_recursive else ""))
     return _joined(reports, len(checked) > 1 or reports.keys() - checked != set(), problems, unchecked)
 
 
@@ -215,12 +218,13 @@ def _excused(reports: Mapping[str, Verification], ledger: Ledger) -> list[str]:
             notes.append(f"step {step.number}, which a rollback abandoned, is not finite in {listed(keys)}")
             bad.clear()
     alive = [reports[step.name].bad_tensors for step in ledger.alive if step.name in reports]
-    for key in list(alive[0]) if len(alive) > 1 else ():
-        masks = {getattr(bad.get(key), "mask", None) for bad in alive}
-        if len(masks) == 1 and None not in masks:
-            notes.append(f"tensor {key!r} holds -inf, but is the same in every step, as a mask is")
-            for bad in alive:
-                del bad[key]
+    if len(alive) > 1:
+        for key in list(alive[0]):
+            masks = {getattr(bad.get(key), "mask", None) for bad in alive}
+            if len(masks) == 1 and None not in masks:
+                notes.append(f"tensor {key!r} holds -inf, but is the same in every step, as a mask is")
+                for bad in alive:
+                    del bad[key]
     return notes
 
 

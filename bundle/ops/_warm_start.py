@@ -105,17 +105,18 @@ def warm_start(
 def _expect_same_words(source: Tensors, root: Any) -> None:
     """A vocabulary may grow at its end. Any other change gives the saved rows to other words."""
     saved = saved_lists(source)
-    for values in learned_in(root) if saved else ():
-        if not any(all(a == b for a, b in zip(values, old, strict=False)) for old in saved):
-            raise MismatchError(
-                f"the model's vocabulary or bins {listed(list(values), 4)} are not those of {source.name}; "
-                "put the rows in the new order with ops.update, and drop the old list with "
-                "ops.select(source, exclude='*LEARNED*')"
-            )
+    if saved:
+        for values in learned_in(root):
+            if not any(all(a == b for a, b in zip(values, old, strict=False)) for old in saved):
+                raise MismatchError(
+                    f"the model's vocabulary or bins {listed(list(values), 4)} are not those of "
+                    f"{source.name}; put the rows in the new order with ops.update, and drop the old list with "
+                    "ops.select(source, exclude='*LEARNED*')"
+                )
 
 
 def _rules_for_names(source: Tensors, rules: Rules) -> Rules:
-    """Those that match no key, but a variable's own name."""
+    """The rules that match no key, but a variable's own name."""
     idle = [rule for rule in rules if not any(re.search(rule[0], key) for key in source.keys())]
     variables = Variables(source)
     names = list(map(variables.name, variables.known())) if idle else []
@@ -269,13 +270,13 @@ class _Plan:
             for key in misfits
             if key in pairs and infos[key].shape != self._saved[pairs[key]].shape
         ]
-        advice = [f"to leave them as initialised, pass fresh={self._patterns(list(problems))}"] * bool(
-            self._pairs
-        )
-        advice += [f"to copy what overlaps, pass grow={resized[:8]}"] * bool(resized)
-        advice += [f"to use the saved {listed(unused, 6)}, pass rename="] * bool(
-            unused and (absent or not problems)
-        )
+        advice = []
+        if self._pairs:
+            advice.append(f"to leave them as initialised, pass fresh={self._patterns(list(problems))}")
+        if resized:
+            advice.append(f"to copy what overlaps, pass grow={resized[:8]}")
+        if unused and (absent or not problems):
+            advice.append(f"to use the saved {listed(unused, 6)}, pass rename=")
         heading = f"{self._source.name} does not fill {'these' if problems else 'any'} tensors of the model:"
         message = "\n  ".join([bullets(heading, [f"{key} {why}" for key, why in problems.items()]), *advice])
         paths = (

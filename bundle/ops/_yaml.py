@@ -42,5 +42,7 @@ def read_yaml(path: str | os.PathLike[str], storage_options: Options = None) -> 
     except (yaml.YAMLError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         where = f", line {mark.line + 1}" if mark else ""
-        hint = "; put a name that has braces in quotes" * ("{" in ((mark and mark.get_snippet()) or ""))
+        hint = (
+            "; put a name that has braces in quotes" if "{" in ((mark and mark.get_snippet()) or "") else ""
+        )
         raise ValueError(f"{file.name}{where}: this is not valid YAML ({problem or error}){hint}") from None

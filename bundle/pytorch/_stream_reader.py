@@ -96,7 +96,7 @@ class PyTorchStreamReader:
         return self._archive.version
 
     def serialization_id(self) -> str:
-        """Empty if the archive has none."""
+        """The archive's id, or an empty string if it has none."""
         record = self._archive.find(".data/serialization_id")
         return self._archive.read(record).decode(errors="replace") if record else ""
 

@@ -111,9 +111,10 @@ def _reasons(ledger: Ledger, policy: Policy, alive: Sequence[Step], damaged: Col
     if policy.keep_finite and policy.max_to_keep is not None:
         for step in _last_finite(sound):
             found[step.id].append(Reason.LAST_FINITE)
-    for step in alive if ledger.holds else ():
-        if step.is_ours and any(hold.covers(step) for hold in ledger.holds):
-            found[step.id].append(Reason.FOLLOWED)
+    if ledger.holds:
+        for step in alive:
+            if step.is_ours and any(hold.covers(step) for hold in ledger.holds):
+                found[step.id].append(Reason.FOLLOWED)
     return dict(found)
 
 

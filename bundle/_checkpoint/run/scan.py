@@ -192,9 +192,10 @@ class Scanner:
         notes = [look.note for look in found.values() if look.note]
         tip = _tip(steps, notes, state, known)
         tip = _as_edited(tip, steps, state, summarised if known else steps)
-        for name, step in steps.items() if self._levels else ():
-            if step.id in self._levels:
-                steps[name] = step._replace(nonfinite=self._levels[step.id])
+        if self._levels:
+            for name, step in steps.items():
+                if step.id in self._levels:
+                    steps[name] = step._replace(nonfinite=self._levels[step.id])
         damage = {step.id: self._damage[step.id] for step in steps.values() if step.id in self._damage}
         damage |= {look.step.id: look.damage for look in found.values() if look.damage}
         gone = f"is listed in the file {state_file.NAME!r}, but is gone"

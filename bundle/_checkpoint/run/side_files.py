@@ -35,7 +35,7 @@ def _read(location: Location) -> dict[str, Any]:
 
 
 def score_files(names: Iterable[str], number: int | None = None) -> list[str]:
-    """Those of one step, if its number is given."""
+    """The files of scores: all of them, or one step's if its number is given."""
     mark = ".scores-" if number is None else f"-{number}.scores-"
     return [name for name in names_containing(names, mark) if RUN_FILE.fullmatch(name)]
 
@@ -74,7 +74,7 @@ def write_hold(location: Location, hold: Hold) -> None:
 
 
 def read_hold(location: Location) -> Hold | None:
-    """None if its follower has ended or died."""
+    """A follower's hold on the run, or None if the follower has ended or died."""
     try:
         fields = _read(location)
         if time.time() < fields["expires"]:

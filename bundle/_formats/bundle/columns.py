@@ -73,7 +73,7 @@ class _Cursors:
 
 
 class Slices(NamedTuple):
-    """Those that the parents list, in their order."""
+    """The slices that the parent entries list, in their order."""
 
     parents: Array  # The row of each one's parent.
     fields: Ragged  # As in the parent's entry, with the tag and the length.

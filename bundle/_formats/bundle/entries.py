@@ -91,7 +91,7 @@ def _encode_extent(start: int, length: int) -> bytes:
 
 
 def encode_slice(extents: Extents) -> bytes:
-    """As `pb.Slice` would serialise it."""
+    """The slice's bytes, as `pb.Slice` would serialise them."""
     return b"".join([_encode_extent(start, length) for start, length in extents])
 
 
@@ -117,7 +117,7 @@ def parse_form(code: int, shape_bytes: bytes) -> Form:
 
 
 def check_payload(entry: pb.Entry, form: Form, shards: int) -> None:
-    """For an entry that has bytes of its own."""
+    """Checks an entry that has bytes of its own."""
     if not 0 <= entry.shard_id < shards or entry.offset < 0:
         raise ValueError(f"it lies at byte {entry.offset} of shard {entry.shard_id}, out of {shards}")
     size = entry.size

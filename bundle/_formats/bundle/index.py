@@ -69,7 +69,7 @@ class Index:
         self.step_note: bytes = header.step_note
 
     def header_for(self, shards: int) -> bytes:
-        """That of a copy with that many data files."""
+        """The header for a copy with that many data files."""
         packed = None if self.compression is None else self.compression.SerializeToString()
         return entries.encode_header(shards, self.big_endian, self.step_note, packed)
 

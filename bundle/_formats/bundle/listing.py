@@ -48,7 +48,7 @@ class Listing:
 
     @cached_property
     def catalog(self) -> Catalog:
-        """It has a row for each record."""
+        """A catalog with a row for each record."""
         found, count = self.entries, len(self.records.keys)
         infos = [form and form.info for form in found.forms]
         pieces = Pieces.whole(found.shards, found.offsets, found.sizes, found.crcs)

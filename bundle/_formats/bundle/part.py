@@ -148,7 +148,7 @@ class Part:
             )
 
     def add_tensors(self, tensors: Tensors, keys: Sequence[str]) -> None:
-        """Each keeps the slices that its info gives."""
+        """Writes the tensors, each in the slices that its info gives."""
         infos = tensors.infos(keys)
         if not any(map(attrgetter("slices"), infos)):
             self._add_whole(tensors, keys)
@@ -185,7 +185,7 @@ class Part:
         return bool(self._twins)
 
     def tensor_keys(self) -> list[str]:
-        """For a part that has no slices."""
+        """The keys of a part that has no slices."""
         return list(
             map(
                 entries.decode_key,
@@ -237,8 +237,11 @@ class Part:
             table = records.as_dict()
             for name, first in self._twins.items():
                 table[name] = table[first]
-                for part in self._sliced[first].slices if first in self._sliced else ():
-                    table[slice_key.head(name) + part.key_tail] = table[slice_key.head(first) + part.key_tail]
+                if first in self._sliced:
+                    for part in self._sliced[first].slices:
+                        table[slice_key.head(name) + part.key_tail] = table[
+                            slice_key.head(first) + part.key_tail
+                        ]
             records = Records.of(table)
         run_all([self._file.finish, *filter(None, [meanwhile])], 2)
         return Written(self._location.path, records.sorted(), list(self._borrowed))

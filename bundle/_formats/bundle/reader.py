@@ -73,7 +73,7 @@ class BundleTensors(StoredTensors):
         return self._while_open(self._coded).base.tensors
 
     def use_base(self, base: Tensors) -> None:
-        """In place of the one that a delta names."""
+        """Reads from that base, in place of the one that a delta names."""
         self._while_open(self._coded).base, self._given_base = BaseTensors(lambda: base), base
         self.traits = self.traits._replace(
             is_portable=base.traits.is_portable, suits_any_thread=base.traits.suits_any_thread
@@ -132,13 +132,14 @@ class BundleTensors(StoredTensors):
 
     def _damage_in_packed_files(self) -> list[str]:
         problems = []
-        for name in self.index.compression.file_names if self.index.compression else ():
-            try:
-                file = self.packed_file(name)
-                for start in range(0, file.size, CHUNK_BYTES):
-                    file.read(start, min(CHUNK_BYTES, file.size - start))
-            except (CorruptError, FileNotFoundError) as error:
-                problems.append(str(error))
+        if self.index.compression:
+            for name in self.index.compression.file_names:
+                try:
+                    file = self.packed_file(name)
+                    for start in range(0, file.size, CHUNK_BYTES):
+                        file.read(start, min(CHUNK_BYTES, file.size - start))
+                except (CorruptError, FileNotFoundError) as error:
+                    problems.append(str(error))
         return problems
 
     def _is_listed(self, searches: int) -> bool:
@@ -191,7 +192,7 @@ class BundleTensors(StoredTensors):
         return super().lookup(key)
 
     def _locate(self, keys: Sequence[str]) -> list[Stored]:
-        """With None for a key that is absent."""
+        """Where each key is stored, or None for one that is absent."""
         tensors: list[Any] = list(map(self._parsed.get, keys))
         if all(tensors):
             return tensors

@@ -87,12 +87,12 @@ def _tensorflow_joins(info: TensorInfo) -> bool:
 
 
 def _itemsize(info: TensorInfo) -> int:
-    """For strings, the mean."""
+    """The bytes of one element. For strings, that is their mean size."""
     return -(-info.nbytes // max(1, math.prod(info.shape)))
 
 
 def _own_slices(key: str, info: TensorInfo) -> list[Item]:
-    """None of them, unless they are runs of rows in order."""
+    """The tensor's stored slices, if they are runs of rows in order. Otherwise none."""
     boxes = [region.box_of(spelling, info.shape) for spelling in info.slices]
     items = (
         Item(key, box, region.volume(box) * _itemsize(info), spelling)

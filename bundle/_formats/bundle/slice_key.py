@@ -48,7 +48,7 @@ def keys(names: Ragged, starts: Array, lengths: Array) -> Ragged:
 
 
 def _all_signed(values: Array) -> Ragged:
-    """Each is at least -1, and less than MAX_IN_COLUMNS."""
+    """Each number must be at least -1, and less than MAX_IN_COLUMNS."""
     sizes = np.ones(len(values), np.int64)
     for shift in range(6, int(values.max(initial=0)).bit_length(), 7):
         sizes += values >> shift > 0

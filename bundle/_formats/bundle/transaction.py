@@ -94,7 +94,7 @@ class Transaction:
         self.close()
 
     def sole_part(self, alignment: int = 1, threads: int | None = None) -> Part:
-        """For `commit_sole`."""
+        """The part to fill before `commit_sole`."""
         return Part(*self._staging.create_sole(), self._blocks, alignment, threads, self._compression)
 
     def ticket(self) -> Ticket:

@@ -105,7 +105,7 @@ class DistcpTensors(StoredTensors):
         return archive, unpacker, value
 
     def _value(self, name: str, place: ItemLocation) -> Any:
-        """It may hold tensors of its own, such as those of a tuple."""
+        """A pickled value, which may hold tensors of its own, such as those of a tuple."""
         _, unpacker, value = self._unpacked(name, place)
         self._omitted |= unpacker.omitted
         for key, tensor in unpacker.tensors.items():
@@ -135,7 +135,7 @@ class DistcpTensors(StoredTensors):
         return Stored(_info(item), pieces, layout, not (pieces and all(piece.size for piece in pieces)))
 
     def _piece(self, key: str, item: TensorItem, box: Box, place: ItemLocation) -> Piece:
-        """Its size is 0 if it needs decoding."""
+        """A piece that needs decoding is given the size 0."""
         piece = Piece(place.file, 0, 0, None, key, dtypes.BY_NAME[item.dtype], box, region.shape_of(box))
         if (key, box) in self._views and self._metadata.items.get(key) is not item:
             return piece
@@ -180,11 +180,12 @@ class DistcpTensors(StoredTensors):
         return Context(Tree(self._values if root is None else root), separator=".", home=self.location)
 
     def audit(self) -> Audit:
-        for item in self._items.values() if not self._headers else ():
-            with suppress(BundleError, OSError):  # Reported for the tensor.
-                if item.shards:
-                    self._parts_at(item.shards[0][1])
-                    break
+        if not self._headers:
+            for item in self._items.values():
+                with suppress(BundleError, OSError):  # Reported for the tensor.
+                    if item.shards:
+                        self._parts_at(item.shards[0][1])
+                        break
         caveats = ["safetensors has no checksums: only the headers and the files' sizes could be checked"]
         if self.location.name == RANK_SHARDS:
             caveats += [

@@ -131,13 +131,14 @@ class FlaxTensors(ListedTensors):
                 f"the bytes of tensor {key!r} cannot hold {dtype.name} {shape}"
             )
         stored, pieces, at = whole_at(key, dtype, shape, node.runs[0][0], node.file), [], 0
-        for offset, count in node.runs if len(node.runs) > 1 else ():
-            for first, box in region.spanning(shape, at, at + count):
-                part = whole_at(
-                    key, dtype, region.shape_of(box), offset + (first - at) * dtype.itemsize, node.file
-                )
-                pieces.append(part.pieces[0]._replace(box=box))
-            at += count
+        if len(node.runs) > 1:
+            for offset, count in node.runs:
+                for first, box in region.spanning(shape, at, at + count):
+                    part = whole_at(
+                        key, dtype, region.shape_of(box), offset + (first - at) * dtype.itemsize, node.file
+                    )
+                    pieces.append(part.pieces[0]._replace(box=box))
+                at += count
         layout = Layout(shape, [piece.box for piece in pieces])
         self._stored[key] = stored._replace(pieces=pieces, layout=layout) if pieces else stored
         return Leaf(key, node.kind)

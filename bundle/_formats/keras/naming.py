@@ -33,12 +33,13 @@ def names_in_config(config: Any, path: str = "") -> Iterator[tuple[str, str]]:
     """Each layer's group, which goes by its class and its position, with its own name."""
     seen = Counter[str]()
     inner = config.get("config") if isinstance(config, dict) else None
-    for layer in inner.get("layers") or () if isinstance(inner, dict) else ():
-        kind = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", layer["class_name"]).lower()
-        group = f"{path}layers/{kind}{f'_{seen[kind]}' if seen[kind] else ''}"
-        seen[kind] += 1
-        yield group, layer["config"]["name"]
-        yield from names_in_config(layer, f"{group}/")
+    if isinstance(inner, dict):
+        for layer in inner.get("layers") or ():
+            kind = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", layer["class_name"]).lower()
+            group = f"{path}layers/{kind}{f'_{seen[kind]}' if seen[kind] else ''}"
+            seen[kind] += 1
+            yield group, layer["config"]["name"]
+            yield from names_in_config(layer, f"{group}/")
 
 
 def numbered_keys(is_float: Mapping[str, bool], layer_names: Mapping[str, str]) -> dict[str, str]:

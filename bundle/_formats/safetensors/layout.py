@@ -120,7 +120,7 @@ def _columns(entries: list[Any]) -> tuple[list[tuple[str, Shape]], Array, Array]
 
 
 def _info_of(file: ReadFile, key: str, code: str, shape: Shape) -> TensorInfo | None:
-    """None for a dtype that cannot be read."""
+    """The tensor's info, or None for a dtype that cannot be read."""
     if len(shape) > region.MAX_RANK:
         raise file.damaged(f"tensor {key!r} has {len(shape)} axes, past the limit of {region.MAX_RANK}")
     if not region.is_valid_shape(shape):

@@ -27,7 +27,7 @@ def as_bytes(node: Any) -> bytes | None:
 
 
 def parse(call: Call) -> Array | None:
-    """None unless it is an array or scalar of numbers."""
+    """Returns None unless the value is an array or a scalar of numbers."""
     match (1, (), *call.arguments[:1], False, *call.arguments[1:]) if call.name in SCALARS else call.state:
         case (
             _,

@@ -167,12 +167,13 @@ class TorchTensors(StoredTensors):
         """Also checks the records that no tensor reads, such as source code."""
         container, problems = self._container, []
         used = {tensor.record for tensor in self._tensors.values() if isinstance(tensor, View)}
-        for found in container.records.values() if isinstance(container, Archive) else ():
-            try:
-                if found.name not in used:
-                    container.verify(found)
-            except CorruptError as error:
-                problems.append(str(error))
+        if isinstance(container, Archive):
+            for found in container.records.values():
+                try:
+                    if found.name not in used:
+                        container.verify(found)
+                except CorruptError as error:
+                    problems.append(str(error))
         if isinstance(container, LegacyFile) and container.size > container.file.size:
             problems.append(
                 f"{self.name}: it is cut short, at byte {container.file.size} of {container.size}"

@@ -121,8 +121,9 @@ class Unpacker:
 
     def _omit_attributes(self, state: Any, path: Path) -> None:
         for part in state if type(state) is tuple else (state,):
-            for name in part.items[::2] if isinstance(part, Call) else ():
-                self._omit((*path, name if type(name) is str else "?"), "an attribute stored on a tensor")
+            if isinstance(part, Call):
+                for name in part.items[::2]:
+                    self._omit((*path, name if type(name) is str else "?"), "an attribute stored on a tensor")
 
     def _visit(self, node: Any, path: Path) -> Any:
         if type(node) is Call and node.name in REBUILDERS and len(path) <= MAX_DEPTH:  # It holds no others.

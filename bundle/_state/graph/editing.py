@@ -107,17 +107,18 @@ class Editor:
             for s in n.slot_variables
         }
         for theirs, node in enumerate(other.nodes):
-            for slot in node.slot_variables if theirs in numbers else ():
-                if (variable := numbers.get(slot.original_variable_node_id)) is None:
-                    continue
-                if (known := slots.get((numbers[theirs], variable, slot.slot_name))) is None:
-                    new = numbers.get(slot.slot_variable_node_id) or self._new_node()
-                    known = self._graph.nodes[numbers[theirs]].slot_variables.add(
-                        original_variable_node_id=variable,
-                        slot_name=slot.slot_name,
-                        slot_variable_node_id=new,
-                    )
-                numbers.setdefault(slot.slot_variable_node_id, known.slot_variable_node_id)
+            if theirs in numbers:
+                for slot in node.slot_variables:
+                    if (variable := numbers.get(slot.original_variable_node_id)) is None:
+                        continue
+                    if (known := slots.get((numbers[theirs], variable, slot.slot_name))) is None:
+                        new = numbers.get(slot.slot_variable_node_id) or self._new_node()
+                        known = self._graph.nodes[numbers[theirs]].slot_variables.add(
+                            original_variable_node_id=variable,
+                            slot_name=slot.slot_name,
+                            slot_variable_node_id=new,
+                        )
+                    numbers.setdefault(slot.slot_variable_node_id, known.slot_variable_node_id)
         for theirs, ours in numbers.items():
             self._take_over(other.nodes[theirs], self._graph.nodes[ours])
 

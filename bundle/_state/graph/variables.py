@@ -149,7 +149,7 @@ class Variables:
 
     @cached_property
     def optimizers(self) -> set[int]:
-        """Their nodes."""
+        """The numbers of the optimizers' nodes."""
         return {
             number
             for number, node in enumerate(self.graph.nodes if self.graph else ())

@@ -75,9 +75,10 @@ def _fill(tensors: Tensors, match: Match, verify_first: bool) -> Any:
             for is_pending, run in groupby(wanted, pending.copy().__getitem__):
                 start, stop = (numbers := list(run))[0], numbers[-1] + 1
                 pending[start:stop] = repeat(False, stop - start)
-                for group in host_groups(sizes[start:stop]) if is_pending else ():
-                    fill_run(start + group.start, start + group.stop)
-                    end_run(False)
+                if is_pending:
+                    for group in host_groups(sizes[start:stop]):
+                        fill_run(start + group.start, start + group.stop)
+                        end_run(False)
         finally:
             end_run(True)
 
@@ -159,7 +160,7 @@ def _judge(tensors: Tensors, match: Match, strict: bool) -> None:
 def _requests(
     keys: Sequence[str], boxes: Sequence[Sequence[Box | None]], outs: Iterator[Array | None]
 ) -> list[Request]:
-    """One for each box of a tensor that this process holds."""
+    """A request for each box of a tensor that this process holds."""
     return [
         (key, box, next(outs)) for key, tensor_boxes in zip(keys, boxes, strict=True) for box in tensor_boxes
     ]

@@ -75,11 +75,12 @@ class Saved:
             pairs = dict(zip(keys, trees.leaves_of(keys, self._tensors.context.kind), strict=True))
         else:
             pairs = {key: left.pop(key) for key in wanted if key in left}
-        for key in list(filterfalse(pairs.__contains__, wanted)) if len(pairs) < len(wanted) else ():
-            # torch.distributed.checkpoint once turned integer keys into strings.
-            found = left.pop(str(key)) if str(key) in left else self.at((*path, key))
-            if found is not ABSENT:
-                pairs[key] = found
+        if len(pairs) < len(wanted):
+            for key in list(filterfalse(pairs.__contains__, wanted)):
+                # torch.distributed.checkpoint once turned integer keys into strings.
+                found = left.pop(str(key)) if str(key) in left else self.at((*path, key))
+                if found is not ABSENT:
+                    pairs[key] = found
         return pairs, list(left)
 
     def as_tree(self, saved: Any) -> Any:

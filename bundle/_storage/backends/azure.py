@@ -28,7 +28,7 @@ class AzureStorage(RemoteStorage):
         return self.filesystem.service_client.get_blob_client(*path.split("/", 1))
 
     def call(self, path: str, request: Callable[[Any], Awaitable[Any]]) -> Any:
-        """None if a condition fails."""
+        """Returns None if a condition fails."""
 
         async def run() -> Any:
             try:

@@ -25,7 +25,7 @@ class GcsStorage(RemoteStorage):
         raise conflict(Location(self, path))
 
     def _call_if(self, generation: Any, method: str, url: str, *paths: str, **arguments: Any) -> Any:
-        """None if the precondition fails."""
+        """Returns None if the precondition fails."""
         names = [part for path in paths for part in self.filesystem.split_path(path)[:2]]
         with self.requesting(paths[0]):
             try:

@@ -36,7 +36,7 @@ class _Probe(NamedTuple):
 
 
 class _Busy(Exception):
-    """Its argument is the server's Retry-After."""
+    """The server asks us to wait. The argument is its Retry-After."""
 
 
 def web_location(url: str, protocol: str, options: dict[str, Any]) -> Location:
@@ -97,7 +97,7 @@ class HttpStorage(RemoteStorage):
         return result
 
     def _probe(self, path: str) -> _Probe | None:
-        """By a GET, since a signed URL allows no HEAD."""
+        """Asks by a GET, since a signed URL allows no HEAD."""
 
         async def look(reply: Any) -> _Probe | None:
             if reply.url.path.endswith("/"):

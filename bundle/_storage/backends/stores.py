@@ -31,12 +31,13 @@ _SERVICES = {
 
 def resolve_url(url: str, protocol: str, options: dict[str, Any]) -> Location:
     service = None if url.startswith("hf://buckets/") else _SERVICES.get(protocol)
-    for mark in service.reserved if service else ():
-        if mark in url:
-            raise ValueError(
-                f"{without_secrets(url)}: a {protocol}:// path cannot hold {mark!r}; "
-                "only current versions are read"
-            )
+    if service:
+        for mark in service.reserved:
+            if mark in url:
+                raise ValueError(
+                    f"{without_secrets(url)}: a {protocol}:// path cannot hold {mark!r}; "
+                    "only current versions are read"
+                )
     is_web = protocol in ("http", "https")
     try:
         if is_web:

@@ -30,7 +30,7 @@ class UploadingStaging(Staging):
         self._placed: dict[str, Version | None] = {}
 
     def create_sole(self) -> tuple[Location, WriteFile]:
-        """It goes straight to the name that it is committed under."""
+        """The file goes straight to the name that it is committed under."""
         storage = self.target.storage
         if self._files is None:
             return self.target, self._tracked(storage.create(self.target.path, True))

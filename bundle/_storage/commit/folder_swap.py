@@ -146,12 +146,16 @@ class _Switch:
         for name in links:
             file = next(filter(os.path.lexists, (work / side / name for side in sides)), None)
             self._staging.claim.confirm()
-            os.replace(file, self._folder / name) if file else (self._folder / name).unlink()
+            if file:
+                os.replace(file, self._folder / name)
+            else:
+                (self._folder / name).unlink()
         self._sync((self._folder / name).parent for name in links)
 
     def _sync(self, folders: Iterable[Path]) -> None:
-        for folder in dict.fromkeys(folders) if self._staging.durable else ():
-            self._storage.sync_folder(str(folder))
+        if self._staging.durable:
+            for folder in dict.fromkeys(folders):
+                self._storage.sync_folder(str(folder))
 
 
 def _leads_into(path: Path, folder: Path) -> bool:

@@ -75,9 +75,10 @@ def no_more_readable_than(inputs: Iterable[Location]) -> Iterator[None]:
     """Whoever may not read one of these files or bundles may not read what is written inside the block."""
     mode = _max_mode.get()
     for source in inputs:
-        for suffix in () if source.storage.is_store else ("", ".index", ".data-00000-of-00001"):
-            if access := source.storage.access(source.path + suffix):
-                mode &= 0o700 | (0o070 if access[0] & 0o044 else 0) | (0o007 if access[0] & 0o004 else 0)
+        if not source.storage.is_store:
+            for suffix in ("", ".index", ".data-00000-of-00001"):
+                if access := source.storage.access(source.path + suffix):
+                    mode &= 0o700 | (0o070 if access[0] & 0o044 else 0) | (0o007 if access[0] & 0o004 else 0)
     with listening(_max_mode, mode):
         yield
 

@@ -103,7 +103,7 @@ class Staging(ABC):
         return self._files
 
     def share(self) -> Lease:
-        """For other processes to write under."""
+        """A ticket under which other processes can write."""
         self._litter.names = None
         return self._lease
 

@@ -84,7 +84,7 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
     fused = fused if model and unequal(new, before, fused, ignores_dtype=True) else []
     for key in fused:
         # peft wraps a module once for each of its parameters, and the first is the innermost.
-        stem = _PREFIX + key.rpartition(".")[0] + ".base_layer" * key.endswith("up_proj")
+        stem = _PREFIX + key.rpartition(".")[0] + (".base_layer" if key.endswith("up_proj") else "")
         factors[f"{stem}.lora_B.weight"], factors[f"{stem}.lora_A.weight"], kept[key] = _best_of_experts(
             new, before, key, rank, stored.has_transposed_experts
         )

@@ -95,8 +95,8 @@ class _Folding:
             ):
                 if self._modules.setdefault(key, factors) is not factors:
                     raise BundleError(
-                        f"the adapter's {self._modules[key].down!r} and {module_factors.down!r} both change {key!r}; "
-                        "it is for a larger model, so select the part that is for this one"
+                        f"the adapter's {self._modules[key].down!r} and {module_factors.down!r} both change "
+                        f"{key!r}; it is for a larger model, so select the part that is for this one"
                     )
         for key in [key for key in self._whole if _TIED_BIAS.fullmatch(key) and key not in self._infos]:
             self._whole.setdefault(key.replace(".decoder.", "."), self._whole.pop(key))
@@ -204,7 +204,7 @@ class _Folding:
         return {GENERATION: text.encode()} if added else {}
 
     def _info(self, key: str) -> TensorInfo:
-        """With the shape that the adapter leaves, and the base's dtype."""
+        """The result's info: the shape that the adapter leaves, and the base's dtype."""
         tensors, name = self._origins[key]
         info = tensors.info(name)
         like = self._infos.get(key) or (self._infos.get(self._embedding or "") if key == self._head else None)

@@ -79,7 +79,7 @@ def folded_together(
             operands, factors = zip(*weighted, strict=True)
             recipes[key] = Recipe(info, operands, WeightedSum(info, factors), stays_finite=True)
     marks = [fold.context.folded[-1] for fold in folds]
-    risks = ["an adapter is given twice"] * (len(set(marks)) < len(marks))
+    risks = ["an adapter is given twice"] if len(set(marks)) < len(marks) else []
     context = replace(
         base.context,
         tree=base.context.tree and record.reconcile(base.context.tree.root, origins, base.name),

@@ -123,10 +123,11 @@ def _weights_of_modules(inputs: Sequence[Tensors], model: Context) -> dict[str, 
     """Each input's tensors for each subfolder that a sentence-transformers model keeps weights in."""
     folder, homes = origin(model), [origin(tensors.context) for tensors in inputs]
     found: dict[str, list[Tensors]] = {}
-    for place in module_folders(folder) if folder and all(homes) else ():
-        if folder and (names := sorted(filter(stem_of, (folder / place).names()))):
-            parts = [as_tensors(home / place / "") for home in homes if home]
-            found |= {f"{place}/{name}": parts for name in names}
+    if folder and all(homes):
+        for place in module_folders(folder):
+            if names := sorted(filter(stem_of, (folder / place).names())):
+                parts = [as_tensors(home / place / "") for home in homes if home]
+                found |= {f"{place}/{name}": parts for name in names}
     return found
 
 
@@ -166,20 +167,23 @@ def _expect_alike(
             unshared |= {key for key in only if not ours[key].shape}
             if only := only - unshared:
                 problems.append(f"in {one.name} but not in {other.name}: {listed(sorted(only))}")
-        for key, info in their_infos.items() if their_infos != infos else ():
-            if (other_info := infos.get(key, info)) is info or key in tables:
-                continue
-            are_floats = {dtypes.BY_NAME[i.dtype_name].family for i in (info, other_info)} == {"float"}
-            if info.shape != other_info.shape or not (
-                info.dtype_name == other_info.dtype_name or (are_floats and widened)
-            ):
-                first, second = (f"{i.dtype_name} {i.shape}" for i in (info, other_info))
-                advice = (
-                    "; cast (--cast) gives them one dtype"
-                    if are_floats and info.shape == other_info.shape
-                    else ""
-                )
-                problems.append(f"{key!r} is {first} in {tensors.name}, but {second} in {last.name}{advice}")
+        if their_infos != infos:
+            for key, info in their_infos.items():
+                if (other_info := infos.get(key, info)) is info or key in tables:
+                    continue
+                are_floats = {dtypes.BY_NAME[i.dtype_name].family for i in (info, other_info)} == {"float"}
+                if info.shape != other_info.shape or not (
+                    info.dtype_name == other_info.dtype_name or (are_floats and widened)
+                ):
+                    first, second = (f"{i.dtype_name} {i.shape}" for i in (info, other_info))
+                    advice = (
+                        "; cast (--cast) gives them one dtype"
+                        if are_floats and info.shape == other_info.shape
+                        else ""
+                    )
+                    problems.append(
+                        f"{key!r} is {first} in {tensors.name}, but {second} in {last.name}{advice}"
+                    )
     if not problems and infos and unshared >= infos.keys():
         problems.append(f"no tensor of {last.name} is in all the others: {listed(sorted(unshared))}")
     if problems:

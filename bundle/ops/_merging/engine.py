@@ -88,7 +88,7 @@ class Job:
 
     @property
     def sizes(self) -> Array:
-        """Of each of its tensors."""
+        """The number of elements in each of the job's tensors."""
         return np.diff([0] if self.starts is None else self.starts, append=self.size)
 
     def each(self, name: str) -> list[Any]:

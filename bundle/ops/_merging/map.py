@@ -51,10 +51,11 @@ def map(
         if (absent := [key for key, info in zip(keys, infos, strict=True) if info is None])
     ]
     results: dict[str, TensorInfo] = {}
-    for key, *infos in () if problems else zip(keys, *found, strict=True):
-        results[key] = _result(key, infos, info)
-        if elementwise and len(shapes := {info.shape for info in (*infos, results[key])}) > 1:
-            problems.append(f"{key!r} has the shapes {sorted(shapes)}, but elementwise needs one")
+    if not problems:
+        for key, *infos in zip(keys, *found, strict=True):
+            results[key] = _result(key, infos, info)
+            if elementwise and len(shapes := {info.shape for info in (*infos, results[key])}) > 1:
+                problems.append(f"{key!r} has the shapes {sorted(shapes)}, but elementwise needs one")
     if problems:
         raise BundleError(bullets("the inputs cannot be mapped:", problems))
     everything = dict(zip(last.keys(), last.infos(last.keys()), strict=True))

@@ -66,7 +66,7 @@ def _positions_of(found: Array, block: Block) -> Array:
 
 
 def cut_at(sizes: Sizes, rank: int, count: int, dtype: Any) -> Cut:
-    """For the `rank` largest of `count` elements."""
+    """The cut that keeps the `rank` largest of `count` elements."""
     if not 0 < rank < count:
         return Cut(np.inf if rank < count else 0)
     least, wanted, equal = _kth_largest(sizes, rank, count, np.dtype(dtype))

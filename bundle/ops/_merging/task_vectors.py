@@ -85,10 +85,11 @@ def task_vectors(pruning: Pruning | None, elects: bool, job: Job) -> Kernel:
     weights, settings = job.each("weight"), job.settings
     masks = [pruning(job, term) if pruning and term.settings["density"] < 1 else None for term in job.terms]
     norms = np.zeros((len(masks), 2))
-    for block in job.scan() if settings["rescale"] is True and any(masks) else ():
-        for totals, mask, change in zip(norms, masks, block.changes(), strict=True):
-            if mask:
-                totals += (sizes := abs(change)).sum(), kept(sizes, mask(block, change)).sum()
+    if settings["rescale"] is True and any(masks):
+        for block in job.scan():
+            for totals, mask, change in zip(norms, masks, block.changes(), strict=True):
+                if mask:
+                    totals += (sizes := abs(change)).sum(), kept(sizes, mask(block, change)).sum()
     factors = [w * float(a / b) if min(a, b) >= 1e-7 else w for w, (a, b) in zip(weights, norms, strict=True)]
 
     def kernel(block: Block) -> Array:

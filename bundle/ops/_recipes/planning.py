@@ -231,7 +231,7 @@ class Plan:
             if slices[0].members[0].layers is not None and len(stacks) != 1:
                 raise ValueError(
                     f"{slices[0].label}: slices need one stack of layers, but there are {len(stacks)}"
-                    + f": {listed(stacks)}; give each its slices under `modules`" * bool(stacks)
+                    + (f": {listed(stacks)}; give each its slices under `modules`" if stacks else "")
                 )
             for key in towers.get((name, None), ()):
                 if (is_first := is_leading(key)) is None and _differ(slices[0], slices[-1]):
@@ -349,14 +349,14 @@ class Plan:
                 ),
                 its,
             )
-            for at, its in zip(order, [{}] * has_base + each, strict=True)
+            for at, its in zip(order, ([{}] if has_base else []) + each, strict=True)
         ]
         self.planned.append(Planned(entry.key, sources, shared))
         return Choice(each, shared, promoted if not target or entry.key in self._precise else target)
 
 
 def _differ(first: Slice, last: Slice) -> bool:
-    """In how they would merge a tensor that is in no layer."""
+    """Whether two slices would merge a tensor that is in no layer differently."""
     sides = [
         ([(m.model, m.parameters) for m in side.members], side.base, side.levels) for side in (first, last)
     ]

@@ -143,16 +143,19 @@ class Vocabulary:
         model, sources = self._models[name], self._sources(name)
         rows, recipes, described = _row_count(model), Recipes(), Model(model)
         is_unchanged = list(sources) == [name] and np.array_equal(sources[name][0], np.arange(rows))
-        for key in () if is_unchanged else model.keys():
-            info = model.info(key)
-            if info.shape[:1] == (rows,) and described.has_token_rows(key):
-                terms = [
-                    ((self._models[other], key), *rows_and_shares)
-                    for other, rows_and_shares in sources.items()
-                    if key in self._models[other]
-                ]
-                info = info_of(dtypes.BY_NAME[info.dtype_name], (self.size, *info.shape[1:]))
-                recipes[key] = Recipe(info, (), _Gather(info, terms, self._used), [term[0] for term in terms])
+        if not is_unchanged:
+            for key in model.keys():
+                info = model.info(key)
+                if info.shape[:1] == (rows,) and described.has_token_rows(key):
+                    terms = [
+                        ((self._models[other], key), *rows_and_shares)
+                        for other, rows_and_shares in sources.items()
+                        if key in self._models[other]
+                    ]
+                    info = info_of(dtypes.BY_NAME[info.dtype_name], (self.size, *info.shape[1:]))
+                    recipes[key] = Recipe(
+                        info, (), _Gather(info, terms, self._used), [term[0] for term in terms]
+                    )
         return (
             Derived.of(model, recipes, [self._models[other] for other in sources if other != name])
             if recipes

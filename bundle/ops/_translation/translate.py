@@ -144,7 +144,7 @@ def _axes(rule: Rule, key: str, rank: int, reverse: bool) -> tuple[int, ...]:
 
 
 def _axis(rule: Rule, key: str, rank: int, reverse: bool) -> int:
-    """In the result. The rule counts axes on its side of `to`."""
+    """The rule's axis in the result. A rule counts axes on its side of `to`."""
     if not -rank <= rule.axis < rank:
         raise rule.error(f"{key!r} has {rank} axes, so it has no axis {rule.axis}")
     return _axes(rule, key, rank, False)[rule.axis] if reverse else rule.axis % rank
@@ -157,18 +157,23 @@ def _resized(info: TensorInfo, shape: Shape) -> TensorInfo:
 def _cut(tensors: Tensors, rule: Rule, olds: list[str], reverse: bool) -> list[list[Recipe]]:
     """For each tensor that the rule makes, the transposed parts that go into it."""
     results: list[list[Recipe]] = [[] for _ in rule.targets]
-    for old, info in zip(olds, tensors.infos(olds), strict=True) if results else ():
-        axes = _axes(rule, old, len(info.shape), reverse)
-        boxes = [whole := region.whole(tuple(info.shape[axis] for axis in axes))]
-        if len(results) > 1:
-            length = whole[axis := _axis(rule, old, len(axes), reverse)][1]
-            if sum(sizes := rule.sizes or [length // len(results)] * len(results)) != length:
-                wanted = f"parts of {sizes}" if rule.sizes else f"{len(results)} equal parts; give `sizes`"
-                raise rule.error(f"{old!r} has {length} along that axis, which does not make {wanted}")
-            boxes = [(*whole[:axis], span, *whole[axis + 1 :]) for span in pairwise([0, *accumulate(sizes)])]
-        for parts, box in zip(results, boxes, strict=True):
-            window = None if box == whole and list(axes) == sorted(axes) else Window(axes, box)
-            parts.append(Recipe(_resized(info, region.shape_of(box)), [(tensors, old)], window=window))
+    if results:
+        for old, info in zip(olds, tensors.infos(olds), strict=True):
+            axes = _axes(rule, old, len(info.shape), reverse)
+            boxes = [whole := region.whole(tuple(info.shape[axis] for axis in axes))]
+            if len(results) > 1:
+                length = whole[axis := _axis(rule, old, len(axes), reverse)][1]
+                if sum(sizes := rule.sizes or [length // len(results)] * len(results)) != length:
+                    wanted = (
+                        f"parts of {sizes}" if rule.sizes else f"{len(results)} equal parts; give `sizes`"
+                    )
+                    raise rule.error(f"{old!r} has {length} along that axis, which does not make {wanted}")
+                boxes = [
+                    (*whole[:axis], span, *whole[axis + 1 :]) for span in pairwise([0, *accumulate(sizes)])
+                ]
+            for parts, box in zip(results, boxes, strict=True):
+                window = None if box == whole and list(axes) == sorted(axes) else Window(axes, box)
+                parts.append(Recipe(_resized(info, region.shape_of(box)), [(tensors, old)], window=window))
     return results
 
 
