@@ -110,8 +110,8 @@ def _expect_same_words(source: Tensors, root: Any) -> None:
             if not any(all(a == b for a, b in zip(values, old, strict=False)) for old in saved):
                 raise MismatchError(
                     f"the model's vocabulary or bins {listed(list(values), 4)} are not those of "
-                    f"{source.name}; put the rows in the new order with ops.update, and drop the old list with "
-                    "ops.select(source, exclude='*LEARNED*')"
+                    f"{source.name}; put the rows in the new order with ops.update, and drop the old "
+                    "list with ops.select(source, exclude='*LEARNED*')"
                 )
 
 
