@@ -181,6 +181,15 @@ class Adapter(ABC):
         They are in place if they were read into its `destinations`.
         """
 
+    def can_fill_all(self, templates: Sequence[Any]) -> bool:
+        """Whether it is quick to see that these, which `describe_all` took, are writable and lie apart."""
+        return False
+
+    def filled_with_copies(self, templates: Sequence[Any], arrays: Sequence[Array]) -> Sequence[Any]:
+        """As `filled`, for templates of which `can_fill_all` is true, and an array of each one's values."""
+        pairs = zip(templates, arrays, strict=True)
+        return [self.filled(template, [array], "", False) for template, array in pairs]
+
     def is_fillable(self, template: Any) -> bool:
         return True
 
@@ -202,6 +211,10 @@ class Adapter(ABC):
     def own_shards(self, tensor: Any) -> list[LocalShard] | None:
         """The parts that this process should write, or None unless the tensor spans processes."""
         return None
+
+    def is_always_local(self, cls: type) -> bool:
+        """Whether `own_shards` is None for every tensor of that class."""
+        return False
 
     def is_on_device(self, tensor: Any) -> bool:
         """Whether its values have to be copied to the host, and `start_copy` can do that."""

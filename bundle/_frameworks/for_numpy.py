@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,21 @@ class _NumPy(Adapter):
         if type(tensor) is not np.ndarray and isinstance(tensor, np.ma.MaskedArray):
             raise UnsupportedTypeError("a masked array would lose its mask")
         return dtypes.BUILT_IN.get(id(tensor.dtype)) or dtypes.from_numpy(tensor.dtype), tensor.shape
+
+    def describe_all(self, tensors: Sequence[Any]) -> tuple[str, list[DType], list[Shape]] | None:
+        if {*map(type, tensors)} != {np.ndarray}:
+            return None
+        kinds: list[Any] = list(map(dtypes.BUILT_IN.get, map(id, map(attrgetter("dtype"), tensors))))
+        return ("numpy", kinds, list(map(attrgetter("shape"), tensors))) if all(kinds) else None
+
+    def can_fill_all(self, templates: Sequence[Any]) -> bool:
+        flags = set(map(attrgetter("flags.writeable", "flags.owndata", "flags.forc"), templates))
+        return flags == {(True, True, True)} and len({*map(id, templates)}) == len(templates)
+
+    def filled_with_copies(self, templates: Sequence[Any], arrays: Sequence[Array]) -> Sequence[Any]:
+        for template, array in zip(templates, arrays, strict=True):
+            template[...] = array
+        return templates
 
     def to_numpy(self, tensor: Any) -> Array:
         array = np.asarray(tensor)
@@ -90,6 +106,9 @@ class _NumPy(Adapter):
         elif not (are_in_place and template.dtype.isnative):
             self.to_numpy(template)[...] = arrays[0]
         return template
+
+    def is_always_local(self, cls: type) -> bool:
+        return True
 
     def blank_like(self, tensor: Any) -> Any:
         return np.empty_like(tensor) if isinstance(tensor, np.ndarray) else tensor

@@ -158,8 +158,6 @@ class _Torch(Adapter):
         return dtype, tuple(tensor.shape)
 
     def describe_all(self, tensors: Sequence[Any]) -> tuple[str, list[DType], list[Shape]] | None:
-        """This takes a third of the time that `kind` and `describe` take."""
-
         def each(name: str) -> Iterator[Any]:
             return map(attrgetter(name), tensors)
 
@@ -177,7 +175,7 @@ class _Torch(Adapter):
         return "torch", kinds, list(map(tuple, each("shape")))
 
     def small_arrays(self, tensors: Sequence[Any]) -> list[Array]:
-        """One call joins them all, which takes a third of the time that lending each one's memory does."""
+        """One call joins them all, which is quicker than lending each one's memory."""
         if len({*map(attrgetter("dtype", "is_cpu"), tensors)}) > 1 or not tensors[0].is_cpu:
             return super().small_arrays(tensors)
         with torch.no_grad():
@@ -241,6 +239,14 @@ class _Torch(Adapter):
     def _upload(self, part: Any, array: Array) -> None:
         devices.copy(part, self.from_numpy(array, ""))
 
+    def can_fill_all(self, templates: Sequence[Any]) -> bool:
+        if not all(map(attrgetter("is_cpu"), templates)):
+            return False
+        starts = np.array(list(map(torch.Tensor.data_ptr, templates)), np.uint64)
+        stops = starts + np.array(list(map(attrgetter("nbytes"), templates)), np.uint64)
+        order = np.argsort(starts)
+        return bool((stops[order][:-1] <= starts[order][1:]).all())
+
     def is_fillable(self, template: Any) -> bool:
         if template.is_contiguous() or not template.numel():
             return True
@@ -275,6 +281,9 @@ class _Torch(Adapter):
         places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
         is_copy = any(placement.is_replicate() and position for placement, position in places)
         return [] if is_copy else _local_shards(tensor)
+
+    def is_always_local(self, cls: type) -> bool:
+        return cls in _ORDINARY
 
     def is_on_device(self, tensor: Any) -> bool:
         return devices.is_on_accelerator(tensor) and _is_bare(tensor)

@@ -53,6 +53,9 @@ def _adapt(tensor: Any) -> tuple[Adapter, Any]:
 def local_parts(tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Each tensor itself; or, of one that could span processes but lies whole in this one, its only shard."""
     parts = dict(tensors)
+    samples = dict(zip(map(type, parts.values()), parts.values(), strict=True)).values()
+    if all((found := adapter_for(sample)) and found.is_always_local(type(sample)) for sample in samples):
+        return parts
     for (key, tensor), found in zip(tensors.items(), adapters_for(list(tensors.values())), strict=True):
         try:
             if found is None or found.own_shards(tensor) is not None:
@@ -102,10 +105,8 @@ def describe(key: str, tensor: Any) -> TensorInfo:
 
 def _usual(tensors: list[Any]) -> list[TensorInfo] | None:
     """What `describe` would give, a column at a time; None unless all are arrays of NumPy's own numbers."""
-    if set(map(type, tensors)) != {np.ndarray}:
-        return None
-    kinds: list[Any] = list(map(dtypes.BUILT_IN.get, map(id, map(attrgetter("dtype"), tensors))))
-    return list(map(info_of, kinds, map(attrgetter("shape"), tensors))) if all(kinds) else None
+    columns = adapter("numpy").describe_all(tensors)
+    return list(map(info_of, *columns[1:])) if columns else None
 
 
 def _are_as_described(arrays: list[Any], infos: list[TensorInfo]) -> bool:

@@ -40,12 +40,18 @@ def _fill(tensors: Tensors, match: Match, verify_first: bool) -> Any:
     leaves, templates, usual, _ = match.targets
     fillers = {adapter: adapter.for_filling() for adapter in set(usual)}
     adapters = list(map(fillers.__getitem__, usual))
-    boxes = [adapter.local_boxes(template) for template, adapter in zip(templates, adapters, strict=True)]
+    boxes: Sequence[Sequence[Box | None]] = [(None,)] * len(templates)
+    if not match.are_ordinary:
+        boxes = [adapter.local_boxes(template) for template, adapter in zip(templates, adapters, strict=True)]
     sizes, held = list(map(attrgetter("nbytes"), match.infos)), None
     if not verify_first:
         tensors.check(match.keys)
     elif sum(sizes) <= _HELD_SIZE:
-        held = tensors.read(_requests(match.keys, boxes, repeat(None)))
+        held = (
+            tensors.read_whole(match.keys)
+            if match.are_ordinary
+            else tensors.read(_requests(match.keys, boxes, repeat(None)))
+        )
     else:
         tensors.verify(_requests(match.keys, boxes, repeat(None)))
     for key, array in zip(list(match.fresh), tensors.read_whole(list(match.fresh)), strict=True):
@@ -53,6 +59,9 @@ def _fill(tensors: Tensors, match: Match, verify_first: bool) -> Any:
     edges = list(accumulate(map(len, boxes), initial=0))
 
     def fill_run(start: int, stop: int) -> None:
+        if held is not None and match.are_ordinary:
+            match.filled[start:stop] = adapters[0].filled_with_copies(templates[start:stop], held[start:stop])
+            return
         if (arrays := held) is None:
             outs = (out for at in range(start, stop) for out in adapters[at].destinations(templates[at]))
             arrays = tensors.read(_requests(match.keys[start:stop], boxes[start:stop], outs))
@@ -115,7 +124,9 @@ def _unused_by_all(unused: list[list[Path]]) -> list[Path]:
 def _judge(tensors: Tensors, match: Match, strict: bool) -> None:
     if pool := ranked.pooling.get():
         match.unexpected = _unused_by_all(pool(match.unexpected))
-    mismatched = match.mismatched or clashes(tensors, match.targets, match.infos)
+    mismatched = match.mismatched
+    if not (mismatched or match.are_ordinary):
+        mismatched = clashes(tensors, match.targets, match.infos)
     is_unfilled = match.lacks_tensors and not (match.keys or match.fresh)
     missing, unexpected = (match.missing, match.unexpected) if strict or is_unfilled else ([], [])
     if strict:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMappin
 from contextlib import suppress
 from functools import cache, partial
 from itertools import compress, count
-from operator import itemgetter, not_
+from operator import attrgetter, itemgetter, not_
 from typing import Any, NamedTuple
 
 from bundle._core.errors import UnsupportedTypeError
@@ -67,17 +67,9 @@ class Match:
         self.keys = list(map(itemgetter(0), self.targets.leaves))
         self.infos = tensors.infos(self.keys)
         self.filled: list[Any] = [None] * len(self.keys)  # What each target has become.
-        for tensor, adapter, path, info in zip(*self.targets[1:], self.infos, strict=True):
-            try:
-                dtype, shape = adapter.describe(tensor)
-            except UnsupportedTypeError as error:
-                self._mismatch(path, f"cannot be filled: {error}")
-                continue
-            if dtype.name != info.dtype_name or shape != info.shape:
-                self._mismatch(path, f"is {dtype.name} {shape}, but {info.dtype_name} {info.shape} was saved")
-                self.resized += [path] if shape != info.shape else []
-            elif not adapter.is_fillable(tensor):
-                self._mismatch(path, "is read-only")
+        self.are_ordinary = self._are_ordinary()
+        if not self.are_ordinary:
+            self._compare_each()
         # A tensor that is tied to a target is filled through that, as a Hugging Face model's head is.
         filled = (
             set(map(_place, self.targets.templates)) - {None} if self._absent and not self.mismatched else ()
@@ -91,6 +83,30 @@ class Match:
             self.unexpected += [(label,) for label in self._saved.unused(used)]
         self.unexpected = [path for path in self.unexpected if not leeway.skips(path)]
         self.unrestorable = [(path, why) for path, why in self.unrestorable if not leeway.may_stay(path)]
+
+    def _are_ordinary(self) -> bool:
+        """Whether the targets are all one framework's plain tensors, which fit and share no memory."""
+        _, templates, adapters, _ = self.targets
+        if len(set(adapters)) != 1 or not (columns := adapters[0].describe_all(templates)):
+            return False
+        return (
+            list(map(attrgetter("name"), columns[1])) == list(map(attrgetter("dtype_name"), self.infos))
+            and columns[2] == list(map(attrgetter("shape"), self.infos))
+            and adapters[0].can_fill_all(templates)
+        )
+
+    def _compare_each(self) -> None:
+        for tensor, adapter, path, info in zip(*self.targets[1:], self.infos, strict=True):
+            try:
+                dtype, shape = adapter.describe(tensor)
+            except UnsupportedTypeError as error:
+                self._mismatch(path, f"cannot be filled: {error}")
+                continue
+            if dtype.name != info.dtype_name or shape != info.shape:
+                self._mismatch(path, f"is {dtype.name} {shape}, but {info.dtype_name} {info.shape} was saved")
+                self.resized += [path] if shape != info.shape else []
+            elif not adapter.is_fillable(tensor):
+                self._mismatch(path, "is read-only")
 
     def _mismatch(self, path: Path, problem: str) -> Filler:
         self.mismatched.append((path, problem))
