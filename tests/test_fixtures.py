@@ -103,3 +103,17 @@ def test_compression_1_opens(tmp_path):
     assert (tmp_path / "model/config.json").read_text() == '{"model_type": "tiny"}'
     for step in (2, 3):
         assert_same(bundle.load(folder / f"deltas/ckpt-{step}"), {"sparse": drifting(step)["sparse"]})
+
+
+def test_the_note_in_a_trainers_step():
+    run = FIXTURES / "0.3.0/trainer"
+    assert bundle.CheckpointManager(run).restore().step == 1
+    assert bundle.CheckpointManager(run).metrics()[1] == METRICS
+
+
+def test_the_optimizer_of_a_pipelines_stages(torch):
+    model = torch.nn.ParameterDict({name: torch.zeros(2) for name in ("layer0", "layer1")})
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    bundle.load(FIXTURES / "0.3.0/stages", into={"model": model, "optimizer": optimizer})
+    assert optimizer.state[model["layer1"]]["momentum_buffer"].tolist() == [2, 2]
+    assert model["layer0"].tolist() == [0.5, 0.5] and optimizer.param_groups[0]["lr"] == 0.5

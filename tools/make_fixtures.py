@@ -18,6 +18,7 @@ import bundle
 from bundle._checkpoint import checksums
 from bundle._checkpoint.run import side_files
 from bundle._storage import resolve
+from bundle._training.trainer_run import TrainerRun
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))
@@ -76,10 +77,31 @@ def write_side_files(folder: Path) -> None:
     checksums.record(folder / "checkpoint-1")
 
 
+def write_trainers_run(folder: Path) -> None:
+    """Its step 1 goes on from no other, and so abandons step 2."""
+    for number in (2, 1):
+        run, step = TrainerRun(folder / "trainer", None), folder / f"trainer/checkpoint-{number}"
+        note = run.next_note(number, None, METRICS, 0)
+        bundle.save(step / "model.safetensors", TENSORS_ONLY)
+        (step / "trainer_state.json").write_text(json.dumps({"global_step": number}))
+        checksums.record(step, note=note.fields())
+
+
 def write_as_rank(rank: int, folder: Path, meeting: str) -> None:
     torch.distributed.init_process_group("gloo", f"file://{meeting}", world_size=2, rank=rank)
     with bundle.CheckpointManager(folder / "ranks") as manager:
         manager.save(1, {"w": np.ones(2), "cursor": np.full(2, rank)})
+    torch.distributed.destroy_process_group()
+
+
+def write_as_stage(rank: int, folder: Path, meeting: str) -> None:
+    torch.distributed.init_process_group("gloo", f"file://{meeting}", world_size=2, rank=rank)
+    model = torch.nn.ParameterDict({f"layer{rank}": torch.ones(2)})
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
+    ((rank + 1) * model[f"layer{rank}"]).sum().backward()
+    optimizer.step()
+    with bundle.CheckpointManager(folder / "stages") as manager:
+        manager.save(1, {"model": model, "optimizer": optimizer})
     torch.distributed.destroy_process_group()
 
 
@@ -102,5 +124,7 @@ if __name__ == "__main__":
     write_folds(target)
     write_compressed(target)
     write_side_files(target)
+    write_trainers_run(target)
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(write_as_rank, (target, f"{scratch}/meeting"), 2)
+        torch.multiprocessing.spawn(write_as_stage, (target, f"{scratch}/stages"), 2)

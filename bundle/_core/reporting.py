@@ -93,7 +93,8 @@ def unknown(what: str, name: Any, known: Collection[str]) -> str:
     """Describes a name that is not one of those known, with the nearest that is."""
     from difflib import get_close_matches
 
-    nearest = get_close_matches(str(name), known, 1, 0.5)
+    completions = [word for word in known if word.startswith(str(name))]
+    nearest = get_close_matches(str(name), completions or known, 1, 0.5)
     return f"there is no {what} {name!r}" + (
         f"; the nearest is {nearest[0]!r}" if nearest else f"; choose from {listed(list(known), 30)}"
     )

@@ -22,6 +22,7 @@ _PART = re.compile(
     re.DOTALL,
 )
 _ADAPTER_NAME = re.compile(r"(\.(?:lora_\w+|modules_to_save|trainable_tokens_delta))\.default\b")
+_WRAPPER = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 _VARIANTS = ("alora_invocation_tokens", "layer_replication")
 # Any other switch or table that is set asks for a variant whose forward pass is not plain LoRA's.
@@ -91,7 +92,7 @@ class LoraAdapter:
             elif ".modules_to_save." in name:  # With a grown vocabulary, peft stores a module three times.
                 self.whole.setdefault(name.replace(".modules_to_save.", "."), key)
             elif ".original_module." not in name:
-                self.whole[name.replace(".base_layer.", ".").replace(".token_adapter.", ".")] = key
+                self.whole[_WRAPPER.sub("", name)] = key
         self.modules = {module: self._factors(module, module_parts) for module, module_parts in parts.items()}
         if tensors.omitted or not self.modules:
             raise UnsupportedError(f"{tensors.name} holds no LoRA factors, or values that cannot be read")
@@ -131,7 +132,7 @@ class LoraAdapter:
             raise BundleError(f"{self._name}: use_dora disagrees with the tensors of {module!r}")
         # The config's patterns go by the name that the module had before any renaming.
         named = _PART.fullmatch(_saved_name(stored_key(self.tensors, parts[names[0]])))
-        names_in_config = [self._path(module, parameter) for parameter in self.parameters_of(module)]
+        names_in_config = self.parameter_paths(module)
         rank, scale = min(
             map(self._rank_and_scale, names_in_config or [named["module"] if named else module])
         )
@@ -165,6 +166,9 @@ class LoraAdapter:
         """The module's factors, if they are that parameter's, which may have a rank of its own."""
         factors, (rank, scale) = self.modules[module], self._rank_and_scale(self._path(module, parameter))
         return factors._replace(scale=scale, experts=int(self.tensors.info(factors.down).shape[0] // rank))
+
+    def parameter_paths(self, module: str) -> list[str]:
+        return [self._path(module, parameter) for parameter in self.parameters_of(module)]
 
     def parameters_of(self, module: str) -> list[str]:
         """The module's bare parameters that `target_parameters` names, such as a layer's fused experts."""

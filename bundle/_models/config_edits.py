@@ -10,18 +10,16 @@ from bundle._core.derived import stored_key
 from bundle._core.reporting import listed, risk
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._models.layers import IN_STACK, Config, layer_counts, sections
+from bundle._models.loaded_names import misfits
 from bundle._models.model import Model
+from bundle._models.names import is_recomputed
 
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
-_LAYER_NUMBERS = re.compile(r"mlp_only_layers|cross_attention_layers|\w*(layer|attn)_(ids|idxs?|indices)")
+_LAYER_NUMBERS = re.compile(
+    r"(mlp_only|cross_attention|moe|index|kv_source|rope_scaling|subsample|cat_hidden|look_\w+)_layers"
+    r"|\w*(layers?|attn|block)_(ids|idxs?|indices|indexes)|global_attention_blocks"
+)
 _TOWERS = (("decoder",), ("vision", "visual"), ("audio",))
-_RECOMPUTED = re.compile(r"(.*\.)?(inv_freq|position_ids|masked_bias|(?P<mask>(attn|attention)\.bias))")
-
-
-def is_recomputed(key: str, info: TensorInfo) -> bool:
-    """Whether a model computes it afresh. A causal mask is called a bias too, but a real one has one axis."""
-    match = _RECOMPUTED.fullmatch(key)
-    return match is not None and (not match["mask"] or len(info.shape) > 1)
 
 
 def edited_config(original: Config, tensors: Tensors, old: Tensors | None) -> Config:
@@ -45,12 +43,29 @@ def edited_config(original: Config, tensors: Tensors, old: Tensors | None) -> Co
             )
         restacked = _count_layers(config, origins, olds)
         _expect_same_tensors(config, original, infos, origins, Model(old, config), restacked)
+        if restacked:
+            _expect_to_load(Model(tensors, config), Model(old, original))
     if dtype:
         for _, section in sections(config):
             section.update({field: dtype for field in _DTYPE_FIELDS if field in section})
         if config.keys().isdisjoint(_DTYPE_FIELDS):
             config.update(dict.fromkeys(_DTYPE_FIELDS, dtype))
     return config
+
+
+def _expect_to_load(new: Model, old: Model) -> None:
+    """A model's code may treat a layer by its position, which only transformers itself can tell."""
+    try:
+        known = misfits(old)
+    except Exception:  # A model's code may raise anything. If it rejects the old one, it can judge nothing.
+        return
+    try:
+        found = (misfits(new) or set()) - (known or set())
+    except Exception as error:
+        risk(f"transformers rejects the config for the new layers: {error}")
+        return
+    if found:
+        risk(f"with the layers in this order, these would not load: {listed(sorted(found))}")
 
 
 def is_dtype_only(old: Config, new: Config) -> bool:
@@ -99,6 +114,9 @@ def _still_loads(old: str, new: str, config: Config) -> bool:
 
 def _follow_layers(section: Config, sources: list[int], count: int) -> None:
     """`sources` has the old number of each new layer."""
+    if section.get("out_indices") == [count]:  # A backbone gives its last layer by default.
+        for field in ("stage_names", "out_features", "out_indices"):
+            section.pop(field, None)
     for field, values in section.items():
         if type(values) is list and _LAYER_NUMBERS.fullmatch(field):
             section[field] = [at for at, source in enumerate(sources) if source in values]

@@ -16,7 +16,7 @@ _LAYER_COUNT = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_)?(layers?|block
 _USUAL_STACK = re.compile(r"(.*\.)?(layers?|h|(res)?blocks?)")
 _OF_WHOLE_STACK = "relative_attention_bias"  # T5 keeps it in its first layer, for all of them.
 _LEADING = re.compile(
-    r"embed|wte|wpe|shared|cls_token|pos_|patch|rotary|pre_|conv|norm_in|feature_|relative_|vision|audio|project"
+    r"embed|emb_|wte|wpe|shared|cls_token|pos_|patch|rotary|pre_|conv|norm_in|feature_|relative_|vision|audio|project"
 )
 _TRAILING = re.compile(r"(final|post)_\w*norm|norm(_f)?\.|ln_f|head|pooler|classifier|score|cls\.|output")
 _SENSES = {"vision": "vision|visual|image", "audio": "audio|speech", "project": "project|merger|connector"}
@@ -93,8 +93,9 @@ class Layout:
             if found := list(filter(fits, names)):
                 return found[0]
         raise ValueError(
-            f"none of the modules {listed(names)} holds {key!r}; "
-            f"the model's towers are {listed([*self.stacks])}"
+            f"none of the modules {listed(names)} holds {key!r}; add a module for it, such as "
+            f"{key.removeprefix('model.').partition('.')[0]!r}. "
+            f"The model's towers are {listed([*self.stacks])}"
         )
 
 

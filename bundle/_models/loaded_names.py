@@ -1,6 +1,7 @@
 """A model's tensors as transformers holds them. peft goes by those names, and not by the file's."""
 
 import importlib
+import re
 from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -10,17 +11,17 @@ from bundle._core.reporting import listed
 from bundle._core.tensors import Tensors
 from bundle._formats.extras import library
 from bundle._models.adapters import USE_PEFT
-from bundle._models.config_edits import is_recomputed
 from bundle._models.experts import with_experts_joined
 from bundle._models.fused import Fused, fused_in, with_parts_apart
 from bundle._models.libraries import names_in_files, namings
 from bundle._models.model import Model, align
 from bundle._models.model_types import Conversions
-from bundle._models.names import Spellings
+from bundle._models.names import Spellings, is_recomputed
 from bundle._state.remap import rekeyed
 
 # Common models whose files have their modules' names, so that transformers need not be asked.
 SAME_NAMES = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2", "t5"}
+_MAMBAS = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")
 
 
 def empty_model(stored: Model) -> Any:
@@ -41,17 +42,20 @@ def empty_model(stored: Model) -> Any:
         return model_class(model_class.config_class.from_dict(plain))
 
 
-def places_in_file(stored: Model, names: Collection[str]) -> tuple[Mapping[str, str], Fused]:
+def places_in_file(
+    stored: Model, names: Collection[str], experts: Collection[str]
+) -> tuple[Mapping[str, str], Fused]:
     """For these names of a loaded model's tensors: their names in its file, and what that holds end to end.
 
     transformers takes seconds to import, so it is asked only if the table of its conversions adds anything.
+    The file may lack the names of fused `experts`, and hold each expert apart.
     """
     conversions = Conversions({} if "auto_map" in stored.config else stored.config)
-    in_file, fused = _by_table(stored, names, conversions)
+    in_file, fused = _by_table(stored, [*names, *experts], conversions)
     keys = {name: in_file.get(name) or stored.key_of(name) for name in names}
     rearranged = [name for name, key in keys.items() if key and conversions.rearranges(key)]
     if not rearranged and all(key and key == stored.key_of(name) for name, key in keys.items()):
-        return {}, {}
+        return {name: in_file[name] for name in experts if name in in_file}, {}
     if find_spec("transformers") and (model := empty_model(stored)) and (renamed := names_in_files(model)):
         in_file, fused = renamed, fused_in(stored.tensors, model)
         followed = {*renamed, *(part for parts in fused.values() for part in parts)}
@@ -104,5 +108,24 @@ def as_loaded(tensors: Tensors, model: Any) -> Tensors:
 
 
 def linear_weights(model: Any) -> set[str]:
-    kinds = {name: {cls.__name__ for cls in type(module).__mro__} for name, module in model.named_modules()}
-    return {f"{name}.weight" for name, classes in kinds.items() if classes & {"Linear", "Conv1D"}}
+    """The weights that peft can adapt. A router returns more than its product, and Mamba bypasses one."""
+    found = set()
+    for name, module in model.named_modules():
+        is_linear = any(cls.__name__ in ("Linear", "Conv1D") for cls in type(module).__mro__)
+        is_bypassed = model.config.model_type in _MAMBAS and name.endswith(".out_proj")
+        if is_linear and not is_bypassed and not re.search("Router|Gate", type(module).__name__):
+            found.add(f"{name}.weight")
+    return found
+
+
+def misfits(stored: Model) -> set[str] | None:
+    """The tensors that transformers would miss, find no place for, or find in another shape.
+
+    Every layer's number is a star in their names. None if transformers cannot or need not be asked.
+    """
+    if not (find_spec("transformers") and (model := empty_model(stored))):
+        return None
+    loaded = as_loaded(stored.tensors, model)
+    shapes = {key: loaded.info(key).shape for key in loaded.keys()}
+    wanted = {key: tuple(value.shape) for key, value in model.state_dict().items()}
+    return {re.sub(r"\.\d+\.", ".*.", key) for key, _ in shapes.items() ^ wanted.items()}

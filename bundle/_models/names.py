@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from bundle._core.tensors import TensorInfo
+
 HEAD = re.compile(
     r"(?:.*\.)?(?:lm_head(?:\.decoder|\.linear)?|embed_out|predictions\.decoder|vocab_projector)\.weight"
 )
@@ -12,6 +14,7 @@ TASK_HEAD = re.compile(r"(pre_classifier|classifier|classification_head|score|qa
 EMBEDDING = re.compile(
     r"(?:.*\.)?(?:wte|embed_tokens|word_embeddings|embed_in|shared|tokens_embed|token_embedding|embeddings)\.weight"
 )
+_RECOMPUTED = re.compile(r"(.*\.)?(inv_freq|position_ids|masked_bias|(?P<mask>(attn|attention)\.bias))")
 _CHANGES = {
     r"(?<![^.])(model|transformer|language_model|vision_model)\.": "",
     r"LayerNorm\.gamma$": "LayerNorm.weight",
@@ -26,6 +29,12 @@ _CHANGES = {
     r"\.output\.dense\.": ".mlp.fc2.",
 }
 _COMPILED = [(re.compile(old), new) for old, new in _CHANGES.items()]
+
+
+def is_recomputed(key: str, info: TensorInfo) -> bool:
+    """Whether a model computes it afresh. A causal mask is called a bias too, but a real one has one axis."""
+    match = _RECOMPUTED.fullmatch(key)
+    return match is not None and (not match["mask"] or len(info.shape) > 1)
 
 
 class Spellings:

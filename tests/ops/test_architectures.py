@@ -71,6 +71,18 @@ ARCHITECTURES = {
     "Qwen3MoeForCausalLM": EXPERTS | {"num_experts": 3},
     "Qwen2MoeForCausalLM": EXPERTS | {"num_experts": 3, "shared_expert_intermediate_size": 12},
     "OlmoeForCausalLM": TEXT | {"num_experts": 3, "num_experts_per_tok": 2},
+    **{
+        f"{name}ForCausalLM": GROUPED | {"num_local_experts": 3, "num_experts_per_tok": 2}
+        for name in ["GptOss", "GraniteMoe", "Phimoe"]
+    },
+    "Llama4ForCausalLM": GROUPED | {"num_local_experts": 3, "intermediate_size_mlp": 24},
+    "MambaForCausalLM": {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "state_size": 4,
+        "vocab_size": VOCABULARY,
+    },
+    "CTRLLMHeadModel": {"n_embd": 16, "n_layer": 2, "n_head": 2, "dff": 24, "vocab_size": VOCABULARY},
     **{f"{name}ForMaskedLM": TEXT for name in ["Bert", "Roberta", "Electra"]},
     **{f"{name}ForSequenceClassification": TEXT for name in ["Bert", "DebertaV2", "XLMRoberta"]},
     "DistilBertForMaskedLM": {
@@ -104,6 +116,7 @@ ARCHITECTURES = {
     },
 }
 SAMPLE = random.Random(0).sample(sorted(ARCHITECTURES), 8)
+SAMPLE = sorted({*SAMPLE, "GptOssForCausalLM", "Llama4ForCausalLM", "CTRLLMHeadModel"})
 
 
 class Architecture:
@@ -209,7 +222,9 @@ def linear_layers(model):
     return [
         name
         for name, kind in kinds.items()
-        if kind.endswith(("Linear", "Conv1D")) and re.search(r"\.\d+\.", name)
+        if kind.endswith(("Linear", "Conv1D"))
+        and re.search(r"\.\d+\.", name)
+        and "mixer.out_proj" not in name
     ]
 
 
@@ -231,3 +246,58 @@ def test_extraction_and_its_fold(case):
 def test_warm_start(case):
     bundle.warm_start("a", case.b)
     case.torch.testing.assert_close(case.b.state_dict(), case.a.state_dict(), atol=0, rtol=0)
+
+
+def saved(name, **settings):
+    made = Architecture(name) if name in ARCHITECTURES else Architecture("BertForMaskedLM")
+    made.kind, made.settings = getattr(need("transformers"), name), ARCHITECTURES.get(name, {}) | settings
+    made.new(0).save_pretrained("a")
+    return made
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "options"),
+    [
+        (
+            "LlavaForConditionalGeneration",
+            {"tie_word_embeddings": True},
+            {"target_modules": ["q_proj"], "modules_to_save": ["model.language_model.embed_tokens"]},
+        ),
+        ("GraniteMoeForCausalLM", {}, {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
+    ],
+)
+def test_an_adapter_whose_config_has_other_names_than_the_file(here, name, settings, options):
+    case = saved(name, **settings)
+    tuned = adapted(case.loaded("a"), "adapter", **options)
+    bundle.save("out/", ops.fold_lora("a", "adapter"))
+    case.expect_outputs(case.loaded("out"), tuned)
+
+
+@pytest.mark.parametrize("name", ["GPTNeoXForCausalLM", "BertForMaskedLM"])
+def test_a_grown_vocabulary_is_extracted_and_folded(here, name):
+    case = saved(name)
+    (tuned := case.new(1)).resize_token_embeddings(VOCABULARY + 2)
+    tuned.save_pretrained("b")
+    bundle.save("adapter/", ops.extract_lora("b", "a", rank=48))
+    bundle.save("out/", ops.fold_lora("a", "adapter"))
+    case.expect_outputs(case.loaded("out"), tuned)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "loads"),
+    [
+        ("BeitForImageClassification", {}, True),
+        ("Llama4ForCausalLM", {}, True),
+        ("ModernBertModel", TEXT | {"cls_token_id": 1, "sep_token_id": 2}, False),
+        ("SwinModel", {"depths": [1, 1], "num_heads": [2, 2]}, False),
+    ],
+)
+def test_a_shortened_stack_loads_or_is_refused(here, name, settings, loads):
+    case = saved(name, **settings)
+    recipe = {"merge_method": "passthrough", "slices": [{"sources": [{"model": "a", "layer_range": [1, 2]}]}]}
+    if loads:
+        bundle.save("out/", ops.recipe(recipe))
+        assert case.loaded("out").config.num_hidden_layers == 1
+    else:
+        with pytest.raises(bundle.BundleError, match="would not load"):
+            bundle.save("out/", ops.recipe(recipe))

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -16,11 +18,10 @@ from bundle._core.source import Source
 from bundle._core.tensors import Context, Tensors
 from bundle._models import companions
 from bundle._models.adapters import LABELS, TASK_CLASSES
-from bundle._models.config_edits import is_recomputed
 from bundle._models.files import ADAPTER_CONFIG
 from bundle._models.loaded_names import as_loaded, empty_model, linear_weights
 from bundle._models.model import Model, align, is_named_as_conv1d
-from bundle._models.names import EMBEDDING, HEAD, TASK_HEAD
+from bundle._models.names import EMBEDDING, HEAD, TASK_HEAD, is_recomputed
 from bundle._state.memory import MemoryTensors
 from bundle._storage import Options
 from bundle.ops import _roles as roles
@@ -98,7 +99,9 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
         raise BundleError(
             f"no linear layer of {new.name} differs from the base's, so there is no LoRA to extract"
         )
-    copies = _copied_modules(whole, list(infos), targets, stored.is_tied)
+    # peft wraps a module once for each adapted parameter. Its other tensors lie inside those wrappers.
+    wrappers = Counter([*targets, *(key.rpartition(".")[0] for key in fused)])
+    copies = _copied_modules(whole, Model(new, stored.config), wrappers)
     # A file leaves out a tied weight, so its module cannot be copied.
     unsaved = {key.rpartition(".")[0] for key in (model.state_dict() if model else ()) if key not in infos}
     copies = [name for name in copies if name not in unsaved and ".parametrizations." not in name]
@@ -109,7 +112,8 @@ def extract_lora(tuned: Input, base: Input, *, rank: int, storage_options: Optio
     origins: dict[str, Operand] = {key: (held, key) for key in factors}
     for key in whole:
         module, _, name = key.rpartition(".")
-        origins[_PREFIX + (f"{module}.base_layer.{name}" if module in targets else key)] = new, key
+        path = f"{module}{'.base_layer' * wrappers[module]}.{name}" if module in wrappers else key
+        origins[_PREFIX + path] = new, key
     settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": _task_of(stored),
@@ -146,15 +150,16 @@ def _is_linear(key: str, shape: tuple[int, ...], dtype_name: str) -> bool:
     return is_matrix and not (_NOT_LINEAR.search(key) or HEAD.fullmatch(key))
 
 
-def _copied_modules(whole: list[str], keys: list[str], targets: list[str], is_tied: bool) -> list[str]:
-    """Those that peft can keep a copy of. Any other whole tensor is loaded over the base's own."""
+def _copied_modules(whole: list[str], model: Model, adapted: Collection[str]) -> list[str]:
+    """The modules that peft can keep a copy of. Any other whole tensor is loaded over the base's own."""
+    keys = model.tensors.keys()
     parents = {key.rsplit(".", depth)[0] for key in keys for depth in range(2, key.count(".") + 1)}
     tied = {
         key.rpartition(".")[0]
         for key in whole
-        if is_tied and (EMBEDDING.fullmatch(key) or HEAD.fullmatch(key))
+        if (key == model.embedding or EMBEDDING.fullmatch(key) or HEAD.fullmatch(key)) and model.is_tied
     }
-    return sorted({key.rpartition(".")[0] for key in whole} - parents - tied - {"", *targets})
+    return sorted({key.rpartition(".")[0] for key in whole} - parents - tied - {"", *adapted})
 
 
 def _change(new: Tensors, old: Tensors, key: str) -> Array:

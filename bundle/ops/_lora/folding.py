@@ -26,7 +26,7 @@ from bundle._models.fused import joined_again, with_parts_apart
 from bundle._models.loaded_names import places_in_file
 from bundle._models.model import Model, is_named_as_conv1d
 from bundle._models.model_types import asks_for_tying
-from bundle._models.names import EMBEDDING, TASK_HEAD
+from bundle._models.names import EMBEDDING, HEAD, HEAD_BIAS, TASK_HEAD
 from bundle._state import record
 from bundle._storage import Location
 from bundle.ops import _roles as roles
@@ -57,7 +57,8 @@ def folded(base: Tensors, adapter: Tensors, widened: bool = False) -> Rounded:
     is_peft = adapter.context.home is None or adapter_folder(adapter)
     opened = LoraAdapter(adapter) if is_peft else DiffusionAdapter(adapter, base)
     weights = [f"{module}.weight" for module, factors in opened.modules.items() if not factors.experts]
-    in_file, fused = places_in_file(Model(base), [*weights, *opened.whole])
+    experts = [path for module in opened.modules for path in opened.parameter_paths(module)]
+    in_file, fused = places_in_file(Model(base), [*weights, *opened.whole], experts)
     result = _Folding(with_parts_apart(base, fused), opened, widened, in_file).result()
     if fused:
         origins, recipes = joined_again(result, fused)
@@ -80,6 +81,7 @@ class _Folding:
         self._head, self._experts = self._key(_HEAD), Experts(adapter, self._infos, self._key)
         self._origins: dict[str, Operand] = {key: (base, key) for key in self._infos}
         self._whole = {self._key(name): key for name, key in adapter.whole.items()}
+        self._copies = {self._key(name) for name in adapter.whole if adapter.is_copy(name)}
         self._fused = {
             key: places
             for name, key in adapter.whole.items()
@@ -107,7 +109,13 @@ class _Folding:
         found = self._model.key_of(self._in_file.get(name, name)) or self._model.key_of(name)
         return found or (shorter if shorter in self._infos else name)
 
+    def _is_copy(self, key: str) -> bool:
+        """The adapter's config goes by the module's name, which the file may spell in another way."""
+        return key in self._copies or self._adapter.is_copy(key)
+
     def result(self) -> Rounded:
+        if twice := sorted(self._copies & self._modules.keys()):
+            raise BundleError(f"the adapter has both factors and a whole copy for {listed(twice)}")
         is_tied = self._untie()
         for key, adapter_key in self._whole.items():
             self._replace(key, adapter_key)
@@ -241,7 +249,7 @@ class _Folding:
             touched == {embedding}
             and self._head not in self._infos
             and embedding not in self._modules
-            and not self._adapter.is_copy(embedding)
+            and not self._is_copy(embedding)
         ):
             return False  # Whatever is tied to it takes the same new values.
         kinds = self._model.architectures
@@ -264,7 +272,7 @@ class _Folding:
             (embedding, self._head),
             (self._head, embedding),
         ):  # Loading either of them wrote to both.
-            if one in self._whole and not self._adapter.is_copy(one):
+            if one in self._whole and not self._is_copy(one):
                 self._whole.setdefault(other, self._whole[one])
         return True
 
@@ -286,8 +294,9 @@ class _Folding:
     def _replace(self, key: str, adapter_key: str) -> None:
         shape = self._adapter.tensors.info(adapter_key).shape
         if key in self._origins and (old := self._info(key).shape) != shape:
-            is_vocabulary = key == self._embedding or key.startswith("lm_head.")
-            if not (is_vocabulary and old[1:] == shape[1:]) and not self._adapter.is_copy(key):
+            is_vocabulary = key == self._embedding or any(kind.fullmatch(key) for kind in (HEAD, HEAD_BIAS))
+            is_vocabulary = is_vocabulary or key.startswith("lm_head.")
+            if not (is_vocabulary and old[1:] == shape[1:]) and not self._is_copy(key):
                 raise BundleError(
                     f"the adapter's {adapter_key!r} has shape {shape}, but the base's has {old}"
                 )
@@ -308,7 +317,7 @@ class _Folding:
 
     def _may_be_new(self, key: str) -> bool:
         """A head may be. A weight inside a layer is one that the base stores in another way."""
-        return self._adapter.is_copy(key) and (not _IN_A_LAYER.search(key) or bool(TASK_HEAD.match(key)))
+        return self._is_copy(key) and (not _IN_A_LAYER.search(key) or bool(TASK_HEAD.match(key)))
 
     def _describe_head(self, key: str, shape: tuple[int, ...]) -> None:
         task = TASK_CLASSES.get(str(self._adapter.config.get("task_type")))

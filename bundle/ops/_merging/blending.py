@@ -17,9 +17,9 @@ from bundle._core.roles import Role
 from bundle._core.tensors import Context, TensorInfo, Tensors, info_of
 from bundle._models.agreement import asset_risks, disagreements, tokenizer_risks
 from bundle._models.companions import module_folders, origin
-from bundle._models.config_edits import is_recomputed
 from bundle._models.files import stem_of
 from bundle._models.model import Model
+from bundle._models.names import is_recomputed
 from bundle._state import tree as trees
 from bundle._state.graph.variables import Variables
 from bundle._state.record import OBJECT_GRAPH_KEY

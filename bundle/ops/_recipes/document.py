@@ -107,7 +107,7 @@ def _gradient(node: Any, where: str) -> list[float | bool]:
         values = []
     if not (values and all(map(math.isfinite, values))):
         raise ValueError(
-            f"{where} must be a number, a list of numbers, or a list of filters, not {node!r:.80}"
+            f"{where} must be a number, true or false, or a list of numbers or of filters, not {node!r:.80}"
         )
     return values
 
@@ -127,6 +127,8 @@ def _parameters(node: Any, where: str) -> Parameters:
         found[name] = [
             Rule(str(rule.get("filter", "*")), _gradient(rule.get("value"), here)) for rule in rules
         ]
+        if any(rule.filter == "*" for rule in found[name][:-1]):
+            raise ValueError(f"{here}: the entry with no filter takes every tensor, so put it last")
     return found
 
 

@@ -18,11 +18,10 @@ from bundle._core.source import Source
 from bundle._core.tensors import Context, Tensors
 from bundle._models import chat_templates, companions
 from bundle._models.agreement import disagreements, tokenizer_risks
-from bundle._models.config_edits import is_recomputed
 from bundle._models.layers import Layout, is_leading
 from bundle._models.model import Model, align
 from bundle._models.model_types import asks_for_tying
-from bundle._models.names import EMBEDDING, HEAD
+from bundle._models.names import EMBEDDING, HEAD, is_recomputed
 from bundle._state.remap import rekeyed
 from bundle._storage import Location, Options, resolve
 from bundle.ops._cast import converted, kept_in_float32
