@@ -92,7 +92,7 @@ def _expect_no_engine(module: Any, is_restored: bool) -> None:
     """
     is_engine = any(cls.__module__ == "deepspeed.runtime.engine" for cls in type(module).__mro__)
     is_held = "deepspeed" in sys.modules and any(
-        getattr(parameter, "ds_numel", 0) > parameter.numel()
+        (hasattr(parameter, "ds_numel") and parameter.ds_numel > parameter.numel())
         or (is_restored and hasattr(parameter, "_hp_mapping"))
         for parameter in module.parameters()
     )

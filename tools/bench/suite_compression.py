@@ -1,5 +1,6 @@
 """Compression and deltas, on distilgpt2 and real optimizer steps."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -107,6 +108,29 @@ def embedding() -> Iterator[Row]:
     yield size_row("Twenty steps of an embedding", disk("run"), "one plain step", table.weight.nbytes, 2.2)
 
 
+def stall() -> Iterator[Row]:
+    """Every tensor changes between two saves."""
+    state, steps = cast(trained(0, 0), "float32"), itertools.count()
+    managers = {
+        name: bundle.CheckpointManager(f"stall-{name}", incremental=True, compress=name == OURS)
+        for name in (OURS, "without compression")
+    }
+
+    def change() -> None:
+        for manager in managers.values():
+            manager.wait()
+        for tensor in state.values():
+            tensor.mul_(1 + 2**-20)
+
+    def save(manager: bundle.CheckpointManager) -> None:
+        manager.save(next(steps), state)
+
+    times = race({name: partial(save, manager) for name, manager in managers.items()}, change, runs=4)
+    for manager in managers.values():
+        manager.close()
+    yield from against("The stall of an incremental step", times, {"without compression": 1.1})
+
+
 def memory() -> Iterator[Row]:
     block = np.random.default_rng(0).normal(size=(1 << 12, 1 << 12)).astype(np.float32)
     with bundle.BundleWriter("parts", durable=False) as writer:
@@ -137,4 +161,5 @@ def run() -> Iterator[Row]:
     yield size_row(work, size, "uncompressed", nbytes(old), 0.005)
     yield size_row(work, size, "int32 positions and values", 6 * changed, 0.5)
     yield from embedding()
+    yield from stall()
     yield from memory()
