@@ -1,10 +1,9 @@
 """Copies of a state's tensors, in buffers that later saves use again."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
-from itertools import compress, filterfalse, repeat, starmap
-from operator import attrgetter
+from itertools import filterfalse
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -43,33 +42,8 @@ class Snapshot:
 
     def take(self, tensors: Mapping[K, Any], infos: Mapping[K, TensorInfo]) -> dict[K, Array]:
         """The result is valid until the next call. Tied tensors share one copy."""
-        self.keep_only(tensors)
-        with collector_paused(len(tensors)):
-            again = self._taken_again(tensors, infos)
-        return again or self._taken(tensors, infos)
-
-    def _taken_again(self, tensors: Mapping[K, Any], infos: Mapping[K, TensorInfo]) -> dict[K, Array] | None:
-        """Copies in one call, if none is tied and each still suits the buffer that its framework gave it."""
-        values, described = list(tensors.values()), list(map(infos.__getitem__, tensors))
-        buffers = list(filter(None, map(self._buffers.get, tensors)))
-        if not values or len(buffers) != len(values):
-            return None
-        forms, copies, copiers, handles, _ = zip(*buffers, strict=True)
-        if len(set(copiers)) > 1 or not copiers[0]:
-            return None
-        if forms != tuple(_forms(values, described)):
-            return None
-        are_large = map(MIN_TIED_SIZE.__le__, map(attrgetter("nbytes"), described))
-        places = list(
-            filter(None, starmap(identity, compress(zip(values, described, strict=True), are_large)))
-        )
-        if len(set(places)) < len(places):
-            return None
-        copiers[0].copy_to_buffers(handles, values)
-        return dict(zip(tensors, copies, strict=True))
-
-    def _taken(self, tensors: Mapping[K, Any], infos: Mapping[K, TensorInfo]) -> dict[K, Array]:
         buffers = self._buffers
+        self.keep_only(tensors)
         copies: dict[K, Array] = {}
         tied: dict[Hashable, Array] = {}
         by_framework: dict[Adapter, list[Any]] = defaultdict(list)  # Each buffer, then its tensor.
@@ -152,13 +126,6 @@ class Snapshot:
 
 def _form(tensor: Any, info: TensorInfo) -> tuple[Any, ...]:
     return type(tensor), info.dtype_name, info.shape, getattr(tensor, "is_cpu", True)
-
-
-def _forms(tensors: list[Any], infos: list[TensorInfo]) -> Iterator[tuple[Any, ...]]:
-    """Each one's `_form`, a column at a time."""
-    names, shapes = map(attrgetter("dtype_name"), infos), map(attrgetter("shape"), infos)
-    are_here = map(getattr, tensors, repeat("is_cpu"), repeat(True))
-    return zip(map(type, tensors), names, shapes, are_here, strict=True)
 
 
 def _allocated(form: tuple[Any, ...], tensor: Any, info: TensorInfo) -> _Buffer:

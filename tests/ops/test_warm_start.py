@@ -119,7 +119,9 @@ for key, value in bundle.load("old", framework="torch").items():
     expected[key][: len(value)] = value
 bundle.warm_start("old", fully_shard(model), grow="0.*", fresh="1.bias")
 assert all(torch.equal(value.full_tensor(), expected[key]) for key, value in model.state_dict().items())
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+import os
+os._exit(0)  # gloo's threads sometimes abort the interpreter as it ends.
 """
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 import warnings
 
 import pytest
@@ -133,7 +134,11 @@ def save():
             if (step, RANK) == (3, 1):
                 signal.raise_signal(signal.SIGUSR1)
             assert manager.save(step, {"step": step}) == (step == 3)
-    assert heard == [3] and len(os.listdir("/proc/self/fd")) == descriptors
+    assert heard == [3]
+    deadline = time.monotonic() + 10  # gloo closes its sockets on a thread of its own.
+    while len(os.listdir("/proc/self/fd")) > descriptors:
+        assert time.monotonic() < deadline, "the manager left a descriptor open"
+        time.sleep(0.05)
 
 
 def resume():
@@ -163,4 +168,5 @@ def resume():
 
 
 globals()[sys.argv[2]]()
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo's threads sometimes abort the interpreter as it ends.
