@@ -12,7 +12,7 @@ from bundle._core.tensors import TensorInfo, Tensors
 from bundle._models.layers import IN_STACK, Config, layer_counts, sections
 from bundle._models.loaded_names import misfits
 from bundle._models.model import Model
-from bundle._models.names import is_recomputed
+from bundle._models.names import OF_LANGUAGE_HEAD, is_recomputed
 
 _DTYPE_FIELDS = ("dtype", "torch_dtype")
 _LAYER_NUMBERS = re.compile(
@@ -169,11 +169,13 @@ def _expect_same_tensors(
 ) -> None:
     kept, olds = set(origins.values()), _infos(old_model.tensors)
     kept_layers = _stacks(kept)
+    has_new_class = config.get("architectures") != original.get("architectures")
     missing = [
         key
         for key in olds
         if key not in kept and key not in infos and not is_recomputed(key, olds[key])
         if not old_model.is_spare_head(key)
+        if not (has_new_class and OF_LANGUAGE_HEAD.match(key))
         if not (
             (m := IN_STACK.fullmatch(key))
             and m["stack"] in restacked

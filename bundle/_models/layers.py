@@ -13,7 +13,7 @@ Config = dict[str, Any]
 
 IN_STACK = re.compile(r"(?P<stack>.*?\w)\.(?P<number>\d+)\..+")
 _LAYER_COUNT = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_)?(layers?|blocks)|depth")
-_USUAL_STACK = re.compile(r"(.*\.)?(layers?|h|(res)?blocks?)")
+_USUAL_STACK = re.compile(r"(.*\.)?(layers?|h|(res)?blocks?|stages)")
 _OF_WHOLE_STACK = "relative_attention_bias"  # T5 keeps it in its first layer, for all of them.
 _LEADING = re.compile(
     r"embed|emb_|wte|wpe|shared|cls_token|pos_|patch|rotary|pre_|conv|norm_in|feature_|relative_|vision|audio|project"

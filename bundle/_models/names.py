@@ -10,6 +10,10 @@ HEAD = re.compile(
     r"(?:.*\.)?(?:lm_head(?:\.decoder|\.linear)?|embed_out|predictions\.decoder|vocab_projector)\.weight"
 )
 HEAD_BIAS = re.compile(r"(?:.*\.)?(?:lm_head|embed_out|predictions|vocab_projector|\w+\.decoder)\.bias")
+# Every tensor of a language model's head, for which a classifier has no place.
+OF_LANGUAGE_HEAD = re.compile(
+    r"(lm_head|embed_out|cls\.predictions|vocab_(projector|transform|layer_norm))\."
+)
 TASK_HEAD = re.compile(r"(pre_classifier|classifier|classification_head|score|qa_outputs|logits_proj)\.")
 EMBEDDING = re.compile(
     r"(?:.*\.)?(?:wte|embed_tokens|word_embeddings|embed_in|shared|tokens_embed|token_embedding|embeddings)\.weight"

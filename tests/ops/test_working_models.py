@@ -215,7 +215,8 @@ def test_an_extracted_classifier_keeps_its_labels(models):
     tuned.save_pretrained("tuned")
     bundle.save("adapter/", ops.extract_lora("tuned", "base", rank=16))
     bundle.save("out/", ops.fold_lora("base", "adapter"))
-    assert classifier.from_pretrained("out").config.id2label == labels
+    folded, report = classifier.from_pretrained("out", output_loading_info=True)
+    assert folded.config.id2label == labels and not any(report.values())
 
 
 def test_a_name_on_the_hub_works_wherever_a_model_is_named(models, cli, monkeypatch):

@@ -26,7 +26,7 @@ from bundle._models.fused import joined_again, with_parts_apart
 from bundle._models.loaded_names import places_in_file
 from bundle._models.model import Model, is_named_as_conv1d
 from bundle._models.model_types import asks_for_tying
-from bundle._models.names import EMBEDDING, HEAD, HEAD_BIAS, TASK_HEAD
+from bundle._models.names import EMBEDDING, HEAD, HEAD_BIAS, OF_LANGUAGE_HEAD, TASK_HEAD
 from bundle._state import record
 from bundle._storage import Location
 from bundle.ops import _roles as roles
@@ -131,6 +131,10 @@ class _Folding:
         recipes.update(self._trained_whole(is_tied))
         if is_tied and self._embedding:
             self._tie_if_equal(recipes, self._embedding)
+        if "architectures" in self._changes:
+            for key in list(filter(OF_LANGUAGE_HEAD.match, self._origins)):
+                del self._origins[key]
+                recipes.pop(key, None)
         context = self._context()
         return Rounded(
             [self._adapter.tensors, self._base], self._origins, context, recipes, risks=self._risks
