@@ -175,9 +175,8 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
             wanted = resume is True or (bool(resume) and Path(resume))
             self.loading = self._on_first_rank(lambda: self._run_in(folder).begin(wanted))
             self._is_training = True
-            if (
-                self._mirror and wanted is True and not self.loading
-            ):  # Its caller cannot know that beforehand.
+            # A script cannot tell beforehand whether the mirror has a step.
+            if self._mirror and wanted is True and not self.loading:
                 notify(f"neither {folder} nor its mirror has a step, so the training starts afresh")
                 resume = None
             # With no step to resume from, the Trainer has its own error.

@@ -322,3 +322,16 @@ def conflict(location: Location) -> ConflictError:
         f"another writer changed {location} during this save, which is dropped; a checkpoint takes one "
         "writer at a time"
     )
+
+
+class ReadOnlyStorage(Storage):
+    """Files that exist only as a view of others, so nothing is ever written among them."""
+
+    def create(self, path: str, durable: bool) -> WriteFile:
+        raise NotImplementedError
+
+    def remove(self, path: str) -> None:
+        raise NotImplementedError
+
+    def clone(self, source: str, target: str, durable: bool) -> bool:
+        return False

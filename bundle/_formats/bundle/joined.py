@@ -8,8 +8,8 @@ from bundle._formats.bundle.entries import encode_header, encode_key
 from bundle._formats.bundle.index import data_file, prefix_of
 from bundle._formats.bundle.merge_plan import MergePlan
 from bundle._formats.bundle.reader import BundleTensors
-from bundle._storage import Location, ReadFile, Storage, WriteFile
-from bundle._storage.base import Version
+from bundle._storage import Location, ReadFile
+from bundle._storage.base import ReadOnlyStorage, Version
 from bundle._storage.stream import StreamReadFile
 
 
@@ -19,7 +19,7 @@ def joined(prefixes: Sequence[Location], keys: set[str], prefer_last: bool) -> B
     return BundleTensors(Location(storage, storage.prefix))
 
 
-class _Joined(Storage):
+class _Joined(ReadOnlyStorage):
     """Holds the merged index, and gives the inputs' data files under the names that it has for them."""
 
     def __init__(self, prefixes: Sequence[Location], keys: set[str], prefer_last: bool) -> None:
@@ -54,12 +54,3 @@ class _Joined(Storage):
 
     def names(self, folder: str) -> list[str]:
         return []
-
-    def create(self, path: str, durable: bool) -> WriteFile:
-        raise NotImplementedError
-
-    def remove(self, path: str) -> None:
-        raise NotImplementedError
-
-    def clone(self, source: str, target: str, durable: bool) -> bool:
-        return False

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from bundle._formats.bundle.index import prefix_of
 from bundle._formats.weight_maps import is_plain_name
-from bundle._storage import Location, ReadFile, Storage, WriteFile
-from bundle._storage.base import Version
+from bundle._storage import Location, ReadFile
+from bundle._storage.base import ReadOnlyStorage, Version
 
 
-class PackedFolder(Storage):
+class PackedFolder(ReadOnlyStorage):
     """It holds the packed files, and the bundle itself under the name that the weights had."""
 
     def __init__(
@@ -41,12 +41,3 @@ class PackedFolder(Storage):
         start = self.join(folder, "")
         below = (path.removeprefix(start) for path in self._files if path.startswith(start))
         return list(dict.fromkeys(path.partition("/")[0] for path in below))
-
-    def create(self, path: str, durable: bool) -> WriteFile:
-        raise NotImplementedError
-
-    def remove(self, path: str) -> None:
-        raise NotImplementedError
-
-    def clone(self, source: str, target: str, durable: bool) -> bool:
-        return False
