@@ -6,9 +6,9 @@ import click
 
 from bundle._cli import editing, options, output
 from bundle._cli.writing import write
-from bundle._core.reporting import natural_order
+from bundle._core.reporting import in_natural_order
 from bundle._core.tensors import Tensors
-from bundle._models.layers import IN_STACK, shared_steps
+from bundle._models.layers import IN_STACK, shared_segments
 from bundle.ops._hub import open_named
 from bundle.ops._merging.combine import combined
 from bundle.ops._merging.heads import with_rest
@@ -45,7 +45,7 @@ def combine(
     edits: editing.Edits,
     **given: Any,
 ) -> None:
-    """Merge fine-tuned models, by a recipe or by flags."""
+    """Blend fine-tuned models, by a recipe or by flags."""
     settings = {name: given.pop(name) for name in ("weights", "density", "t", "scale", "seed")}
     if recipe is not None:
         if (
@@ -87,7 +87,8 @@ def _print_groups(planned: list[Planned]) -> None:
         )
 
     groups = defaultdict[tuple[str, str, str], list[str]](list)
-    for key, sources, shared in sorted(planned, key=lambda entry: natural_order(entry.key)):
+    by_key = {entry.key: entry for entry in planned}
+    for key, sources, shared in map(by_key.__getitem__, in_natural_order(by_key)):
         named = ", ".join(
             f"{name}{'' if layer is None else f'[{layer}]'}{spelt(settings)}"
             for name, layer, settings in sources
@@ -95,7 +96,7 @@ def _print_groups(planned: list[Planned]) -> None:
         layer = match["stack"] + match["number"] if (match := IN_STACK.fullmatch(key)) else key
         groups[layer, named, spelt(shared).strip()].append(key)
     rows = [
-        (keys[0] if len(keys) == 1 else f"{shared_steps(keys)}.* ({len(keys)})", named, shared)
+        (keys[0] if len(keys) == 1 else f"{shared_segments(keys)}.* ({len(keys)})", named, shared)
         for (_, named, shared), keys in groups.items()
     ]
     output.table([("TENSORS", "SOURCES", "PARAMETERS"), *rows])

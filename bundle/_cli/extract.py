@@ -5,7 +5,7 @@ import click
 from bundle import ops
 from bundle._cli import options, output
 from bundle._cli.writing import write
-from bundle._core.reporting import natural_order
+from bundle._core.reporting import in_natural_order
 from bundle._core.source import inside
 
 
@@ -21,7 +21,7 @@ def extract(tuned: str, base: str, rank: int, **writing: Any) -> None:
         writing["dest"] = writing["dest"].rstrip("/") + "/"
     with output.progress("extracting", None):
         adapter = ops.extract_lora(tuned, base, rank=rank, storage_options=writing["storage_options"])
-    kept = sorted(adapter.kept.items(), key=lambda pair: natural_order(pair[0]))
+    kept = [(key, adapter.kept[key]) for key in in_natural_order(adapter.kept)]
     output.table(
         [("KEY", "KEPT", ""), *((key, f"{share:.1%}", output.bar(share, 20)) for key, share in kept)],
         right=(1,),

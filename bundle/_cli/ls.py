@@ -3,7 +3,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,7 +12,7 @@ from bundle._cli import options, output
 from bundle._cli.outline import lines_of, tree_of
 from bundle._core.batching import collector_paused
 from bundle._core.errors import BundleError
-from bundle._core.reporting import natural_order, notify
+from bundle._core.reporting import in_natural_order, notify
 from bundle._core.source import inside
 from bundle._core.tensors import TensorInfo, Tensors, distinct
 from bundle._formats.bundle.index import stored_size
@@ -21,6 +21,9 @@ from bundle._formats.weight_maps import read_json
 from bundle._models.files import CONFIG
 from bundle._state.names import plain_values
 from bundle._storage import Location, Options, resolve
+
+if TYPE_CHECKING:
+    from bundle._cli.magnitudes import Magnitudes
 
 
 @click.command()
@@ -68,7 +71,9 @@ def ls(
         )
         figures = _measured(tensors, keys) if stats else {}
         if as_json:
-            rows = {key: described(info) | figures.get(key, {}) for key, info in infos.items()}
+            rows = {key: described(info) for key, info in infos.items()}
+            for key, measured in figures.items():
+                rows[key] |= measured._asdict()
             output.say_json(
                 {
                     "tensors": rows,
@@ -83,7 +88,7 @@ def ls(
             _outline(infos, depth)
         else:
             slices = {key: str(len(info.slices)) for key, info in infos.items() if info.slices}
-            in_order = {key: infos[key] for key in sorted(infos, key=natural_order)}
+            in_order = {key: infos[key] for key in in_natural_order(infos)}
             _table(in_order, ({"SLICES": slices} if slices else {}) | _columns(figures))
             output.say(*(f"{name} = {output.brief(value)}" for name, value in values.items()))
         output.say(*(f"{key}: {what}, which cannot be read" for key, what in omitted.items()))
@@ -131,22 +136,19 @@ def _outline(infos: Mapping[str, TensorInfo], depth: int) -> None:
     output.table(rows, right=(1, 2))
 
 
-def _measured(tensors: Tensors, keys: list[str]) -> dict[str, dict[str, Any]]:
+def _measured(tensors: Tensors, keys: list[str]) -> dict[str, "Magnitudes"]:
     from bundle._cli.magnitudes import magnitudes
 
-    return {key: found._asdict() for key, found in magnitudes(tensors, keys).items()}
+    return magnitudes(tensors, keys)
 
 
-def _columns(figures: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
-    columns = ("RMS", "rms", ".4g"), ("MAX ABS", "max_abs", ".4g"), ("NOT FINITE", "nonfinite", ",")
+def _columns(figures: dict[str, "Magnitudes"]) -> dict[str, dict[str, str]]:
+    if not figures:
+        return {}
     return {
-        heading: {
-            key: format(measured[field], spec)
-            for key, measured in figures.items()
-            if measured[field] is not None
-        }
-        for heading, field, spec in columns
-        if figures
+        "RMS": {key: f"{rms:.4g}" for key, (rms, _, _) in figures.items() if rms is not None},
+        "MAX ABS": {key: f"{largest:.4g}" for key, (_, largest, _) in figures.items() if largest is not None},
+        "NOT FINITE": {key: f"{count:,}" if count else "0" for key, (_, _, count) in figures.items()},
     }
 
 

@@ -38,7 +38,7 @@ def magnitudes(tensors: Tensors, keys: Sequence[str]) -> dict[str, Magnitudes]:
     for name, small_keys in small.items():
         infos = tensors.infos(small_keys)
         counts = np.array([info.nbytes for info in infos]) // dtypes.BY_NAME[name].itemsize
-        for run in batches(infos, tensors.traits.chunk_bytes):
+        for run in batches(infos, tensors.traits):
             rms, largest = _of_each(_numbers(tensors.packed(small_keys[run]), name), counts[run])
             found.update(zip(small_keys[run], map(Magnitudes, rms.tolist(), largest.tolist()), strict=True))
             is_ordinary = (largest == 0) | ((largest > _TINY**8) & (largest < _HUGE**8))
@@ -90,7 +90,7 @@ def _of_one(tensors: Tensors, key: str) -> Magnitudes:
 
 
 def _quickly(values: Array) -> tuple[int, float, float] | None:
-    """For ordinary weights. It gives what `_carefully` does, to six digits."""
+    """Measures ordinary weights. The result is that of `_carefully`, to six digits."""
     if values.itemsize > 4 or dtypes.from_numpy(values.dtype).family != "float":
         return None
     single = converted(values, np.float32)

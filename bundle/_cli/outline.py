@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from bundle._core.reporting import natural_order
+from bundle._core.reporting import in_natural_order
 from bundle._core.tensors import TensorInfo
 from bundle._state.names import GRAPH_ENDING
 
@@ -44,7 +44,7 @@ def tree_of(infos: Mapping[str, TensorInfo], depth: int) -> Branch:
 
 def lines_of(parent: Branch, depth: int, level: int = 0) -> Iterator[tuple[int, str, Branch, int]]:
     """Each line's level, its label, its branch, and how many such branches it stands for."""
-    in_order = sorted(parent.children.values(), key=lambda child: natural_order(child.name))
+    in_order = [parent.children[name] for name in in_natural_order(parent.children)]
 
     def series(place: tuple[int, Branch]) -> object:
         """Equal for neighbours that are alike and whose numbers count up."""

@@ -10,11 +10,12 @@ import numpy as np
 from bundle._core import region
 from bundle._core.dtypes import Array
 from bundle._core.region import Box
-from bundle._core.tensors import TensorInfo, Tensors
+from bundle._core.tensors import TensorInfo, Tensors, Traits
 
 SMALL = 256 << 10
 HOST_COPIES = 128 << 20  # Bounds the host copies of an accelerator's tensors that are alive at once.
 _BATCH_CHUNKS = 4
+_BATCH_FROM_FILES = 16 << 20  # Its tensors may lie all over their files, which each batch then passes over.
 _OVERHEAD = 400  # What a tensor takes in memory besides its values.
 _MANY = 500
 _HEAP_KEPT = 16 << 20
@@ -26,10 +27,11 @@ def is_streamed(info: TensorInfo) -> bool:
     return info.nbytes > SMALL and info.dtype_name not in _STRINGS
 
 
-def batches(infos: Sequence[TensorInfo], chunk_bytes: int) -> Iterator[slice]:
+def batches(infos: Sequence[TensorInfo], traits: Traits) -> Iterator[slice]:
     """Runs of neighbours to read at once. A large tensor is alone in its run."""
     sizes = np.fromiter(map(attrgetter("nbytes"), infos), np.int64, len(infos))
-    return runs_within(np.where(sizes > SMALL, room := _BATCH_CHUNKS * chunk_bytes, sizes + _OVERHEAD), room)
+    room = max(_BATCH_CHUNKS * traits.chunk_bytes, 0 if traits.is_resident else _BATCH_FROM_FILES)
+    return runs_within(np.where(sizes > SMALL, room, sizes + _OVERHEAD), room)
 
 
 def runs_within(sizes: Array, room: int) -> Iterator[slice]:

@@ -380,7 +380,7 @@ class Derived(Tensors):
         if group.way is _BY_RECIPE or len(requests) == 1 or any(box is not None for _, box, _ in requests):
             return self._read(requests, as_opened)
         infos, arrays = self.infos(group.keys), list[Array]()
-        for run in batches(infos, self.traits.chunk_bytes):
+        for run in batches(infos, self.traits):
             data = self._in_bulk(group._replace(keys=group.keys[run], names=group.names[run]))
             if data is None:
                 arrays += self._read(requests[run], as_opened)
@@ -441,7 +441,7 @@ class Derived(Tensors):
         copied = [at for at, recipe in enumerate(recipes) if recipe.function is None]
         computed = [at for at, recipe in enumerate(recipes) if recipe.function is not None]
         # Computed ones go a few at a time, or every input's copy of them all would be held at once.
-        groups = batches([recipes[at].info for at in computed], self.traits.chunk_bytes)
+        groups = batches([recipes[at].info for at in computed], self.traits)
         for group in (copied, *(computed[run] for run in groups)):
             arguments = [requests[at] for at in group], [recipes[at] for at in group]
             arrays = (

@@ -2,9 +2,10 @@
 
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import repeat
 from typing import Any, TypeVar
 
 from bundle._core.errors import RiskError
@@ -12,7 +13,7 @@ from bundle._core.errors import RiskError
 T = TypeVar("T")
 
 _MAX_BULLETS = 40
-_DIGITS = re.compile(r"[0-9]+")
+_DIGITS = re.compile(r"([0-9]+)")
 
 
 class Notice(UserWarning):
@@ -84,9 +85,14 @@ def bullets(heading: str, lines: Sequence[str]) -> str:
     return "\n  ".join([heading, *lines[:_MAX_BULLETS], *rest])
 
 
-def natural_order(name: str) -> str:
-    """A key by which "layer 2" sorts before "layer 10"."""
-    return _DIGITS.sub(lambda digits: digits[0].zfill(20), name)
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Sorts the names so that "layer 2" comes before "layer 10"."""
+    given = list(names)
+    # The numbers of all the names are padded in one pass over one text.
+    parts = _DIGITS.split("\0".join(name.replace("\0", "\1") for name in given))
+    parts[1::2] = map(str.zfill, parts[1::2], repeat(20))
+    padded = "".join(parts).split("\0")
+    return [given[at] for at in sorted(range(len(given)), key=padded.__getitem__)]
 
 
 def unknown(what: str, name: Any, known: Collection[str]) -> str:

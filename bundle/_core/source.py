@@ -9,8 +9,9 @@ from bundle._core import region as regions
 from bundle._core.dtypes import Array
 from bundle._core.errors import SliceError
 from bundle._core.notebook import MAX_ROWS, html_table
+from bundle._core.read_ahead import ReadAhead
 from bundle._core.region import Region, Shape
-from bundle._core.reporting import natural_order, risk
+from bundle._core.reporting import in_natural_order, risk
 from bundle._core.tensors import TensorInfo, Tensors
 
 
@@ -23,6 +24,7 @@ class Source(Mapping[str, Array]):
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
+        self._ahead = ReadAhead(tensors)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors.keys())
@@ -39,7 +41,12 @@ class Source(Mapping[str, Array]):
     def lookup(self, key: str, out: Array | None = None) -> Array:
         """The whole tensor, in `out` if that is given."""
         if out is None and type(key) is str and not self._tensors.traits.risks:
-            return self._tensors.lookup(key)
+            array = self._ahead.ready.pop(key, None)
+            if array is None:
+                array = self._tensors.lookup(key)
+                if self._tensors.suits_reading_ahead:
+                    self._ahead.follow(key)
+            return array
         info = self.info(key)
         _check_out(key, out, info, info.shape)
         risk(*self._tensors.traits.risks)
@@ -56,7 +63,7 @@ class Source(Mapping[str, Array]):
         return values.reshape(shape) if out is None else out
 
     def take(self, key: str, rows: Any) -> Array:
-        """As `source[key][rows]`, for an array of row numbers. It reads what it needs of the tensor once."""
+        """Gives `source[key][rows]` for an array of row numbers, reading each needed part only once."""
         info, numbers = self.info(key), np.asarray(rows)
         if numbers.size and numbers.dtype.kind not in "iu":
             raise TypeError(f"tensor {key!r}: rows must be integers, not {numbers.dtype}")
@@ -82,6 +89,7 @@ class Source(Mapping[str, Array]):
 
     def close(self) -> None:
         """Release the files. Arrays that were read stay valid."""
+        self._ahead.ready = {}
         self._tensors.close()
 
     def __enter__(self) -> Self:
@@ -91,7 +99,7 @@ class Source(Mapping[str, Array]):
         self.close()
 
     def _repr_html_(self) -> str:
-        keys = sorted(self, key=natural_order)
+        keys = in_natural_order(self)
         shown = zip(keys, self._tensors.infos(keys[:MAX_ROWS]), strict=False)
         rows = ((key, info.dtype_name, list(info.shape), f"{info.nbytes:,}") for key, info in shown)
         return html_table(self._tensors.name, ("key", "dtype", "shape", "bytes"), rows, len(keys))

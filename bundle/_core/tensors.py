@@ -18,6 +18,7 @@ import numpy as np
 from bundle._core import region
 from bundle._core.dtypes import BY_NAME, Array, DType, as_bytes, stored_form
 from bundle._core.errors import BundleError, TensorNotFoundError, UnsupportedError
+from bundle._core.last_answer import keeps_last_answer
 from bundle._core.region import Box, Shape
 from bundle._core.reporting import listed
 
@@ -64,7 +65,7 @@ class Context:
 
     tree: Tree | None = None  # None for a flat mapping.
     kind: str = "numpy"  # What a flat mapping's tensors load as.
-    separator: str = "/"  # Joins the steps of a path into a name, unless the tensors' keys show another.
+    separator: str = "/"  # Joins the segments of a path into a name, unless the tensors' keys show another.
     metrics: Mapping[str, float] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)  # A safetensors file's own strings.
     has_code: bool = False  # TorchScript methods, which no writer copies.
@@ -155,6 +156,11 @@ class Tensors(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    @property
+    def suits_reading_ahead(self) -> bool:
+        """Whether listing the keys, and reading a small tensor that nobody asked for, cost little."""
+        return False
+
     # A reader may know a quicker way to do these.
 
     def lookup(self, key: str) -> Array:
@@ -170,7 +176,7 @@ class Tensors(ABC):
         return pack(self.read_whole(keys))
 
     def take(self, key: str, rows: Array) -> Array:
-        """Those rows of the first axis. They are distinct and in rising order, and there is at least one."""
+        """Reads rows of the first axis. `rows` is not empty, and its numbers are distinct and rising."""
         info = self.info(key)
         out, count = np.empty((len(rows), *info.shape[1:]), info.dtype), self.chunk_count(info)
         for box, chunk in zip(
@@ -204,6 +210,10 @@ class Tensors(ABC):
 
     @final
     def infos(self, keys: Sequence[str]) -> list[TensorInfo]:
+        return self._all_found(keys).copy()
+
+    @keeps_last_answer
+    def _all_found(self, keys: Sequence[str]) -> list[TensorInfo]:
         found: list[Any] = list(self.find(keys))
         if not all(found):
             raise self.absent(next(key for key, info in zip(keys, found, strict=True) if not info))
@@ -259,7 +269,11 @@ def distinct(infos: Sequence[T]) -> tuple[list[T], Array]:
 def pack(arrays: Sequence[Array]) -> Array:
     if not all(dtype.isnative for dtype in set(map(attrgetter("dtype"), arrays))):
         arrays = [array.astype(array.dtype.newbyteorder("=")) for array in arrays]
-    return np.frombuffer(b"".join(map(np.ndarray.tobytes, arrays)), np.uint8)
+    try:
+        data = b"".join(arrays)  # type: ignore[arg-type]
+    except TypeError:  # Some array is not contiguous.
+        data = b"".join(map(np.ndarray.tobytes, arrays))
+    return np.frombuffer(data, np.uint8)
 
 
 def views_of(data: Array, starts: Array, infos: Sequence[TensorInfo | None], forms: Array) -> Iterator[Array]:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter, eq
+from operator import attrgetter, countOf, eq
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,7 @@ def local_parts(tensors: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def to_array(key: str, tensor: Any) -> tuple[DType, Array]:
-    """Any framework's tensor, or anything that NumPy makes one of. Strings become an array of bytes."""
+    """Converts any framework's tensor, or anything that NumPy accepts. Strings become an array of bytes."""
     if type(tensor) is np.ndarray and (dtype := dtypes.BUILT_IN.get(id(tensor.dtype))):
         return dtype, tensor
     try:
@@ -74,7 +74,7 @@ def to_array(key: str, tensor: Any) -> tuple[DType, Array]:
         dtype, _ = found.describe(tensor)
         array = found.to_numpy(tensor)
         if dtype.family == "bytes" and not (
-            array.dtype is dtype.numpy and {*map(type, array.flat)} <= {bytes}
+            array.dtype is dtype.numpy and countOf(map(type, array.flat), bytes) == array.size
         ):
             array = np.array(dtypes.byte_strings(array), dtype.numpy).reshape(array.shape)
     except UnsupportedTypeError as error:
@@ -182,7 +182,7 @@ class MemoryTensors(Tensors):
 
     @classmethod
     def nested(cls, state: Captured, tensors: Mapping[str, Any] | None = None) -> "MemoryTensors":
-        """With `tensors`, those copies stand for the state's own."""
+        """The tensors of a nested state. If `tensors` is given, those copies stand for the state's own."""
         tensors = state.tensors if tensors is None else tensors
         infos = {
             key: info if info.nbytes else _sized(key, tensors[key], info) for key, info in state.infos.items()

@@ -181,7 +181,7 @@ class Batch(NamedTuple):
 def in_batches(tensors: Tensors, keys: Sequence[str]) -> Iterator[Batch]:
     """What a writer takes from a source. Copies from an accelerator start here, on the caller's stream."""
     infos, traits = tensors.infos(keys), tensors.traits
-    for run in batches(infos, traits.chunk_bytes):
+    for run in batches(infos, traits):
         key, info = keys[run.start], infos[run.start]
         if is_streamed(info) and (traits.device_stream_bytes or not traits.is_resident):
             chunks = tensors.stream(key, tensors.chunk_count(info))

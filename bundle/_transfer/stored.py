@@ -79,6 +79,10 @@ class StoredTensors(Tensors):
     @abstractmethod
     def _file(self, file_id: Any) -> ReadFile: ...
 
+    @property
+    def suits_reading_ahead(self) -> bool:
+        return True
+
     def _decode(self, piece: Piece, fetcher: Fetcher) -> Array:
         """The verified values of an encoded piece, in its shape."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from bundle._core.dtypes import Array
 from bundle._core.floats import converted
 from bundle._core.notebook import html_table
 from bundle._core.parallel import run_all, stop_if_cancelled, thread_count
-from bundle._core.reporting import advance, listed, natural_order, notify
+from bundle._core.reporting import advance, in_natural_order, listed, notify
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._state import tree as trees
 from bundle._state.names import plain_values
@@ -101,7 +101,7 @@ def diff(
         if tensors.omitted:
             notify(f"{tensors.name}: not compared, as they cannot be read: {listed(list(tensors.omitted))}")
     ours, theirs = set(first.keys()), set(second.keys())
-    common = sorted(ours & theirs, key=natural_order)
+    common = in_natural_order(ours & theirs)
     results = _compare(first, second, common, _Tolerance(atol, rtol))
     left, right = plain_values(first), plain_values(second)
     return Diff(
@@ -138,7 +138,7 @@ def _compare(
         pairs = list(zip(keys, first.infos(keys), second.infos(keys), strict=True))
         results = {key: TensorDiff(a, b) for key, a, b in pairs if a is not b and not _are_comparable(a, b)}
         pairs = [pair for pair in pairs if pair[0] not in results]
-        runs = [pairs[run] for run in batches([a for _, a, _ in pairs], first.traits.chunk_bytes)]
+        runs = [pairs[run] for run in batches([a for _, a, _ in pairs], first.traits)]
         large = [run[0] for run in runs if is_streamed(run[0][1])]
         for tensors in (first, second):  # So that what would stop the long part of the work stops it now.
             tensors.check([*results, *(key for key, _, _ in large)])

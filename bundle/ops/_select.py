@@ -65,8 +65,7 @@ def _chooser(
     labels: "_Labels", include: str | Iterable[str], exclude: str | Iterable[str], keeps_graph: bool = True
 ) -> Callable[[Mapping[str, list[str]], str], str | None]:
     included, excluded = ([given] if isinstance(given, str) else list(given) for given in (include, exclude))
-    wanted, dropped = labels.wanted(included), labels.dropped(excluded)
-    unwanted = {label for pattern in excluded for label in _matches(pattern, labels.all)}
+    wanted, (unwanted, dropped) = labels.wanted(included), labels.excluded(excluded)
 
     def new_name(paths: Mapping[str, list[str]], name: str) -> str | None:
         if name == OBJECT_GRAPH_KEY and keeps_graph:
@@ -89,7 +88,7 @@ def included_keys(tensors: Tensors, pattern: str) -> list[str]:
 
 
 class _Labels:
-    """All that some inputs' values can be called. A variable's own name counts only if nothing else does."""
+    """Every label of the inputs' values. A variable's own name counts only if nothing else matches."""
 
     def __init__(self, inputs: Sequence[Tensors]) -> None:
         self._last, self.paths = inputs[-1], list[dict[str, list[str]]]()
@@ -112,8 +111,11 @@ class _Labels:
         )
         return set().union(*found)
 
-    def dropped(self, patterns: Sequence[str]) -> set[str]:
-        """A variable goes if all its paths match, or if a pattern is exactly one of them."""
+    def excluded(self, patterns: Sequence[str]) -> tuple[set[str], set[str]]:
+        """The labels that match, and those that are dropped.
+
+        A variable is dropped if all its paths match, or if a pattern is exactly one of them.
+        """
         matches = {pattern: set(_matches(pattern, self.all)) for pattern in patterns}
         unwanted = set[str]().union(*matches.values())
         exact = {label for pattern in patterns for label in (pattern, pattern + GRAPH_ENDING)}
@@ -131,7 +133,7 @@ class _Labels:
                     f"too, such as {listed(others, 3)}; exclude a variable by its own name, such as {name!r}"
                 )
             dropped |= keys
-        return dropped
+        return unwanted, dropped
 
 
 def _matches(pattern: str, names: Collection[str]) -> list[str]:

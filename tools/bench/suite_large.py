@@ -158,7 +158,7 @@ def joining() -> Iterator[Row]:
 def one_huge_tensor() -> Iterator[Row]:
     fresh_folder("in")
     huge = {"w": np.full(1 << 30, 0.5, np.float32)}
-    options = {"runs": 4, "warm": 4400 * MIB}
+    options = {"runs": 4, "warm": 8000 * MIB}
     contenders = {
         OURS: partial(bundle.save, "out/m", huge, durable=False),
         "safetensors": partial(safetensors.save_file, huge, "out/m.safetensors"),

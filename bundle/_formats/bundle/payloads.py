@@ -20,6 +20,7 @@ from bundle._formats.bundle.table import varint
 
 ByteOrder = Literal["little", "big"]
 _MAX_VARINT_SIZE = 9  # 63 bits.
+_JOINED_BYTES = 64 << 10  # A join takes 80 bytes of scratch for each string, which should stay in the cache.
 
 
 def encode(dtype: DType, elements: list[bytes]) -> tuple[list[bytes], int]:
@@ -40,7 +41,7 @@ def _lengths_crc(lengths: Array, order: ByteOrder) -> int:
 
 def _encode_strings(elements: list[bytes]) -> tuple[list[bytes], int]:
     try:  # Twice as fast, for the usual short ones.
-        lengths = np.frombuffer(bytes(map(len, elements)), np.uint8).astype(np.int64)
+        lengths = np.frombuffer(bytearray(map(len, elements)), np.uint8).astype(np.int64)
     except ValueError:
         lengths = np.fromiter(map(len, elements), np.int64, len(elements))
     if lengths.max(initial=0) < 128:
@@ -50,7 +51,9 @@ def _encode_strings(elements: list[bytes]) -> tuple[list[bytes], int]:
     crc = _lengths_crc(lengths, "little")
     checksum = mask(crc).to_bytes(4, "little")
     # Joined in runs: one join would copy the whole tensor, and a write per element would be slow.
-    ends = np.searchsorted(np.cumsum(lengths), np.arange(1 << 20, lengths.sum(), 1 << 20)).tolist()
+    ends = np.searchsorted(
+        np.cumsum(lengths), np.arange(_JOINED_BYTES, lengths.sum(), _JOINED_BYTES)
+    ).tolist()
     contents = [b"".join(elements[start:stop]) for start, stop in pairwise([0, *ends, len(elements)])]
     for part in (checksum, *contents):
         crc = crc32c(part, crc)

@@ -14,6 +14,7 @@ from bundle._core.batching import SMALL, collector_paused
 from bundle._core.checksum import CRC32C, unmask
 from bundle._core.dtypes import BY_NAME, STRING, Array
 from bundle._core.errors import BundleError, ChecksumError, CorruptError, OverwrittenError, UnsupportedError
+from bundle._core.last_answer import keeps_last_answer
 from bundle._core.region import Box, Shape
 from bundle._core.tensors import CHUNK_BYTES, Audit, Context, Request, TensorInfo, Tensors
 from bundle._formats.bundle import entries, payloads, slice_key
@@ -161,6 +162,7 @@ class BundleTensors(StoredTensors):
         except UnicodeEncodeError:
             return None
 
+    @keeps_last_answer
     def _catalog(self, keys: Sequence[str]) -> Catalog:
         if not self._is_listed(len(keys)):
             return super()._catalog(keys)
@@ -179,6 +181,10 @@ class BundleTensors(StoredTensors):
             for at, stored in zip(others, self._locate([keys[at] for at in others]), strict=True):
                 infos[at] = stored and stored.info
         return infos
+
+    @property
+    def suits_reading_ahead(self) -> bool:
+        return self._listing is not None and not self._mmap
 
     def lookup(self, key: str) -> Array:
         """A small, whole tensor takes one read. Anything else, and any failure, goes the usual way."""

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from bundle._formats.bundle.table import varint
 
 _PLAIN_EDGES = {int, type(None)}
 _ALL: Any = slice(None)
+_field = operator.attrgetter("field")
 
 
 class Slice(NamedTuple):
@@ -36,14 +37,12 @@ def of_region(key: str, full_shape: Iterable[int], part: Region) -> Slice:
     for size, term in zip_longest(shape, terms, fillvalue=_ALL):
         if type(term) is not slice or term.step is not None or size is _ALL:
             return _resolved(key, shape, part)
-        axes.append(
-            _axis(size, term.start, term.stop)
-            if {type(term.start), type(term.stop)} <= _PLAIN_EDGES
-            else None
-        )
-    if not (axes and all(axes) and _is_valid(shape)):
-        return _resolved(key, shape, part)
-    return _of_axes(shape, axes)  # type: ignore[arg-type]
+        start, stop = term.start, term.stop
+        is_plain = type(start) in _PLAIN_EDGES and type(stop) in _PLAIN_EDGES
+        if not is_plain or (axis := _axis(size, start, stop)) is None:
+            return _resolved(key, shape, part)
+        axes.append(axis)
+    return _of_axes(shape, axes) if _is_valid(shape) else _resolved(key, shape, part)
 
 
 _Axis = tuple[tuple[int, int], int, bytes, bytes]  # Its span and its length; as an extent; and in a key.
@@ -61,13 +60,29 @@ def _axis(size: int, start: int | None, stop: int | None) -> _Axis | None:
 
 
 def _of_axes(shape: Shape, axes: Sequence[_Axis]) -> Slice:
-    box, slice_shape, extents, tails = zip(*axes, strict=True) if axes else ((),) * 4
-    message, rank = b"".join(extents), b"\x01%c" % len(box) if box else b"\x00"
-    field = b"%c%b%b" % (columns.SLICE, varint.encode(len(message)), message)
-    made: Slice = tuple.__new__(
-        Slice, (shape, box, slice_shape, slice_shape, slice_shape == shape, field, rank + b"".join(tails))
+    box: Box = ()
+    slice_shape: Shape = ()
+    message, key_tail = b"", b"\x01%c" % len(axes) if axes else b"\x00"
+    for span, length, extent, in_key in axes:
+        box += (span,)
+        slice_shape += (length,)
+        message += extent
+        key_tail += in_key
+    fields = (
+        shape,
+        box,
+        slice_shape,
+        slice_shape,
+        slice_shape == shape,
+        _field_head(len(message)) + message,
+        key_tail,
     )
-    return made
+    return tuple.__new__(Slice, fields)  # Several times as fast as a named tuple's own constructor.
+
+
+@cache
+def _field_head(size: int) -> bytes:
+    return bytes([columns.SLICE]) + varint.encode(size)
 
 
 def _resolved(key: str, shape: Shape, part: Region) -> Slice:
@@ -99,9 +114,7 @@ class Sliced:
     _tiling: Tiling | None = None
 
     def entry(self) -> bytes:
-        return b"".join(
-            [entries.encode_form(self.dtype.name, self.shape), *[part.field for part in self.slices]]
-        )
+        return entries.encode_form(self.dtype.name, self.shape) + b"".join(map(_field, self.slices))
 
     def overlapped(self, box: Box) -> Box | None:
         if box and box[0][0] >= self._reach:

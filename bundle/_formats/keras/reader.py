@@ -16,7 +16,7 @@ from bundle._core.checksum import CRC32
 from bundle._core.dtypes import Array
 from bundle._core.errors import UnsupportedError, UnsupportedTypeError
 from bundle._core.keras_names import LEGACY_LAYERS, LEGACY_OPTIMIZER, keys_in_layer, place_of
-from bundle._core.reporting import natural_order
+from bundle._core.reporting import in_natural_order
 from bundle._formats.composite import pooled
 from bundle._formats.extras import library
 from bundle._formats.keras import MAGIC, WEIGHTS, naming, shards_of
@@ -109,7 +109,7 @@ class KerasTensors(ListedTensors):
             raise UnsupportedError(
                 f"{self.name}: {outward[0]!r} is a link, which Keras never writes; it is not followed"
             )
-        for path in sorted(links, key=natural_order):
+        for path in in_natural_order(links):
             item = h5[path]
             if isinstance(item, self._h5py.Dataset):
                 self._add(path, item, number)

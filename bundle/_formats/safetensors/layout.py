@@ -34,6 +34,10 @@ CODES = {
 _NAMES = {code: name for name, code in CODES.items()}
 
 
+# Each different dtype and shape, each entry's number among those, and the starts and the stops.
+_Columns = tuple[list[tuple[str, Shape]], Array, Array]
+
+
 class Header(NamedTuple):
     rows: dict[str, int]  # Of each tensor that can be read, in the next two columns.
     forms: Array  # Its number in `infos`.
@@ -48,23 +52,24 @@ class Header(NamedTuple):
         return info, int(self.offsets[row])
 
 
+def _parsed(file: ReadFile, size: int) -> tuple[list[str], _Columns, dict[str, str]]:
+    """The keys, their entries and the metadata."""
+    document = read_json(file, 8, size, in_pairs=True)
+    pairs = document.pop(METADATA_KEY, None) or ()
+    is_map = type(pairs) is tuple and all(type(text) is str for _, text in pairs)
+    if not is_map or len(dict(pairs)) < len(pairs):
+        raise file.damaged("its metadata is not a map of strings")
+    if (columns := _columns(list(document.values()))) is None:
+        key = next(key for key, entry in document.items() if _columns([entry]) is None)
+        raise file.damaged(f"the header of tensor {key!r} is malformed")
+    return list(document), columns, dict(pairs)
+
+
 def read_header(file: ReadFile) -> Header:
     size = int.from_bytes(file.read(0, 8), "little")
-    with collector_paused(size // 100):
-        document = read_json(file, 8, size, in_pairs=True)
-        pairs = document.pop(METADATA_KEY, None) or ()
-        if (
-            type(pairs) is not tuple
-            or not all(type(text) is str for _, text in pairs)
-            or len(dict(pairs)) < len(pairs)
-        ):
-            raise file.damaged("its metadata is not a map of strings")
-        keys, entries = list(document), list(document.values())
-        if (columns := _columns(entries)) is None:
-            key = next(key for key, entry in document.items() if _columns([entry]) is None)
-            raise file.damaged(f"the header of tensor {key!r} is malformed")
-        described, forms, (starts, stops) = columns
-        rows = dict(zip(keys, range(len(keys)), strict=True))
+    with collector_paused(size // 100):  # The JSON's objects are gone again before the collector resumes.
+        keys, (described, forms, (starts, stops)), metadata = _parsed(file, size)
+    rows = dict(zip(keys, range(len(keys)), strict=True))
     examples = np.unique(forms, return_index=True)[1].tolist()
     infos = [_info_of(file, keys[at], *form) for form, at in zip(described, examples, strict=True)]
     sizes = np.array([info.nbytes if info else -1 for info in infos], np.int64)[forms]
@@ -82,14 +87,11 @@ def read_header(file: ReadFile) -> Header:
         raise file.damaged(f"{spare} bytes follow the last tensor")
     for key in omitted:
         del rows[key]
-    return Header(rows, forms, starts + 8 + size, infos, omitted, dict(pairs))
+    return Header(rows, forms, starts + 8 + size, infos, omitted, metadata)
 
 
-def _columns(entries: list[Any]) -> tuple[list[tuple[str, Shape]], Array, Array] | None:
-    """Each different dtype and shape, each entry's number among those, and the starts and the stops.
-
-    None if any entry is malformed.
-    """
+def _columns(entries: list[Any]) -> _Columns | None:
+    """Returns None if any entry is malformed."""
 
     def are(values: Iterable[Any], kind: type) -> bool:
         return set(map(type, values)) <= {kind}

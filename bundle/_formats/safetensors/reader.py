@@ -11,6 +11,7 @@ import numpy as np
 
 from bundle._core import dtypes, region
 from bundle._core.errors import CorruptError, UnsupportedError
+from bundle._core.last_answer import keeps_last_answer
 from bundle._core.tensors import Audit, Context, TensorInfo
 from bundle._formats.safetensors import has_header, layout
 from bundle._formats.safetensors.layout import RECORD_FIELD, Header
@@ -94,6 +95,7 @@ class SafetensorsTensors(StoredTensors):
         names, firsts = [name for name, _ in headers], np.arange(len(sizes))
         return rows, Catalog([*infos, None], names, pieces, numbers, sizes, firsts, counts.astype(np.int64))
 
+    @keeps_last_answer
     def _catalog(self, keys: Sequence[str]) -> Catalog:
         rows, catalog = self._listed
         return catalog.rows(np.fromiter(map(rows.get, keys, repeat(-1)), np.int64, len(keys)))
