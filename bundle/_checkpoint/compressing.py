@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bundle._checkpoint.destination import READERS, Destination
 from bundle._checkpoint.load import find
+from bundle._checkpoint.run.scan import ledger_at
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import notify, risk
@@ -40,13 +41,25 @@ def compression_for(target: Destination, tensors: Tensors, base: Tensors | None)
         place = _place_of(base)
         header.base_name = place.name if place else base.name
         header.base_path = bases.path_between(target.location, place) if place else ""
-        if isinstance(base, BundleTensors) and base.index.step_note:
-            notify(
-                f"{target.location} needs the step {base.name}, so copy that before its manager deletes it"
+        if isinstance(base, BundleTensors) and base.index.step_note and _may_be_pruned(base.location):
+            risk(
+                f"the manager of {base.name} may delete that step, and {target.location} could then not be "
+                "read; copy the step out of its run with `tensorbundle convert`, and use the copy as the base"
             )
         if base.traits.locations and not header.base_path:
             notify(f"{target.location} cannot point to its base, so it opens only with base= or --base")
     return Compression(header.SerializeToString(), base, files)
+
+
+def _may_be_pruned(step: Location) -> bool:
+    """Whether the run's options keep the step only for now. A best step can be outdone, so it counts too."""
+    ledger = ledger_at(step.folder)
+    if ledger.policy.max_to_keep is None:
+        return False
+    return any(
+        found.name == step.name and found.is_ours and not ledger.policy.is_milestone(found.number)
+        for found in ledger.steps
+    )
 
 
 def _model_files(tensors: Tensors) -> tuple[str, dict[str, bytes]]:

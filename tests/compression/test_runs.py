@@ -160,3 +160,24 @@ def test_a_stored_run_is_archived(here, cli, run):
     assert "copied 0 steps" in cli("cp", folder, "archive", "--compress").output
     ours, theirs = CheckpointManager("archive"), CheckpointManager(folder)
     assert_same((ours.metrics(), ours.restore().state), (theirs.metrics(), theirs.restore().state))
+
+
+@pytest.mark.parametrize(
+    ("options", "is_refused"),
+    [({}, True), ({"keep_every": 4}, True), ({"keep_every": 5}, False), ({"max_to_keep": None}, False)],
+)
+def test_a_step_that_may_be_pruned_is_refused_as_a_base(here, options, is_refused):
+    old = {"w": np.arange(100_000, dtype=np.float32)}
+    new = {"w": old["w"] + 1}
+    with bundle.CheckpointManager("run", **options) as manager:
+        manager.save(5, old)
+        manager.wait()
+        if is_refused:
+            with pytest.raises(bundle.BundleError, match="may delete that step"):
+                bundle.save("delta", new, against="run")
+            assert not Path("delta.index").exists()
+            bundle.save("copy", bundle.open("run"))
+        bundle.save("delta", new, against="copy" if is_refused else "run")
+        for step in range(6, 12):
+            manager.save(step, new)
+    assert np.array_equal(bundle.load("delta")["w"], new["w"])
