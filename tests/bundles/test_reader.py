@@ -13,6 +13,7 @@ from bundle._core.checksum import crc32c, mask
 from bundle._formats.bundle import entries, slice_key
 from bundle._protos import bundle_pb as pb
 from tests.support import handmade
+from tests.support.oracles import takes_long
 from tests.support.samples import (
     BUNDLE_DTYPES,
     DATA,
@@ -182,6 +183,7 @@ def test_only_reads_that_touch_a_gap_fail(here):
         bundle.load("m")
 
 
+@takes_long
 def test_coverage_of_100_000_slices_is_not_quadratic(here, monkeypatch):
     comparisons, intersect = [0], tiling.intersect
 

@@ -7,6 +7,7 @@ import pytest
 import bundle
 from bundle._protos import bundle_pb as pb
 from tests.support import handmade
+from tests.support.oracles import takes_long
 from tests.support.samples import BUNDLE_DTYPES, DATA, assert_same, files, random_array
 
 A = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -149,6 +150,7 @@ def test_memory_does_not_grow_with_the_data(here):
 
 
 @pytest.mark.parametrize("name", ["m", "m.pt"])
+@takes_long
 def test_a_tensor_over_2_gib(here, name):
     array = np.zeros((2 << 30) + 4099, np.uint8)
     marks = [0, (2 << 30) - 1, 2 << 30, len(array) - 1]

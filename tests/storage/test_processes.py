@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import bundle
+from tests.support.oracles import takes_long
 from tests.support.samples import DATA, files, posix_only, python, start_python
 
 WRITER = """
@@ -96,6 +97,7 @@ def test_racing_writers_and_readers_see_whole_versions(here):
 
 
 @posix_only
+@takes_long
 def test_thousands_of_shards_under_256_open_files(here):
     script = """
 import resource, numpy as np, bundle

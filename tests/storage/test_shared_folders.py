@@ -15,6 +15,7 @@ from bundle._storage import resolve
 from bundle._storage.backends import local, system
 from bundle._storage.commit import leases
 from tests.support.emulators import mounted
+from tests.support.oracles import takes_long
 from tests.support.samples import DATA, assert_same, files, posix_only, python, start_python
 from tests.support.simulated import Simulated
 
@@ -41,6 +42,7 @@ def two_mounts(tmp_path):
 @pytest.mark.parametrize(
     ("names", "count"), [(("x", "y"), 1000), (("m", "m"), 200)], ids=["two prefixes", "one"]
 )
+@takes_long
 def test_writers_on_two_mounts(two_mounts, names, count):
     *mounts, real = two_mounts
     writers = [start_python("-c", WRITER, mounts[at] / names[at], 10_000 * at, count) for at in (0, 1)]

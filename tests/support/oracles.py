@@ -12,6 +12,8 @@ CORPUS = ROOT.parent / "shared" / "corpus"
 RELEASES = ["cc135bc", "35db6e4", "805280f"]
 REQUIRED = bool(os.environ.get("TENSORBUNDLE_REQUIRE_ORACLES"))
 
+takes_long = pytest.mark.skipif(not REQUIRED, reason="it takes long; TENSORBUNDLE_REQUIRE_ORACLES=1 runs it")
+
 
 def absent(what):
     (pytest.fail if REQUIRED else pytest.skip)(f"needs {what}")

@@ -9,6 +9,7 @@ import pytest
 
 import bundle
 from bundle._core.reporting import listening, on_notice
+from tests.support.oracles import takes_long
 from tests.support.samples import assert_same, flip
 from tests.support.simulated import Simulated
 from tests.training.histories import History
@@ -90,7 +91,11 @@ def test_a_history(here, monkeypatch, seed, incremental):
             flip(path, 0)
 
 
-@pytest.mark.parametrize("seeds", [range(n, n + 10) for n in range(0, 60, 10)], ids=str)
+@pytest.mark.parametrize(
+    "seeds",
+    [pytest.param(range(n, n + 10), marks=takes_long if n else ()) for n in range(0, 60, 10)],
+    ids=str,
+)
 def test_kills_rollbacks_evaluators_and_changes_of_node_with_a_mirror(seeds):
     counts = sum((History(seed).run(12) for seed in seeds), Counter())
     assert all(counts[event] for event in ("kills", "rollbacks", "late scores", "closes", "swapped", "wiped"))
