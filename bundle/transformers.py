@@ -17,7 +17,7 @@ from bundle._checkpoint import checksums
 from bundle._checkpoint.run.names import TRAINER_STATE
 from bundle._checkpoint.run.note import Note
 from bundle._core.errors import MismatchError, UnsupportedError
-from bundle._core.finite import INFINITE, NAN
+from bundle._core.finite import Finiteness
 from bundle._core.reporting import notify
 from bundle._frameworks import private
 from bundle._models.withholding import Unwritten, withheld
@@ -225,9 +225,8 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
         best = folder / f"checkpoint-{state.best_global_step}"
         if best == step or best.exists():
             state.best_model_checkpoint = str(Path(trainer._get_output_dir(trial), best.name))
-        level = self._ranks.highest(
-            _level_of(trainer.model)
-        )  # Also the sign that each rank has written its files.
+        # This exchange is also the sign that each rank has written its files.
+        finiteness = Finiteness(self._ranks.highest(_finiteness_of(trainer.model)))
         is_blocking = self._ranks.highest(int(is_custom or self._is_watched(best == step)))
         if self._ranks.rank == 0:
             state.save_to_json(staged / TRAINER_STATE)
@@ -238,7 +237,11 @@ class _Steps(_library.TrainerCallback):  # type: ignore[misc]
             if is_blocking and self._is_training:
                 run.withhold(step.name)
             note = partial(
-                run.next_note, state.global_step, trainer.args.save_total_limit, _metrics_of(state), level
+                run.next_note,
+                state.global_step,
+                trainer.args.save_total_limit,
+                _metrics_of(state),
+                finiteness,
             )
             commit = Commit(state.global_step, str(step), 0, time.perf_counter() - start, 0)
             self._background = Background(partial(self._finish, files, staged, run, note, commit))
@@ -318,8 +321,8 @@ def _is_sharded(trainer: Any) -> bool:
     return bool(is_parallel or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled)
 
 
-def _level_of(model: Any) -> int:
-    """How far this rank's trained weights are from finite. A sum shows that with no copy."""
+def _finiteness_of(model: Any) -> Finiteness:
+    """The worst value in this rank's trained weights. A sum shows a finite part with no copy."""
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
     parts = [
         parameter.to_local() if hasattr(parameter, "to_local") else getattr(parameter, "ds_tensor", parameter)
@@ -328,10 +331,9 @@ def _level_of(model: Any) -> int:
     with torch.no_grad():
         sums = [part.sum() for part in parts]
         suspects = [part for part, total in zip(parts, sums, strict=True) if not total.isfinite()]
-        return max(
-            (NAN if part.isnan().any() else INFINITE * bool(part.isinf().any()) for part in suspects),
-            default=0,
-        )
+        if any(part.isnan().any() for part in suspects):
+            return Finiteness.NAN
+        return Finiteness.INFINITE if any(part.isinf().any() for part in suspects) else Finiteness.FINITE
 
 
 def _metrics_of(state: Any) -> dict[str, float]:

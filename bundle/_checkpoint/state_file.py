@@ -52,7 +52,7 @@ def _is_binary(file: ReadFile) -> bool:
 
 
 def read(folder: Location) -> State:
-    """It names nothing if there is no file.
+    """The folder's state, which names no step if there is no state file.
 
     Only base names are returned: a folder that was moved must not lead back to where it was.
     """

@@ -63,7 +63,7 @@ def diff(
 
 
 def _figures(tensors: list[TensorDiff]) -> dict[str, Any]:
-    """Of several, as if they were one. A counter would dwarf a layer, so it counts only if it is alone."""
+    """The figures of several tensors as one. A counter would dwarf a layer, so it counts only alone."""
     measured = [t for t in tensors if t.squares and "float" in t.a.dtype_name] or [
         t for t in tensors if t.squares
     ]

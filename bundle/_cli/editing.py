@@ -28,7 +28,7 @@ class Edits(NamedTuple):
     cast: DType | None
 
     def of_inputs(self, inputs: Sequence[Tensors]) -> list[Tensors]:
-        """All but the cast, which is for the result."""
+        """Applies every edit to the inputs except the cast, which is for the result."""
         edited = [stripped(tensors) if self.strip_optimizer else tensors for tensors in inputs]
         if self.include or self.exclude:
             edited = select_each(edited, self.include, self.exclude)

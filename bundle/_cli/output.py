@@ -100,7 +100,7 @@ def _width(text: str) -> int:
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
-    """It fits a terminal's width. In a pipe or a file, nothing is cut."""
+    """Prints a table that fits a terminal's width. In a pipe or a file, nothing is cut."""
     cells: list[Sequence[str]] = list(zip(*rows, strict=True))
     if sys.stdout.isatty():
         cells = _narrowed(cells, shutil.get_terminal_size().columns)

@@ -10,14 +10,14 @@ from bundle._checkpoint.run.ledger import Ledger
 from bundle._checkpoint.run.plan import Reason
 from bundle._cli import options, output
 from bundle._core.errors import BundleError
-from bundle._core.finite import INFINITE, NAN
+from bundle._core.finite import Finiteness
 from bundle._core.reporting import listed
 from bundle._formats.bundle.index import data_files_among
 from bundle._storage import Location, Options, resolve
 from bundle._training import foreign_steps
 from bundle._training.place import Place
 from bundle._training.pruning import reasons_in
-from bundle._transfer.divergence import levels_in
+from bundle._transfer.divergence import nonfinite_in
 
 _BAR_WIDTH = 8
 
@@ -75,9 +75,11 @@ def _described(path: Location, data: set[str], finds_nan: bool, seen: set[Hashab
         with as_tensors(path) as tensors:
             row["metrics"] = dict(tensors.context.metrics)
             if finds_nan:
-                levels = levels_in(tensors)
-                row["nan"] = [key for key, level in levels.items() if level == NAN]
-                row["infinite"] = [key for key, level in levels.items() if level == INFINITE]
+                nonfinite = nonfinite_in(tensors)
+                row["nan"] = [key for key, finiteness in nonfinite.items() if finiteness == Finiteness.NAN]
+                row["infinite"] = [
+                    key for key, finiteness in nonfinite.items() if finiteness == Finiteness.INFINITE
+                ]
     except (BundleError, FileNotFoundError) as error:
         row["problem"] = output.describe(error)
     return row

@@ -18,7 +18,7 @@ import numpy as np
 from bundle._core import region
 from bundle._core.batching import ElementStream, batches, collector_paused, keep_freed_memory, runs_within
 from bundle._core.dtypes import Array, DType
-from bundle._core.finite import level_of
+from bundle._core.finite import is_finite
 from bundle._core.ragged import copy_runs, starts_of
 from bundle._core.region import Box, Spelling
 from bundle._core.reporting import listed, risk
@@ -623,7 +623,7 @@ def _computed(key: str, recipe: Recipe, chunks: Iterable[Chunk]) -> Iterator[Arr
                 f"tensor {key!r}: the edit gave {result.dtype} {result.shape} "
                 f"for {recipe.info.dtype} {region.shape_of(box)}"
             )
-        if is_doubted and level_of(result):
+        if is_doubted and not is_finite(result):
             is_doubted = False
             _explain_nonfinite(key, recipe)
         yield np.asarray(result)

@@ -113,7 +113,7 @@ class Live(ABC):
         return ()
 
     def stage_mark(self) -> Hashable:
-        """It differs between ranks if they are a pipeline's stages. Asked only in a job of several ranks."""
+        """A value that differs between a pipeline's stages. Only a job of several ranks asks for it."""
         return None
 
     def buffers(self) -> Collection[Any]:
@@ -146,7 +146,7 @@ class Adapter(ABC):
         return ()
 
     def describe_all(self, tensors: Sequence[Any]) -> tuple[str, list[DType], list[Shape]] | None:
-        """Their kind, dtypes and shapes, a column at a time. None unless all are ordinary ones."""
+        """The tensors' kind, dtypes and shapes, in columns. None unless all the tensors are ordinary."""
         return None
 
     def small_arrays(self, tensors: Sequence[Any]) -> list[Array]:
@@ -198,7 +198,7 @@ class Adapter(ABC):
         return tensor
 
     def footprint(self, tensor: Any) -> Footprint | None:
-        """Its values are those that lie there. None if that cannot be said."""
+        """Where in memory the tensor's values lie, or None if that cannot be said."""
         return id(tensor), 0, None
 
     def place(self, tensor: Any) -> Hashable:
@@ -234,7 +234,7 @@ class Adapter(ABC):
         return self
 
     def end_run(self, is_last: bool) -> None:
-        """All `destinations` so far have been `filled`. After the last run, it waits for their copies."""
+        """Says that all `destinations` so far are `filled`. After the last run, it waits for the copies."""
         return
 
     def snapshot_buffer(self, tensor: Any) -> tuple[Any, Array] | None:
@@ -242,7 +242,7 @@ class Adapter(ABC):
         return None
 
     def pinned_buffers(self, tensors: Sequence[Any]) -> list[tuple[Any, Array]]:
-        """As `snapshot_buffer`, for tensors on a device. The memory is freed when its last buffer is."""
+        """Makes snapshot buffers for tensors on a device. Their memory is freed with the last of them."""
         raise NotImplementedError
 
     def release_pinned_memory(self) -> None:

@@ -233,7 +233,7 @@ class _Weights(Live):
 
 
 class _Moments(Live):
-    """Its value is the optimizer that steps the flat tensors. A count of steps belongs to a whole group."""
+    """The state of the optimizer that steps the flat tensors. A count of steps belongs to a whole group."""
 
     def __init__(self, value: Any, trained: Mapping[str, _Place]) -> None:
         super().__init__(value)

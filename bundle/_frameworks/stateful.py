@@ -35,7 +35,7 @@ class Stateful(Live):
 
 
 def _fitted(present: Any, stored: Any, keeps_own: bool = False) -> Any:
-    """In the shape of what was saved. It shares no tensor with the object, which may reset its own first."""
+    """A template shaped like what was saved. It shares no tensor with the object, which may reset them."""
     if isinstance(present, Mapping) and isinstance(stored, Mapping) and (present or keeps_own):
         template = {
             key: _fitted(present[key], child) if key in present else ANY for key, child in stored.items()

@@ -69,7 +69,7 @@ def text_of(location: Location) -> str:
 
 
 def found_in(folder: Location, is_saved_model: bool = False) -> list[str]:
-    """Only the files that loading the model needs. Anything else beside it may be private."""
+    """The files that loading the model needs. Anything else beside the model may be private."""
     names = folder.names()
     if is_saved_model:
         found = [name for name in names if name.endswith(".pb") and name != FINGERPRINT]
@@ -125,7 +125,7 @@ def superseded(present: Collection[str], brought: Collection[str]) -> list[str]:
 
 
 def for_saved_model(tensors: Tensors, saved_model: Location) -> Tensors:
-    """Its graphs are not edited. So it needs the variables, the slices and the object graph that it has."""
+    """A SavedModel's graphs are not edited, so it needs its variables, slices and object graph unchanged."""
     try:
         with BundleTensors(saved_model / VARIABLES) as old:
             wanted = dict(zip(keys := old.keys(), old.infos(keys), strict=True))

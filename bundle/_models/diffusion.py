@@ -46,7 +46,7 @@ def _flat(module: str, layers_per_block: int) -> str:
 
 
 class DiffusionAdapter(LoraAdapter):
-    """It may change several models of a pipeline. Its modules are those of the one that is `base`."""
+    """An adapter that may change several models of a pipeline. Its modules are those of `base`."""
 
     folder = None
 

@@ -74,7 +74,7 @@ class Layout:
         nearness = {
             stack: (
                 _sense(stack) == _sense(key),
-                len(shared_steps([stack, key])),
+                len(shared_segments([stack, key])),
                 ("decoder" in stack) == bool(HEAD.fullmatch(key)),
             )
             for stack in self.stacks
@@ -113,7 +113,7 @@ def is_leading(key: str) -> bool | None:
     return True if _LEADING.search(key) else None
 
 
-def shared_steps(keys: Iterable[str]) -> str:
+def shared_segments(keys: Iterable[str]) -> str:
     """The start that all those keys have, up to a dot."""
     columns = zip(*(key.split(".") for key in keys), strict=False)
-    return ".".join(steps[0] for steps in takewhile(lambda steps: len(set(steps)) == 1, columns))
+    return ".".join(segments[0] for segments in takewhile(lambda segments: len(set(segments)) == 1, columns))

@@ -25,7 +25,7 @@ _MAMBAS = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")
 
 
 def empty_model(stored: Model) -> Any:
-    """One with no values. None if the file's names will do, as they do for a model with its own code."""
+    """The model with no values. None if the file's names will do, as for a model with its own code."""
     config, classes = stored.config, stored.architectures
     if stored.type in SAME_NAMES or not (stored.type and classes) or "auto_map" in config:
         return None

@@ -25,7 +25,7 @@ _COMPARED_AT_ONCE = 1 << 18
 
 
 class Model:
-    """Any checkpoint can be seen as one. Unless it came from a model's folder, its config is empty."""
+    """A checkpoint seen as a model. Unless it came from a model's folder, its config is empty."""
 
     def __init__(self, tensors: Tensors, config: Mapping[str, Any] | None = None) -> None:
         self.tensors, self.name, self.folder = tensors, tensors.name, origin(tensors.context)
@@ -66,7 +66,7 @@ class Model:
         return len(shape) == 2 and shape[0] == self.config.get("vocab_size") and not IN_STACK.fullmatch(key)
 
     def has_token_rows(self, key: str) -> bool:
-        """For a tensor with as many rows as the embedding. Another size in the config may explain those."""
+        """Judges a tensor with as many rows as the embedding. Another size in the config may explain them."""
         if any(pattern.fullmatch(key) for pattern in (EMBEDDING, HEAD, HEAD_BIAS)):
             return True
         rows = self.tensors.info(key).shape[0]

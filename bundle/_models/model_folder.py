@@ -141,7 +141,7 @@ class ModelFolder:
         return files
 
     def write_all_but_weights(self, tensors: Tensors) -> str:
-        """For a new folder. Returns the name that the weights would have."""
+        """Fills a new folder, and returns the name that the weights would have."""
         files = self._other_files(False)
         if not self._is_saved_model:
             self._fit_config(tensors, files)

@@ -192,15 +192,15 @@ class Captured:
 
     def _leaves(self, items: trees.Items, path: Path) -> trees.Items | None:
         """Captures a container of ordinary tensors and nothing else."""
-        steps, tensors = list(map(itemgetter(0), items)), list(map(itemgetter(1), items))
+        segments, tensors = list(map(itemgetter(0), items)), list(map(itemgetter(1), items))
         if not ((found := adapter_for(tensors[0])) and (columns := found.describe_all(tensors))):
             return None
         if max(map(len, columns[2])) > MAX_RANK:
             return None
-        keys = self._make_key.for_children(path, steps)
+        keys = self._make_key.for_children(path, segments)
         self.tensors.update(zip(keys, tensors, strict=True))
         self.infos.update(zip(keys, map(info_of, *columns[1:]), strict=True))
-        return list(zip(steps, trees.leaves_of(keys, columns[0]), strict=True))
+        return list(zip(segments, trees.leaves_of(keys, columns[0]), strict=True))
 
     def _key(self, key: Any, path: Path) -> Any:
         """A key that is of a subclass must go on finding its value."""

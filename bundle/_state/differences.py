@@ -93,7 +93,7 @@ def _differences(
 def for_this_rank(
     tensors: Tensors, strict: bool, is_resuming: bool, may_differ: Callable[[Path], bool]
 ) -> Tensors:
-    """With this rank's own values in their places.
+    """The tensors, with this rank's own values in their places.
 
     On another number of ranks, buffers are the lowest rank's. A mere load there keeps any other differences
     in view, and a restore refuses them.

@@ -21,7 +21,7 @@ _SAMPLE_SIZE = 256  # Elements, from all over a tensor.
 
 
 def run_length(info: TensorInfo) -> int:
-    """In elements. Each of a tensor's `region.chunks` of that length has a hash of its own."""
+    """The elements in each hashed run. Each of a tensor's `region.chunks` of that length has a hash."""
     itemsize = dtypes.BY_NAME[info.dtype_name].itemsize
     return _HASHED_AT_ONCE // itemsize if itemsize else sys.maxsize
 

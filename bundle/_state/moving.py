@@ -37,7 +37,7 @@ def moved(
         if now == was or was != names.of(path):  # Such a key says nothing of its place.
             new_path, head, tail = path, len(path), 0
         else:
-            new_path, head, tail = ((names.step(now),), 0, 0) if is_flat else _follow(path, now, names)
+            new_path, head, tail = ((names.segment(now),), 0, 0) if is_flat else _follow(path, now, names)
         # The containers on the way take after the old ones: at the path's end, or else at its start.
         likes: list[Any] = [
             containers[at] if at <= head and at < len(path) else {} for at in range(len(new_path))
@@ -83,29 +83,32 @@ def _moved_versions(arrivals: list[tuple[Any, str, str]]) -> dict[str, Any]:
     for container, old, new in arrivals:
         olds, news = old.split(".")[:-1], new.split(".")[:-1]
         for count in range(min(len(olds), len(news)) + 1):  # From the tensor's own module outward.
-            was, now = (".".join(steps[: len(steps) - count]) for steps in (olds, news))
+            was, now = (".".join(segments[: len(segments) - count]) for segments in (olds, news))
             if was in container._metadata:
                 versions.setdefault(now, container._metadata[was])
     return versions
 
 
 def _follow(path: Path, label: str, names: Names) -> tuple[Path, int, int]:
-    """The path that `label` spells, and how many of the old steps it keeps at its start and end.
+    """The path that `label` spells, and how many of the old segments it keeps at its start and end.
 
-    Kept steps keep their type, and any separator inside them. At an unchanged depth, all count as kept.
+    Kept segments keep their type, and any separator inside them. At an unchanged depth, all count as kept.
     """
-    separator, spelt = names.separator, [names.spelt(step) for step in path]
-    steps, head, tail = label.split(separator), 0, 0
-    while head < len(path) and steps[: len(old := spelt[head].split(separator))] == old:
-        steps, head = steps[len(old) :], head + 1
-    while head + tail < len(path) and steps[-len(old := spelt[-1 - tail].split(separator)) :] == old:
-        steps, tail = steps[: -len(old)], tail + 1
+    separator, spelt = names.separator, [names.spelt(segment) for segment in path]
+    segments, head, tail = label.split(separator), 0, 0
+    while head < len(path) and segments[: len(old := spelt[head].split(separator))] == old:
+        segments, head = segments[len(old) :], head + 1
+    while head + tail < len(path) and segments[-len(old := spelt[-1 - tail].split(separator)) :] == old:
+        segments, tail = segments[: -len(old)], tail + 1
     replaced = path[head : len(path) - tail]
-    widths = [names.spelt(step).count(separator) + 1 for step in replaced]
-    if sum(widths) == len(steps):
-        steps = [separator.join(steps[a:b]) for a, b in pairwise([0, *accumulate(widths)])]
-    was_numbered = any(type(step) is int for step in replaced)
-    middle = [int(step) if was_numbered and step.isdecimal() else names.step(step) for step in steps]
+    widths = [names.spelt(segment).count(separator) + 1 for segment in replaced]
+    if sum(widths) == len(segments):
+        segments = [separator.join(segments[a:b]) for a, b in pairwise([0, *accumulate(widths)])]
+    was_numbered = any(type(segment) is int for segment in replaced)
+    middle = [
+        int(segment) if was_numbered and segment.isdecimal() else names.segment(segment)
+        for segment in segments
+    ]
     new_path = (*path[:head], *middle, *path[len(path) - tail :])
     return new_path, len(path) if len(new_path) == len(path) else head, tail
 

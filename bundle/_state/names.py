@@ -39,10 +39,10 @@ class Names:
         self.separator = next(iter(found), self.separator)
         return bool(found)
 
-    def spelt(self, step: Any) -> str:
-        return escape(str(step)) if self._escapes else str(step)
+    def spelt(self, segment: Any) -> str:
+        return escape(str(segment)) if self._escapes else str(segment)
 
-    def step(self, text: str) -> str:
+    def segment(self, text: str) -> str:
         return unescape(text) if self._escapes else text
 
     def of(self, path: Path) -> str:

@@ -190,9 +190,9 @@ class KeyMaker:
         self._uses[key] = 1
         return key
 
-    def for_children(self, path: Path, steps: list[Any]) -> list[str]:
+    def for_children(self, path: Path, segments: list[Any]) -> list[str]:
         start = self._separator.join([*map(str, path), ""])
-        keys = list(map(start.__add__, map(str, steps)))
+        keys = list(map(start.__add__, map(str, segments)))
         uses = dict.fromkeys(keys, 1)
         if (
             len(uses) < len(keys)
@@ -200,6 +200,6 @@ class KeyMaker:
             or not "".join(keys).isascii()
             or self._uses.keys() & uses.keys()
         ):
-            return [self((*path, step)) for step in steps]
+            return [self((*path, segment)) for segment in segments]
         self._uses |= uses
         return keys

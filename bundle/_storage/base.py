@@ -71,7 +71,7 @@ class ReadFile(ABC):
             self.read_into(offset, buffer)
 
     def read_small(self, offset: int, size: int) -> bytes:
-        """As `read`, for a caller that counts microseconds."""
+        """Does what `read` does, with less overhead for each call."""
         return self.read(offset, size)
 
     def require(self, offset: int, size: int, subject: str = "") -> None:
@@ -189,7 +189,7 @@ class Storage(ABC):
             return self.version(target) if self.clone(source, target, True) else None
 
     def remove_if(self, path: str, expected: Version) -> bool:
-        """False if another version is there, which stays."""
+        """Removes that version of the file. Returns False if another version is there, which stays."""
         with self.guard(path):
             if self.version(path) not in (None, expected):
                 return False
@@ -228,7 +228,7 @@ class Storage(ABC):
         return None
 
     def probe(self, path: str) -> Callable[[], None] | None:
-        """None if the file's lock may be held. Otherwise nobody gets it until the result is called."""
+        """It is None if the file's lock may be held. Otherwise nobody gets it until the result is called."""
         return None
 
     def split(self, path: str) -> tuple[str, str]:

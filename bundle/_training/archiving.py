@@ -21,7 +21,7 @@ from bundle._protos import bundle_pb as pb
 from bundle._state.ties import ties_among
 from bundle._storage import Location
 from bundle._storage.base import Version
-from bundle._training.families import Elsewhere, Families, PieceId, boxes_of, in_source
+from bundle._training.families import Families, PieceId, UncopiedPiece, boxes_of, in_source
 from bundle._training.incremental import Share, placed_by
 from bundle._training.place import Place
 from bundle._training.transfer import Transfer
@@ -69,9 +69,9 @@ class Archive(Transfer):
         return transaction.version
 
 
-def _pieces_of(tensors: Tensors) -> tuple[dict[PieceId, Elsewhere], dict[PieceId, slicing.Slice]]:
+def _pieces_of(tensors: Tensors) -> tuple[dict[PieceId, UncopiedPiece], dict[PieceId, slicing.Slice]]:
     """Each slice stays one, spelt as it was, since TensorFlow asks for some by their spelling."""
-    pieces, slices, twins, whole = {}, {}, ties_among(tensors), dict[str, Elsewhere]()
+    pieces, slices, twins, whole = {}, {}, ties_among(tensors), dict[str, UncopiedPiece]()
     for key, info in zip(keys := tensors.keys(), tensors.infos(keys), strict=True):
         if not info.slices:
             whole.setdefault(first := twins.get(key, key), in_source(tensors, first, info))
@@ -81,14 +81,14 @@ def _pieces_of(tensors: Tensors) -> tuple[dict[PieceId, Elsewhere], dict[PieceId
         for where in (slicing.of_region(key, info.shape, spelling) for spelling in info.slices):
             piece, piece_info = (key, info.shape, where.box), info_of(BY_NAME[info.dtype_name], where.shape)
             pieces[piece], slices[piece] = (
-                Elsewhere(piece_info, partial(_runs_of_slice, tensors, piece, piece_info)),
+                UncopiedPiece(piece_info, partial(_runs_of_slice, tensors, piece, piece_info)),
                 where,
             )
     return pieces, slices
 
 
 def _runs_of_slice(tensors: Tensors, piece: PieceId, info: TensorInfo) -> Iterator[Array]:
-    """It has been verified. A slice with no block checksums would be verified whole again for each run."""
+    """Reads a verified slice. Without block checksums, each run would verify the whole slice again."""
     key, _, box = piece
     if not is_streamed(info):
         yield tensors.read([(key, box, None)])[0]

@@ -16,7 +16,7 @@ from bundle._state.memory import chunks_of, describe
 from bundle._state.record import OBJECT_GRAPH_KEY, RANKS_KEY, SAVE_COUNTER_KEY, Record
 from bundle._state.tree import Leaf, Path
 from bundle._storage import Location
-from bundle._training.families import Elsewhere, PieceId, boxes_of
+from bundle._training.families import PieceId, UncopiedPiece, boxes_of
 
 
 class Change(IntEnum):
@@ -39,7 +39,7 @@ def changed_keys(prefix: Location, pieces: Mapping[PieceId, Any]) -> set[str]:
 
 def _is_equal(stored: Tensors, piece: PieceId, values: Any) -> bool:
     (key, shape, box), (old,) = piece, stored.find([piece[0]])
-    info = values.info if type(values) is Elsewhere else describe(key, values)
+    info = values.info if type(values) is UncopiedPiece else describe(key, values)
     if old is None or (old.dtype_name, old.shape) != (info.dtype_name, shape):
         return False
     if not region.volume(box):
@@ -48,7 +48,7 @@ def _is_equal(stored: Tensors, piece: PieceId, values: Any) -> bool:
         theirs = digest(stored.stream(key, run_length(info)))
     else:
         theirs = digest(stored.read([(key, part, None)])[0] for part in boxes_of(piece, info))
-    if type(values) is Elsewhere:
+    if type(values) is UncopiedPiece:
         return theirs == (values.fingerprint.digest if values.fingerprint else digest(values.runs()))
     return theirs == digest(chunks_of(key, values, run_length(info)))
 

@@ -16,6 +16,7 @@ from bundle._core import region
 from bundle._core.batching import is_streamed
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
+from bundle._core.finite import Finiteness
 from bundle._core.region import Box, Shape
 from bundle._core.tensors import TensorInfo, Tensors
 from bundle._formats.bundle import entries, slice_key, slicing
@@ -37,7 +38,7 @@ PieceId = tuple[str, Shape, Box]  # A tensor's key and shape, and a box of it.
 class Fingerprint(NamedTuple):
     dtype_name: str
     digest: bytes
-    level: int
+    finiteness: Finiteness
     sample: bytes | None = None  # A hash of a few elements, if the piece was in memory.
 
 
@@ -63,7 +64,7 @@ class StepFingerprints(NamedTuple):
     unchecked: int = 0  # How many steps have built on its files since they were written or read.
 
 
-class Elsewhere(NamedTuple):
+class UncopiedPiece(NamedTuple):
     """A piece of which there is no copy in memory. Tied pieces have the same one."""
 
     info: TensorInfo
@@ -71,10 +72,10 @@ class Elsewhere(NamedTuple):
     fingerprint: Fingerprint | None = None
 
 
-def in_source(tensors: Tensors, key: str, info: TensorInfo) -> Elsewhere:
+def in_source(tensors: Tensors, key: str, info: TensorInfo) -> UncopiedPiece:
     if is_streamed(info):
-        return Elsewhere(info, partial(tensors.stream, key, run_length(info)))
-    return Elsewhere(info, lambda: iter(tensors.read_whole([key])))
+        return UncopiedPiece(info, partial(tensors.stream, key, run_length(info)))
+    return UncopiedPiece(info, lambda: iter(tensors.read_whole([key])))
 
 
 class Families:
@@ -133,7 +134,7 @@ class Families:
 
     def unchanged(
         self, pieces: Mapping[PieceId, Any], infos: Mapping[PieceId, TensorInfo]
-    ) -> dict[PieceId, Elsewhere]:
+    ) -> dict[PieceId, UncopiedPiece]:
         """Those that the last step holds as they are now, which therefore need no copy."""
         prefix, kept, files, _ = self.last[self._latest]
         steady = {
@@ -144,12 +145,12 @@ class Families:
         versions = run_requests(prefix, [Location(prefix.storage, path).version for path in files])
         if versions != [file.version for file in files.values()]:
             return {}
-        opened, found = cache(partial(BundleTensors, prefix)), dict[Any, Elsewhere]()
+        opened, found = cache(partial(BundleTensors, prefix)), dict[Any, UncopiedPiece]()
         forget = partial(self._forget, self._latest)
         for piece, hashed in digests(steady, infos).items():
             if (old := kept[piece].fingerprint)[:2] == (infos[piece].dtype_name, hashed):
                 runs = partial(_runs_again, opened, forget, piece, infos[piece], pieces[piece], hashed)
-                found[_place(piece, pieces, infos)] = Elsewhere(infos[piece], runs, old)
+                found[_place(piece, pieces, infos)] = UncopiedPiece(infos[piece], runs, old)
         places = {piece: _place(piece, pieces, infos) for piece in pieces}
         return {piece: found[place] for piece, place in places.items() if place in found}
 

@@ -28,7 +28,7 @@ def hidden(step: Path, state: str) -> Path:
 
 
 def files_of(step: Location) -> dict[str, Location]:
-    """By their paths from the run's folder. The file that shows the step to be whole comes last."""
+    """A step's files, by their paths from the run's folder. The one that marks it as whole comes last."""
     if not step.exists():
         files = dict(_walk(step, step.name))
         # The checksums come first, so that a folder with only some of its files is seen to be damaged.

@@ -10,7 +10,7 @@ from bundle._core import dtypes
 from bundle._core.batching import is_streamed
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
-from bundle._core.finite import level_of
+from bundle._core.finite import Finiteness, finiteness_of
 from bundle._core.parallel import run_all
 from bundle._core.reporting import notify
 from bundle._formats.bundle import entries, slice_key, slicing
@@ -27,7 +27,15 @@ from bundle._storage import Location
 from bundle._storage.base import Version
 from bundle._storage.commit.staging import run_requests
 from bundle._training.deltas import Prospect, prospect_of
-from bundle._training.families import Elsewhere, Families, File, Fingerprint, Kept, PieceId, StepFingerprints
+from bundle._training.families import (
+    Families,
+    File,
+    Fingerprint,
+    Kept,
+    PieceId,
+    StepFingerprints,
+    UncopiedPiece,
+)
 
 _MAX_LINKED = 32
 _MAX_UNCHECKED = 8  # Steps that may build on a file before it is read again.
@@ -47,16 +55,16 @@ class Share:
         """With no `families`, the step stands alone. `slices` says how any piece is to be spelt."""
         self._slices = slices
         self._pieces, self._prefix, self._families = pieces, prefix, families
-        self._elsewhere = {piece: source for piece, source in pieces.items() if type(source) is Elsewhere}
+        self._uncopied = {piece: source for piece, source in pieces.items() if type(source) is UncopiedPiece}
         self._infos = {
-            piece: source.info if type(source) is Elsewhere else describe(piece[0], source)
+            piece: source.info if type(source) is UncopiedPiece else describe(piece[0], source)
             for piece, source in pieces.items()
         }
         self._twins = self._find_twins()
         self._own = [piece for piece in pieces if piece not in self._twins]
         self._digests: dict[PieceId, bytes] = {}
         self._samples: dict[PieceId, bytes | None] = {}
-        self._levels: dict[PieceId, int] = {}
+        self._finiteness: dict[PieceId, Finiteness] = {}
         self._steady: set[PieceId] = set()  # Those that are as they were in an earlier step.
         self._borrowed: dict[PieceId, Kept] = {}
         self._base, self._family = StepFingerprints(), 0
@@ -72,13 +80,13 @@ class Share:
 
     def _compare(self, families: Families) -> None:
         for piece in self._own:
-            if uncopied := self._elsewhere.get(piece):
+            if uncopied := self._uncopied.get(piece):
                 found = uncopied.fingerprint or _scanned(uncopied)
-                _, self._digests[piece], self._levels[piece], self._samples[piece] = found
+                _, self._digests[piece], self._finiteness[piece], self._samples[piece] = found
             else:
                 self._samples[piece] = sample_hash(self._array(piece))
         if not any(step.prefix for step in families.last):
-            self.levels()
+            self.nonfinite()
             self._hash(self._own)
             families.recall(
                 self._prefix.folder, self._fingerprint, {piece: self._infos[piece] for piece in self._own}
@@ -92,8 +100,8 @@ class Share:
         ]
         # A sample shows most changes, and the hashes of those pieces can wait until they are written.
         self._hash([piece for piece, _ in alike])
-        steady = {piece: old.level for piece, old in alike if self._is_as(piece, old)}
-        self._levels, self._steady = self._levels | steady, set(steady)
+        steady = {piece: old.finiteness for piece, old in alike if self._is_as(piece, old)}
+        self._finiteness, self._steady = self._finiteness | steady, set(steady)
         known = (piece for step in families.last for piece in step.pieces)
         families.note_changes(set(known) - self._steady, self._infos)
 
@@ -102,16 +110,16 @@ class Share:
 
     def _fingerprint(self, piece: PieceId) -> Fingerprint:
         return Fingerprint(
-            self._infos[piece].dtype_name, self._digests[piece], self._levels[piece], self._samples[piece]
+            self._infos[piece].dtype_name, self._digests[piece], self._finiteness[piece], self._samples[piece]
         )
 
-    def levels(self) -> dict[str, int]:
+    def nonfinite(self) -> dict[str, Finiteness]:
         """How far from finite this process's part of each tensor is, if it is not finite."""
-        self._levels |= {p: level_of(self._array(p)) for p in self._own if p not in self._levels}
+        self._finiteness |= {p: finiteness_of(self._array(p)) for p in self._own if p not in self._finiteness}
         return {
-            piece[0]: level
-            for piece, level in sorted(self._levels.items(), key=lambda pair: pair[1])
-            if level
+            piece[0]: finiteness
+            for piece, finiteness in sorted(self._finiteness.items(), key=lambda pair: pair[1])
+            if finiteness
         }
 
     def choose_base(self, newest_kept: int | None, is_for_good: bool) -> None:
@@ -150,7 +158,7 @@ class Share:
         opened = cache(self._prefix.storage.open)
 
         def weigh(piece: PieceId) -> Prospect | None:
-            kept, uncopied = self._base.pieces[piece], self._elsewhere.get(piece)
+            kept, uncopied = self._base.pieces[piece], self._uncopied.get(piece)
             values = next(uncopied.runs()) if uncopied else self._array(piece)
             with suppress(BundleError, OSError):  # The piece then gets a new full copy.
                 return prospect_of(piece[0], self._infos[piece], values, kept, opened(kept.path))
@@ -203,8 +211,9 @@ class Share:
                 written.append(part.finish(partial(self._while_syncing, meanwhile) if is_last else None))
             if self._families:
                 self._note_places(written[-1], names)
-        for error in list(self._unsound.values())[:1]:
-            notify(f"{self._prefix} leaves out a damaged part of the step that it builds on: {error}")
+        if self._unsound:
+            error = next(iter(self._unsound.values()))
+            notify(f"{self._prefix} does not build on a full copy that is damaged, and is whole: {error}")
         return written
 
     def _slice(self, piece: PieceId) -> Slice:
@@ -218,7 +227,7 @@ class Share:
         return BASE_ENTRY + slice_key.head(entries.encode_key(piece[0])) + self._slice(piece).key_tail
 
     def _note_places(self, written: Written, names: Mapping[PieceId, bytes]) -> None:
-        table, unknown = written.entries.as_dict(), Fingerprint("", b"", 0)
+        table, unknown = written.entries.as_dict(), Fingerprint("", b"", Finiteness.FINITE)
         for piece, name in names.items():
             if piece in self._deltas:
                 full_copy, size = self._base.pieces[piece], pb.Entry.FromString(table[name]).size
@@ -230,7 +239,7 @@ class Share:
 
     def _add(self, part: Part, piece: PieceId) -> bytes:
         info, against = self._infos[piece], None
-        values = uncopied.runs() if (uncopied := self._elsewhere.get(piece)) else self._array(piece)
+        values = uncopied.runs() if (uncopied := self._uncopied.get(piece)) else self._array(piece)
         if isinstance(values, Iterator) and not is_streamed(info):
             values = next(values)
         if piece in self._deltas:
@@ -249,7 +258,7 @@ class Share:
 
         def identities(pieces: list[PieceId]) -> list[Hashable]:
             found = (
-                id(self._pieces[p]) if p in self._elsewhere else identity(self._pieces[p], self._infos[p])
+                id(self._pieces[p]) if p in self._uncopied else identity(self._pieces[p], self._infos[p])
                 for p in pieces
             )
             return [same and (same, *piece[1:]) for same, piece in zip(found, pieces, strict=True)]
@@ -295,6 +304,6 @@ def placed_by(transaction: Transaction) -> Placed:
     }
 
 
-def _scanned(piece: Elsewhere) -> Fingerprint:
-    hashes, levels = zip(*((digest([run]), level_of(run)) for run in piece.runs()), strict=True)
-    return Fingerprint(piece.info.dtype_name, b"".join(hashes), max(levels))
+def _scanned(piece: UncopiedPiece) -> Fingerprint:
+    hashes, findings = zip(*((digest([run]), finiteness_of(run)) for run in piece.runs()), strict=True)
+    return Fingerprint(piece.info.dtype_name, b"".join(hashes), max(findings))

@@ -25,7 +25,7 @@ class Request(NamedTuple):
 
 
 class Mirror:
-    """Only the first rank has any work for it. Its thread changes nothing of the manager's."""
+    """A run's second place. Only the first rank copies, on a thread that changes nothing of the manager's."""
 
     def __init__(self, local: Place, far: Place) -> None:
         self._local, self._far = local, far

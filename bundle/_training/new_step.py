@@ -13,6 +13,7 @@ from bundle._checkpoint.run.policy import Policy
 from bundle._checkpoint.run.side_files import follower_files
 from bundle._checkpoint.run.step import Step
 from bundle._core.errors import BundleError
+from bundle._core.finite import Finiteness
 from bundle._formats.bundle.transaction import AsStep, Transaction
 from bundle._storage.base import Listing
 from bundle._training.lineage import Lineage
@@ -71,7 +72,7 @@ class Keeper:
         return self.lineage.saved_again(number, self.ledger)
 
     def add_metrics(self, step: Step, metrics: Mapping[str, float]) -> bool:
-        """False if the step is no longer there."""
+        """Returns False if the step is no longer there."""
         ledger = Ledger.of(self.places.local.scan(naming=None))
         if not ledger.places[0].has(step):
             return False
@@ -106,14 +107,14 @@ class NewStep:
         self._note = next_note(ledger, origin, keeper.options, *_now_and_token(), number)._replace(
             metrics=metrics
         )
-        self.levels: Mapping[str, int] | None = None  # For the writer to set, before the commit.
+        self.nonfinite: Mapping[str, Finiteness] | None = None  # For the writer to set, before the commit.
         if occupant := ledger.places[0].by_number.get(number):
             # After a kill, a scan must then open whichever step has the name.
             keeper.places.local.record(Ledger.of(ledger.places[0]), unsure=occupant)
         transaction.as_step = AsStep(metrics, lambda: self._final()[0].encode())
 
     def _final(self) -> tuple[Note, Step]:
-        note = self._note._replace(nonfinite=self.levels)
+        note = self._note._replace(nonfinite=self.nonfinite)
         return note, Step.of(note, self._transaction.prefix.name)
 
     def outlook(self) -> plan.Outlook:

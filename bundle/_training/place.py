@@ -15,6 +15,7 @@ from bundle._checkpoint.run.scan import Recorded, Scanner
 from bundle._checkpoint.run.step import Holding, Score, Step
 from bundle._checkpoint.state_file import State
 from bundle._core.errors import BundleError
+from bundle._core.finite import Finiteness
 from bundle._core.parallel import run_off_main_thread
 from bundle._core.reporting import listed, notify
 from bundle._formats.bundle.index import BundleFiles, data_files_among
@@ -23,7 +24,7 @@ from bundle._storage.base import Version
 from bundle._storage.commit import claiming_all, stage
 from bundle._storage.commit.staging import run_requests
 from bundle._training import foreign_steps
-from bundle._transfer.divergence import levels_in
+from bundle._transfer.divergence import nonfinite_in
 
 _MANY = 8
 _CONFIRMED = 3  # Before any step is deleted, the indexes of this many of the newest are read.
@@ -81,20 +82,20 @@ class Place(Scanner):
                 self.note_damage(step, look.damage)
         if policy.keep_finite:
             for step in steps:
-                if (levels := step.nonfinite) is None:
-                    levels, is_stale = self._examine(step), True
-                if levels == {}:
+                if (nonfinite := step.nonfinite) is None:
+                    nonfinite, is_stale = self._examine(step), True
+                if nonfinite == {}:
                     break
         return ledger.replacing(holding, self.scan(holding.listing, None)) if is_stale else ledger
 
-    def _examine(self, step: Step) -> Mapping[str, int] | None:
+    def _examine(self, step: Step) -> Mapping[str, Finiteness] | None:
         try:
             with BundleTensors(self.location / step.name) as tensors:
-                self._levels[step.id] = levels_in(tensors)
+                self._nonfinite[step.id] = nonfinite_in(tensors)
         except DAMAGE as error:
             self.note_damage(step, error)
             notify(f"step {step.number} is damaged: {error}")
-        return self._levels.get(step.id)
+        return self._nonfinite.get(step.id)
 
     def record(self, ledger: Ledger, deleting: Collection[int] = (), unsure: Step | None = None) -> None:
         """Brings the state file up to date. A step that is about to be replaced is `unsure`."""
@@ -221,7 +222,7 @@ def _unfinished(holding: Holding) -> list[int]:
 
 
 def _scores_in_use(holding: Holding) -> dict[str, Score]:
-    """Those of this place's steps. An unreadable step keeps any that have its number."""
+    """The scores of this place's steps. An unreadable step keeps any score that has its number."""
     steps = holding.by_number
     return {
         name: score

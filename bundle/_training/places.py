@@ -30,7 +30,7 @@ class Places:
         return self.local if holding.location is self.local.location or not self.far else self.far
 
     def survey(self, naming: Naming = Naming.LIKELY) -> Ledger:
-        """Of both places. Another trainer's steps count only if neither place has any other."""
+        """The ledger of both places. Another trainer's steps count only if neither place has any other."""
         near, far = self.local.scan(naming=naming), None
         try:
             far = self.far and self.far.scan(naming=None)

@@ -17,7 +17,7 @@ from bundle._core.reporting import notify
 from bundle._storage import Location
 from bundle._training.foreign_steps import damage_of, files_of
 from bundle._training.place import Place
-from bundle._transfer.divergence import levels_in
+from bundle._transfer.divergence import nonfinite_in
 
 _RELIED_ON = frozenset([Reason.NEWEST, Reason.RECENT, Reason.LAST_FINITE])
 
@@ -108,9 +108,9 @@ def _examined(holding: Holding, step: Step) -> Holding:
         return holding
     try:
         with as_tensors(path) as tensors:
-            levels = levels_in(tensors)
+            nonfinite = nonfinite_in(tensors)
     except BundleError:  # A folder of several checkpoints, say.
         return holding
     return replace(
-        holding, steps=[s._replace(nonfinite=levels) if s.id == step.id else s for s in holding.steps]
+        holding, steps=[s._replace(nonfinite=nonfinite) if s.id == step.id else s for s in holding.steps]
     )

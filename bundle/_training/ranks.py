@@ -47,7 +47,7 @@ class Ranks:
         return self.gather_and_broadcast(lambda: None, lambda _: job())
 
     def highest(self, number: int) -> int:
-        """Of every rank's number. It is cheap enough for every step of a loop."""
+        """The highest of the ranks' numbers. The exchange is cheap enough for every step of a loop."""
         return number
 
     def close(self) -> None:

@@ -35,7 +35,7 @@ def copies_of(ledger: Ledger, step: Step) -> list[Choice]:
 
 
 def choices(ledger: Ledger, wanted: Literal["best"] | None, policy: Policy) -> list[Choice]:
-    """In the order in which to try them. None only if there is nothing to resume from."""
+    """The copies to resume from, in the order of trying. There are none only if no step can be resumed."""
     near, *others = ledger.places
     for far in others:
         expect_no_rivals(ledger, far)

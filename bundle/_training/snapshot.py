@@ -104,7 +104,7 @@ class Snapshot:
             self._pinner, self._pinned_bytes = device, self._pinned_bytes + array.nbytes
 
     def trim(self, keys: Collection[Any]) -> None:
-        """As `keep_only`, for another thread than the caller's. Pinned memory stays until the next call:
+        """Does what `keep_only` does, from another thread. Pinned memory stays until the next call:
         freeing it would break a CUDA graph that the caller is capturing.
         """
         self._drop([key for key, buffer in self._buffers.items() if key not in keys and not buffer.is_pinned])

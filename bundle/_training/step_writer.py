@@ -15,6 +15,7 @@ from bundle._checkpoint.save import plan_save
 from bundle._core import dtypes, region
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, OverwrittenError
+from bundle._core.finite import Finiteness
 from bundle._core.reporting import listed
 from bundle._core.tensors import Context, TensorInfo, Tensors, Tree, info_of
 from bundle._formats.base import SaveOptions
@@ -41,9 +42,9 @@ from bundle._training.incremental import Placed, Share, placed_by
 from bundle._training.new_step import Keeper, NewStep
 from bundle._training.ranks import Ranks
 from bundle._training.snapshot import Snapshot
-from bundle._transfer.divergence import levels_in
+from bundle._transfer.divergence import nonfinite_in
 
-Levels = Mapping[str, int]
+Nonfinite = Mapping[str, Finiteness]
 
 
 class SaveJob(NamedTuple):
@@ -52,7 +53,7 @@ class SaveJob(NamedTuple):
     metrics: Mapping[str, float]
     snapshot: Snapshot | None  # None to write from the caller's own tensors.
     families: Families | None  # For an incremental step.
-    finds_levels: bool
+    finds_nonfinite: bool
     object_graph: bool | None  # None for one if the state holds TensorFlow's objects.
     compress: bool
 
@@ -96,7 +97,10 @@ class StepWrite:
     def _take_alone(self, state: Any) -> _Taken:
         job, taken = self._job, _Taken(self._keeper.admit(self._job.step))
         if is_stored(state):
-            self._job, tensors = job._replace(finds_levels=False), of_state(state, job.object_graph, job.step)
+            self._job, tensors = (
+                job._replace(finds_nonfinite=False),
+                of_state(state, job.object_graph, job.step),
+            )
         else:
             captured = Captured(state, numbers_as_tensors=bool(job.object_graph))
             _check_dtypes(captured)
@@ -220,50 +224,53 @@ class StepWrite:
         tensors, _, _, twins = plan_save(Destination(self._job.prefix, BUNDLE), tensors, SaveOptions())
         transaction, new = self._begin(), self._begun[1]
         if isinstance(tensors, BundleTensors) and (note := note_of(tensors.index)):
-            new.levels = note.nonfinite
+            new.nonfinite = note.nonfinite
 
         def scan() -> None:
-            new.levels = levels_in(tensors)
+            new.nonfinite = nonfinite_in(tensors)
 
-        sharding.write(transaction, tensors, twins, meanwhile=scan if self._job.finds_levels else None)
+        sharding.write(transaction, tensors, twins, meanwhile=scan if self._job.finds_nonfinite else None)
         self._end()
 
     def _write_pieces(self, ticket: Ticket) -> None:
         """Every rank writes its pieces, and the first commits them."""
         job, pieces, shares = self._job, self._taken.pieces, list[Share]()
 
-        def note_levels(reports: list[Levels]) -> NewStep:
-            new, pairs = self._begun[1], (pair for levels in reports for pair in levels.items())
-            if job.finds_levels or job.families:
-                new.levels = dict(sorted(pairs, key=lambda pair: pair[1]))
+        def note_nonfinite(reports: list[Nonfinite]) -> NewStep:
+            new, pairs = self._begun[1], (pair for nonfinite in reports for pair in nonfinite.items())
+            if job.finds_nonfinite or job.families:
+                new.nonfinite = dict(sorted(pairs, key=lambda pair: pair[1]))
             return new
 
-        def compare() -> Levels:
+        def compare() -> Nonfinite:
             shares.append(Share(pieces, job.prefix, job.families))
-            return shares[0].levels()
+            return shares[0].nonfinite()
 
-        def write() -> tuple[list[Written], Levels]:
+        def write() -> tuple[list[Written], Nonfinite]:
             if outlook:
                 shares[0].choose_base(*outlook)
-            share, levels = shares[0] if shares else Share(pieces, job.prefix, None), dict[str, int]()
+            share, nonfinite = (
+                shares[0] if shares else Share(pieces, job.prefix, None),
+                dict[str, Finiteness](),
+            )
 
             def scan() -> None:
-                if job.finds_levels or outlook:
-                    levels.update(share.levels())
+                if job.finds_nonfinite or outlook:
+                    nonfinite.update(share.nonfinite())
 
-            return share.write(ticket, scan), levels
+            return share.write(ticket, scan), nonfinite
 
-        def commit(reports: list[tuple[list[Written], Levels]]) -> Placed:
+        def commit(reports: list[tuple[list[Written], Nonfinite]]) -> Placed:
             transaction = self._begun[0]
-            note_levels([levels for _, levels in reports])
+            note_nonfinite([nonfinite for _, nonfinite in reports])
             transaction.commit_parts([part for parts, _ in reports for part in parts], self._taken.context)
             placed = placed_by(transaction) if outlook else {}
             self._end()
             return placed
 
-        # What an incremental step may build on depends on which steps will be kept, and so on its own levels.
+        # An incremental step builds on the steps that will be kept, which depend on whether it is finite.
         gather = self._ranks.gather_and_broadcast
-        outlook = job.families and gather(compare, lambda reports: note_levels(reports).outlook())
+        outlook = job.families and gather(compare, lambda reports: note_nonfinite(reports).outlook())
         placed = gather(write, commit)
         if outlook:
             shares[0].remember(job.step, placed)

@@ -16,6 +16,7 @@ from bundle._checkpoint.run.names import TRAINER_STATE
 from bundle._checkpoint.run.note import Note
 from bundle._checkpoint.run.step import Holding, Step
 from bundle._core.errors import BundleError, CorruptError, OverwrittenError
+from bundle._core.finite import Finiteness
 from bundle._core.reporting import notify
 from bundle._storage import Location, resolve
 from bundle._storage.base import Listing
@@ -189,15 +190,18 @@ class TrainerRun:
         self._origin = Origin(step, self._local.look(step).note, is_rollback)
         return path
 
-    def next_note(self, number: int, limit: int | None, metrics: Mapping[str, float], level: int) -> Note:
-        """`level` says how far the weights are from finite."""
+    def next_note(
+        self, number: int, limit: int | None, metrics: Mapping[str, float], finiteness: Finiteness
+    ) -> Note:
         ledger = Ledger.of(_scan(self._local), *self._known_far)
         options, now = {"max_to_keep": limit or None}, time.time_ns() // 1000
         note = next_note(ledger, self._origin, options, now, os.urandom(8).hex(), number)
         if self._origin.parent is None and ledger.steps:  # The Trainer starts afresh over whatever is there.
             unbranched = frozenset(step.number for step in ledger.steps if not step.branch)
             note = note._replace(abandoned=unbranched, given_up=((0, ledger.highest_serial),))
-        return note._replace(metrics=metrics, nonfinite={"weights": level} if level else {}, kept=frozenset())
+        return note._replace(
+            metrics=metrics, nonfinite={"weights": finiteness} if finiteness else {}, kept=frozenset()
+        )
 
     def withhold(self, name: str) -> None:
         """Keeps that step from the mirror until `release`."""

@@ -52,7 +52,7 @@ def write_file(
 
 
 def open_in_place(step: Path) -> None:
-    """For a step that is written under its own name. Until its commit, every reader finds it damaged."""
+    """Opens a step that is written under its own name. Until its commit, every reader finds it damaged."""
     hidden(step, "unfinished").mkdir(parents=True)
     if step.exists():
         step.rename(hidden(step, "replaced"))

@@ -7,28 +7,30 @@ import numpy as np
 from xxhash import xxh3_128
 
 from bundle._core import dtypes
-from bundle._core.finite import level_of
+from bundle._core.finite import Finiteness, finiteness_of, is_finite
 from bundle._core.tensors import Tensors
 from bundle._transfer.appender import in_batches
 
 _CHUNK_LENGTH = 1 << 22
 
 
-def levels_in(tensors: Tensors) -> dict[str, int]:
-    """The level of each tensor that is not finite."""
+def nonfinite_in(tensors: Tensors) -> dict[str, Finiteness]:
+    """The tensors that are not finite, each with the worst value that it holds."""
     keys, by_dtype = tensors.keys(), defaultdict[str, list[str]](list)
     for key, info in zip(keys, tensors.infos(keys), strict=True):
         by_dtype[info.dtype_name].append(key)
-    levels: dict[str, int] = {}
+    nonfinite: dict[str, Finiteness] = {}
     for name, keys_of_dtype in by_dtype.items():
         if dtypes.BY_NAME[name].family in ("float", "complex"):
             for batch in in_batches(tensors, keys_of_dtype):
-                if batch.is_packable and not level_of(tensors.end_to_end(batch.keys)):
+                if batch.is_packable and is_finite(tensors.end_to_end(batch.keys)):
                     continue
                 for key, values in zip(batch.keys, batch.values(), strict=True):
                     # Every chunk is drawn, so that damage raises and is not taken for a NaN.
-                    levels[key] = max(map(level_of, values if isinstance(values, Iterator) else [values]))
-    return {key: levels[key] for key in keys if levels.get(key)}
+                    nonfinite[key] = max(
+                        map(finiteness_of, values if isinstance(values, Iterator) else [values])
+                    )
+    return {key: nonfinite[key] for key in keys if nonfinite.get(key)}
 
 
 def mask_digest(tensors: Tensors, key: str) -> bytes | None:

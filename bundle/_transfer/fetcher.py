@@ -103,7 +103,7 @@ class Fetcher:
         return [partial(self._read_scattered, piece, group, part, out) for group in groups]
 
     def _passing(self, piece: Piece, start: int, stop: int) -> list[_Job]:
-        """For bytes that only their checksum needs."""
+        """The jobs that read bytes which only the piece's checksum needs."""
         step = self.storage.read_size * self.storage.reads_per_job
         return [partial(self._pass_over, piece, at, min(at + step, stop)) for at in range(start, stop, step)]
 

@@ -10,7 +10,7 @@ from bundle._core import dtypes
 from bundle._core.derived import Bulk, Chunk, Derived, Operand, Origins, Recipe
 from bundle._core.dtypes import Array, DType
 from bundle._core.errors import BundleError
-from bundle._core.finite import level_of, runs_not_finite
+from bundle._core.finite import is_finite, runs_not_finite
 from bundle._core.reporting import listed, risk
 from bundle._core.source import Source
 from bundle._core.tensors import TensorInfo, Tensors, info_of
@@ -105,7 +105,7 @@ class Conversion:
         for _, (values,), is_last in chunks:
             result = rounded(values, dtype)
             with np.errstate(invalid="ignore"):
-                if dtype.name == "float4_e2m1fn" or level_of(result):
+                if dtype.name == "float4_e2m1fn" or not is_finite(result):
                     lost = (
                         abs(values) > _FLOAT4_MAX if dtype.name == "float4_e2m1fn" else ~np.isfinite(result)
                     )

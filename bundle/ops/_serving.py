@@ -89,7 +89,7 @@ def _may_be_one_layer(name: str, other: str) -> bool:
 
     In a subclassed model, TensorFlow may know only the model's name.
     """
-    stems = [{re.sub(r"_\d+$", "", step) for step in path.split("/")[:-1]} for path in (name, other)]
+    stems = [{re.sub(r"_\d+$", "", segment) for segment in path.split("/")[:-1]} for path in (name, other)]
     return stems[0] <= stems[1] or stems[1] <= stems[0]
 
 
@@ -123,14 +123,18 @@ def _labels(variables: Sequence[Variable], labels_of: Callable[[str], list[str]]
 
 def _renumbered(variables: Sequence[Variable]) -> dict[str, str]:
     """Keras numbers its layers through a whole process, so `dense_7` may be another process's `dense`."""
-    steps = {variable.key: list(map(_NUMBERED.fullmatch, variable.name.split("/"))) for variable in variables}
+    segments = {
+        variable.key: list(map(_NUMBERED.fullmatch, variable.name.split("/"))) for variable in variables
+    }
     numbers = defaultdict[str, set[int]](set)
-    for step in (step for path in steps.values() for step in path if step):
-        numbers[step["kind"]].add(int(step["number"] or 0))
+    for segment in (segment for path in segments.values() for segment in path if segment):
+        numbers[segment["kind"]].add(int(segment["number"] or 0))
     ranks = {kind: {number: at for at, number in enumerate(sorted(seen))} for kind, seen in numbers.items()}
 
     def label(key: str) -> list[str]:
-        return ["/".join(f"{s['kind']}_{ranks[s['kind']][int(s['number'] or 0)]}" for s in steps[key] if s)]
+        return [
+            "/".join(f"{s['kind']}_{ranks[s['kind']][int(s['number'] or 0)]}" for s in segments[key] if s)
+        ]
 
     return _labels([variable for variable in variables if variable.name], label)
 
@@ -160,7 +164,7 @@ def _by_ends(wanted: Mapping[str, str], given: Mapping[str, str]) -> Iterator[tu
     ways = defaultdict[tuple[str, str], Pairs](dict)
     for label, key in wanted.items():
         for start, end in _splits(label):
-            # Where both have a prefix, only one step may differ, as two names of one model do.
+            # Where both have a prefix, only one segment may differ, as two names of one model do.
             if start.count("/") <= 1:
                 for prefix, found in ends[end]:
                     if not (start and prefix) or (prefix.count("/") == 1 and "/" in end.partition("/.")[0]):

@@ -8,7 +8,7 @@ from typing import Any
 from bundle._checkpoint.load import Input, as_tensors
 from bundle._core import dtypes
 from bundle._core.derived import Derived, Origins
-from bundle._core.finite import level_of
+from bundle._core.finite import finiteness_of
 from bundle._core.floats import converted
 from bundle._core.reporting import listed
 from bundle._core.roles import OF_MODEL, Role
@@ -64,7 +64,7 @@ def _in_old_dtype(array: Any, was: TensorInfo | None) -> Any:
     family = was and dtypes.BY_NAME[was.dtype_name].family
     if was and array.dtype.name == "float64" and family == "float":
         narrow = converted(array, was.dtype)
-        return narrow if level_of(narrow) == level_of(array) else array
+        return narrow if finiteness_of(narrow) == finiteness_of(array) else array
     if was and array.dtype.name == "int64" and family in ("integer", "float"):
         return narrow if ((narrow := array.astype(was.dtype)) == array).all() else array
     return array

@@ -23,7 +23,7 @@ from bundle._core.errors import (
     OverwrittenError,
     UnsupportedError,
 )
-from bundle._core.finite import NAN
+from bundle._core.finite import Finiteness
 from bundle._core.recipes import Recipes
 from bundle._core.reporting import listed, listening, on_notice
 from bundle._core.tensors import Context, Tensors, info_of
@@ -31,7 +31,7 @@ from bundle._core.window import Window
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._models.files import FSDP_MODEL, FSDP_OPTIMIZER, GRAPH, VARIABLES
 from bundle._storage import Location, Options, resolve
-from bundle._transfer.divergence import levels_in, mask_digest
+from bundle._transfer.divergence import mask_digest, nonfinite_in
 from bundle.ops._verify_tensors import Verification, verified
 
 if TYPE_CHECKING:
@@ -96,14 +96,14 @@ def _at(open_it: Callable[[], Tensors], checks: _Checks, where: str) -> Verifica
         tensors = _in_slices(tensors) if checks.allows_gaps else tensors
         report = verified(tensors, checks.executor, notes)
         if checks.is_finite and report.ok:
-            for key, level in levels_in(tensors).items():
-                if level != NAN and not tensors.infos([key])[0].shape:
+            for key, finiteness in nonfinite_in(tensors).items():
+                if finiteness != Finiteness.NAN and not tensors.infos([key])[0].shape:
                     report.notes.append(f"{key!r} is one infinite number, as a best score is at first")
                     continue
                 message = _NotFinite(
-                    f"tensor {key!r}{where} holds {'NaN' if level == NAN else 'an infinity'}"
+                    f"tensor {key!r}{where} holds {'NaN' if finiteness == Finiteness.NAN else 'an infinity'}"
                 )
-                message.mask = None if level == NAN else mask_digest(tensors, key)
+                message.mask = None if finiteness == Finiteness.NAN else mask_digest(tensors, key)
                 report.bad_tensors[key] = message
     return report
 

@@ -95,4 +95,6 @@ def run() -> Iterator[Row]:
         fresh_folder("out")
         peaks[method] = peak_mib(f"bundle.save('out/m', bundle.ops.recipe({recipe!r}), durable=False)")
         yield Row(f"Peak memory: `{method}`, one 4 GiB tensor", "MiB", peaks[method], target=256)
-    yield Row("Peak memory: the worst merge method, one 4 GiB tensor", "MiB", max(peaks.values()), target=256)
+    yield Row(
+        "Peak memory: the worst method of blending, one 4 GiB tensor", "MiB", max(peaks.values()), target=256
+    )

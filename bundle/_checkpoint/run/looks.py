@@ -82,7 +82,7 @@ def weight_files(path: Location) -> list[Location]:
 
 
 def at_noted(path: Location, number: int) -> Look | None:
-    """For a step of `TrainerMixin`. One that was renamed has another step's note, which does not count."""
+    """Looks at a step of `TrainerMixin`. A renamed step has another step's note, which does not count."""
     if not (path.name == f"checkpoint-{number}" and (fields := checksums.note_in(path))):
         return None
     try:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from bundle._checkpoint.run.policy import Policy, checked_options
 from bundle._core.errors import UnsupportedError
+from bundle._core.finite import Finiteness
 from bundle._formats.bundle.index import Index
 
 VERSION = 2
@@ -39,7 +40,7 @@ class Note(NamedTuple):
     abandoned: frozenset[int] = frozenset()
     kept: frozenset[int] = frozenset()
     metrics: Mapping[str, float] = {}
-    nonfinite: Mapping[str, int] | None = None  # 1 for a tensor with an infinity and 2 for one with NaN.
+    nonfinite: Mapping[str, Finiteness] | None = None  # None if its tensors were not examined.
 
     @property
     def branch(self) -> str:
@@ -87,7 +88,7 @@ def decoded(fields: Mapping[str, Any], where: object) -> Note:
         policy=None if fields["policy"] is None else _policy(fields["policy"]),
         abandoned=frozenset(map(int, fields["abandoned"])),
         kept=frozenset(map(int, fields["kept"])),
-        nonfinite=levels_from(fields["nonfinite"]),
+        nonfinite=nonfinite_from(fields["nonfinite"]),
     )
     if version == 1:
         return note
@@ -113,8 +114,8 @@ def id_from(text: str) -> str:
     return str(text)
 
 
-def levels_from(levels: Mapping[str, int] | None) -> dict[str, int] | None:
-    return None if levels is None else {key: int(level) for key, level in levels.items()}
+def nonfinite_from(nonfinite: Mapping[str, Finiteness] | None) -> dict[str, Finiteness] | None:
+    return None if nonfinite is None else {key: Finiteness(int(code)) for key, code in nonfinite.items()}
 
 
 def _policy(fields: Mapping[str, Any]) -> Policy:

@@ -168,8 +168,10 @@ def _last_finite(steps: Sequence[Step]) -> Iterator[Step]:
     for step in ours:
         if not worse:
             return
-        levels = step.nonfinite
-        if levels is None or any(levels.get(key, 0) < level for key, level in worse.items()):
+        nonfinite = step.nonfinite
+        if nonfinite is None or any(nonfinite.get(key, 0) < finiteness for key, finiteness in worse.items()):
             yield step
-        if levels is not None:
-            worse = {key: min(level, levels[key]) for key, level in worse.items() if key in levels}
+        if nonfinite is not None:
+            worse = {
+                key: min(finiteness, nonfinite[key]) for key, finiteness in worse.items() if key in nonfinite
+            }

@@ -18,6 +18,7 @@ from bundle._checkpoint.run.step import Holding, Score, Step
 from bundle._checkpoint.run.summary import Summary
 from bundle._checkpoint.state_file import State
 from bundle._core.errors import CorruptError
+from bundle._core.finite import Finiteness
 from bundle._core.reporting import notify
 from bundle._formats.bundle.index import Index, data_files_among
 from bundle._storage import Location
@@ -43,7 +44,7 @@ class Recorded(NamedTuple):
 def ledger_at(
     folder: Location, listing: Listing | None = None, naming: Naming | None = Naming.SURE
 ) -> Ledger:
-    """For a reader. It tells the order of the steps and which are alive, and opens as few as it can."""
+    """A reader's ledger. It has the steps' order and which are alive, and opens as few steps as it can."""
     return Ledger.of(Scanner(folder, is_thorough=False).scan(listing, naming))
 
 
@@ -60,11 +61,11 @@ class Scanner:
         self._looks: dict[str, Look] = {}
         self._doubted: set[str] = set()  # The names of the steps that are not as the summary has them.
         self._damage: dict[str, str] = {}  # What reading a step's tensors has shown, by the step's id.
-        self._levels: dict[str, Mapping[str, int]] = {}
+        self._nonfinite: dict[str, Mapping[str, Finiteness]] = {}
         self._scores: dict[str, Score] = {}
 
     def scan(self, listing: Listing | None = None, naming: Naming | None = Naming.LIKELY) -> Holding:
-        """With no `naming`, other trainers' steps are passed over."""
+        """Finds the folder's steps. With no `naming`, other trainers' steps are passed over."""
         listing = listing or state_file.listing_of(self.location)
         recorded = self._read_state(listing)
         if faults := self._faults(listing, recorded):
@@ -107,7 +108,7 @@ class Scanner:
 
     def forget(self, step: Step) -> None:
         self._looks.pop(step.name, None)
-        self._levels.pop(step.id, None)
+        self._nonfinite.pop(step.id, None)
         self.note_sound(step)
 
     def note_damage(self, step: Step, problem: object) -> None:
@@ -192,10 +193,10 @@ class Scanner:
         notes = [look.note for look in found.values() if look.note]
         tip = _tip(steps, notes, state, known)
         tip = _as_edited(tip, steps, state, summarised if known else steps)
-        if self._levels:
+        if self._nonfinite:
             for name, step in steps.items():
-                if step.id in self._levels:
-                    steps[name] = step._replace(nonfinite=self._levels[step.id])
+                if step.id in self._nonfinite:
+                    steps[name] = step._replace(nonfinite=self._nonfinite[step.id])
         damage = {step.id: self._damage[step.id] for step in steps.values() if step.id in self._damage}
         damage |= {look.step.id: look.damage for look in found.values() if look.damage}
         gone = f"is listed in the file {state_file.NAME!r}, but is gone"

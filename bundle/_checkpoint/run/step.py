@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from bundle._checkpoint.run.note import Note
 from bundle._checkpoint.state_file import State
+from bundle._core.finite import Finiteness
 from bundle._storage import Location
 from bundle._storage.base import Listing, Version
 
@@ -24,7 +25,7 @@ class Step(NamedTuple):
     branch: str = ""  # Empty unless the step records its ancestry.
     is_ours: bool = False  # Whether a manager of this package wrote it, and so may delete it.
     metrics: Mapping[str, float] | None = None  # None if it could not be read.
-    nonfinite: Mapping[str, int] | None = None  # None if its tensors were not examined.
+    nonfinite: Mapping[str, Finiteness] | None = None  # None if its tensors were not examined.
 
     @classmethod
     def of(cls, note: Note, name: str) -> "Step":

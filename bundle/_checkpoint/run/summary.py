@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bundle._checkpoint.run.names import series_and_step
-from bundle._checkpoint.run.note import MALFORMED, Note, decoded, id_from, levels_from
+from bundle._checkpoint.run.note import MALFORMED, Note, decoded, id_from, nonfinite_from
 from bundle._checkpoint.run.side_files import score_named
 from bundle._checkpoint.run.step import Score, Step
 from bundle._core.checksum import crc32c
@@ -63,7 +63,7 @@ def parsed(line: str, where: object) -> Summary:
 
 
 def _step(name: str, key: str, serial: int, run: str, branch: str, is_ours: bool, *numbers: Any) -> Step:
-    (metrics, levels), number = numbers, series_and_step(name)[1]
+    (metrics, nonfinite), number = numbers, series_and_step(name)[1]
     if number is None or not (is_plain_name(name) and key):
         raise ValueError(f"{name!r} is no step")
     metrics = None if metrics is None else {metric: float(value) for metric, value in metrics.items()}
@@ -76,5 +76,5 @@ def _step(name: str, key: str, serial: int, run: str, branch: str, is_ours: bool
         str(branch),
         bool(is_ours),
         metrics,
-        levels_from(levels),
+        nonfinite_from(nonfinite),
     )

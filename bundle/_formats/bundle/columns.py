@@ -52,7 +52,7 @@ class _Cursors:
         return is_next
 
     def take_long(self, tag: tuple[int, int]) -> Array:
-        """As `take`, for a tag of two bytes."""
+        """Does what `take` does, for a tag of two bytes."""
         is_next = self.take(tag[0])
         if is_next.any():
             self.at -= is_next
@@ -64,7 +64,7 @@ class _Cursors:
         return varint.decode_all(self.data, self.at, self.take(tag))
 
     def message(self, is_next: Array) -> Ragged:
-        """For a field whose tag has been taken. If it is too long, the cursor ends up past the end."""
+        """Reads a field whose tag has been taken. If it is too long, the cursor ends up past the end."""
         lengths = varint.decode_all(self.data, self.at, is_next)
         lengths = np.where((lengths < 0) | (lengths > len(self.data)), len(self.data), lengths)
         found = Ragged(self.data, self.at.copy(), lengths)

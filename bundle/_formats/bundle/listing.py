@@ -75,7 +75,7 @@ class Listing:
         )
 
     def place_of(self, key: str) -> list[Any]:
-        """Its info, shard, offset, size and CRC. The info is None unless it is plain and in one piece."""
+        """A tensor's info, shard, offset, size and CRC. Only a plain, whole tensor has an info here."""
         infos, places = self._places
         place: list[Any] = places[self.rows.get(key, 0)].tolist()
         place[0] = infos[place[0]] if key in self.rows else None

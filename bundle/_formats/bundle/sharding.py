@@ -117,7 +117,7 @@ def write(
     executor: "Executor | None" = None,
     meanwhile: Callable[[], object] | None = None,
 ) -> None:
-    """In one shard, unless `shards` says otherwise. For `meanwhile`, see `Part.finish`."""
+    """Writes the tensors, in one shard unless `shards` says otherwise. `Part.finish` runs `meanwhile`."""
     if shards is None:
         part = transaction.sole_part()
         part.add_tensors(tensors, [key for key in tensors.keys() if key not in twins])

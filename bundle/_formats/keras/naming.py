@@ -43,7 +43,7 @@ def names_in_config(config: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def numbered_keys(is_float: Mapping[str, bool], layer_names: Mapping[str, str]) -> dict[str, str]:
-    """For the datasets of the new format, by place. One whose layer has no known name keeps its place."""
+    """The key of each dataset of the new format, by place. One in an unnamed layer keeps its place."""
     matches = [match for match in map(_VARIABLE.fullmatch, is_float) if match]
     counts = Counter(match["owner"] for match in matches)
     quantized = {match["owner"] for match in matches if not is_float[match[0]] and match["number"] == "0"}

@@ -29,7 +29,7 @@ _SLAB_SIZE = 4 << 20
 
 class ZarrArrays(Tensors):
     def __init__(self, anchor: Location, names: Sequence[str], has_every_chunk: bool) -> None:
-        """Its keys are the arrays' own `names`. They lie beside `anchor`, whose version stands for theirs."""
+        """The keys are the arrays' `names`. The arrays lie beside `anchor`, and share its version."""
         self._library, folder = library("tensorstore", "orbax", anchor.folder), anchor.folder
         self.name, self._anchor, self._version = str(folder), anchor, anchor.version()
         self.traits = Traits(is_portable=True, versions=frozenset([self._version]), locations=(anchor,))

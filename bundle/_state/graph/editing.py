@@ -34,20 +34,20 @@ class Editor:
         self._edges.append({})
         return len(self._edges) - 1
 
-    def _trail(self, steps: Sequence[str]) -> list[int]:
+    def _trail(self, segments: Sequence[str]) -> list[int]:
         """The nodes along as much of the path as there is, the root first."""
         trail = [0]
-        for step in steps:
-            if (child := self._edges[trail[-1]].get(step)) is None:
+        for segment in segments:
+            if (child := self._edges[trail[-1]].get(segment)) is None:
                 break
             trail.append(child)
         return trail
 
-    def _link(self, steps: Sequence[str], target: int, likes: Sequence[int] = ()) -> None:
+    def _link(self, segments: Sequence[str], target: int, likes: Sequence[int] = ()) -> None:
         """Makes the path lead to the target. `likes` are the old nodes that its last ones take after."""
         parent, nodes = 0, self._graph.nodes
-        for step, like in reversed(list(zip_longest(steps[-2::-1], likes[::-1][: len(steps) - 1]))):
-            child = self._edges[parent].get(step)
+        for segment, like in reversed(list(zip_longest(segments[-2::-1], likes[::-1][: len(segments) - 1]))):
+            child = self._edges[parent].get(segment)
             if child is None or any(attribute.name == VARIABLE for attribute in nodes[child].attributes):
                 child = self._heirs.get(like) if like else None
                 if child is None:
@@ -55,29 +55,31 @@ class Editor:
                     if like:
                         self._heirs[like] = child
                         nodes[child].slot_variables.extend(nodes[like].slot_variables)
-                self._edges[parent][step] = child
+                self._edges[parent][segment] = child
             self._graph.nodes[child].has_checkpoint_values.value = True
             parent = child
-        self._edges[parent][steps[-1]] = target
+        self._edges[parent][segments[-1]] = target
 
     def move(self, moves: Iterable[tuple[str, str]]) -> None:
         """Adds each new path beside its old one, which stays unless it is now another's."""
         planned = []
-        for old, new in ((_steps(old), _steps(new)) for old, new in moves if SLOT_MARK not in old + new):
+        for old, new in (
+            (_segments(old), _segments(new)) for old, new in moves if SLOT_MARK not in old + new
+        ):
             if len(trail := self._trail(old)) > len(old) and new and old != new:
                 pairs = enumerate(zip(old[::-1], new[::-1], strict=False))
                 shared = next((at for at, (ours, theirs) in pairs if ours != theirs), min(len(old), len(new)))
                 planned.append((new, trail[-1], trail[:-1][len(old) - shared :]))
-        for steps, target, likes in planned:
-            self._link(steps, target, likes)
+        for segments, target, likes in planned:
+            self._link(segments, target, likes)
 
     def add(self, key: str, other_paths: Iterable[str] = ()) -> None:
         """Gives a node to a tensor that has none."""
         prefix = next((key.removesuffix(half) for half in _TABLE_HALVES if key.endswith(half)), key)
         prefix = prefix if ATTRIBUTES in prefix else key
-        name, steps = unescape(prefix.partition(ATTRIBUTES)[2]) or VARIABLE, _steps(key)
-        trail = self._trail(steps)
-        number = trail[-1] if len(trail) > len(steps) else self._new_node()
+        name, segments = unescape(prefix.partition(ATTRIBUTES)[2]) or VARIABLE, _segments(key)
+        trail = self._trail(segments)
+        number = trail[-1] if len(trail) > len(segments) else self._new_node()
         if held := {
             attribute.name: attribute.checkpoint_key for attribute in self._graph.nodes[number].attributes
         }.get(name):
@@ -85,7 +87,7 @@ class Editor:
                 return
             number = self._new_node()
         self._graph.nodes[number].attributes.add(name=name, checkpoint_key=prefix)
-        for path in filter(None, map(_steps, dict.fromkeys([key, *other_paths]))):
+        for path in filter(None, map(_segments, dict.fromkeys([key, *other_paths]))):
             self._link(path, number)
 
     def join(self, other: pb.ObjectGraph) -> None:
@@ -138,9 +140,9 @@ class Editor:
                 )
 
 
-def _steps(key: str) -> list[str]:
+def _segments(key: str) -> list[str]:
     path = key.partition(ATTRIBUTES)[0]
-    return [unescape(step) for step in path.split("/")] if path else []
+    return [unescape(segment) for segment in path.split("/")] if path else []
 
 
 def unclaimed(graph: pb.ObjectGraph, keys: Iterable[str]) -> list[str]:

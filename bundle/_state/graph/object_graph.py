@@ -51,7 +51,7 @@ def read(tensors: Tensors) -> pb.ObjectGraph | None:
 
 
 def read_if_sound(tensors: Tensors) -> pb.ObjectGraph | None:
-    """For work that can do without it. A plain copy of a bundle is not the place to judge its graph."""
+    """The graph, or None if it is damaged. A plain copy of a bundle is not the place to judge its graph."""
     try:
         return read(tensors)
     except _NotAGraphError:

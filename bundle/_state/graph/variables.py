@@ -129,8 +129,8 @@ class Variables:
         if key not in self._nodes:
             return self._places.get(key, "").startswith(TRAINING_PLACES)
         number, attribute, _ = self._nodes[key]
-        steps = self.outside_optimizers[number].split("/")
-        return attribute.name != VARIABLE or any(step in _EDGES_TO_METRICS for step in steps[:-1])
+        segments = self.outside_optimizers[number].split("/")
+        return attribute.name != VARIABLE or any(segment in _EDGES_TO_METRICS for segment in segments[:-1])
 
     def _is_tf1_state(self, key: str) -> bool:
         """A slot has a known name, and extends the name of a variable that is there."""
@@ -139,8 +139,8 @@ class Variables:
             return not tensors.info(key).shape
         for pattern in (*_TF1_SLOTS, _FACTORED_SLOT):
             if match := pattern.fullmatch(key):
-                steps = match[1].split("/")  # The scope that was open at `minimize` comes first.
-                for variable in ("/".join(steps[start:]) for start in range(len(steps))):
+                segments = match[1].split("/")  # The scope that was open at `minimize` comes first.
+                for variable in ("/".join(segments[start:]) for start in range(len(segments))):
                     if variable in tensors and (
                         pattern is _FACTORED_SLOT or tensors.info(variable).shape == tensors.info(key).shape
                     ):

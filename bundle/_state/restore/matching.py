@@ -193,8 +193,8 @@ class Match:
             isinstance(saved, list | tuple | set | frozenset) and alike is not None and not kind_of(alike)
         )
         if is_classed and live_for(alike):
-            steps = [self._plan(copy.deepcopy(alike), member, ()) for member in saved]
-            new: Filler = lambda: type(saved)(step() for step in steps)  # noqa: E731
+            fillers = [self._plan(copy.deepcopy(alike), member, ()) for member in saved]
+            new: Filler = lambda: type(saved)(filler() for filler in fillers)  # noqa: E731
         else:
             new = self._new(saved, path)
 
@@ -283,13 +283,13 @@ class Match:
         for at in spared:
             are_targets[at] = False
         span = self._aim(*(compress(column, are_targets) for column in (found, children, adapters, paths)))
-        steps: dict[int, Filler] = {}
+        fillers: dict[int, Filler] = {}
         for at in compress(count(), map(not_, are_targets)):
             key, child = wanted[at]
             if at in spared:
                 continue
             if key in pairs:
-                steps[at] = self._plan(child, found[at], paths[at])
+                fillers[at] = self._plan(child, found[at], paths[at])
             elif not (self._holds_nothing(child) or self._saved.may_lack(key)):
                 self._absent.append((paths[at], child))
 
@@ -297,8 +297,8 @@ class Match:
             values = children.copy()
             for at, tensor in zip(compress(count(), are_targets), self.filled[span], strict=True):
                 values[at] = tensor
-            for at, step in steps.items():
-                values[at] = step()
+            for at, filler in fillers.items():
+                values[at] = filler()
             items = list(zip(keys, values, strict=True))
             kind = kind_of(template)
             assert kind is not None

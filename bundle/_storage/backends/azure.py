@@ -107,7 +107,7 @@ class AzureStorage(RemoteStorage):
         return version
 
     def own_version(self, path: str, token: str) -> Version:
-        """After a failed condition. The client retries, so the blob may be this very request's."""
+        """Checks a failed condition. The client retries, so the blob may be this very request's."""
         with suppress(FileNotFoundError):
             if (found := self.call(path, lambda blob: blob.get_blob_properties())).metadata.get(
                 _WRITER

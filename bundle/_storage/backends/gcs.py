@@ -18,7 +18,7 @@ class GcsStorage(RemoteStorage):
         return _Upload(self, path, {"if_generation_match": int(expected[1]) if expected else 0})
 
     def own_version(self, path: str, token: str) -> Version:
-        """After a failed precondition. The client retries, so the object may be this very request's."""
+        """Checks a failed precondition. The client retries, so the object may be this very request's."""
         with suppress(FileNotFoundError), self.requesting(path):
             if ((info := self._info(path)).get("metadata") or {}).get(WRITER_FIELD) == token:
                 return info["size"], str(info["generation"])

@@ -162,7 +162,7 @@ class HttpStorage(RemoteStorage):
         raise OSError(errno.EROFS, "A web server can only be read", self.display(path))
 
     def names(self, folder: str) -> list[str]:
-        """From the links on the folder's page. Most servers have none, and refuse in various ways."""
+        """The names that the folder's page links to. Most servers have no such page, and refuse it."""
         try:
             return super().names(folder.rstrip("/") + "/")
         except OSError:

@@ -56,7 +56,7 @@ class S3Storage(RemoteStorage):
             )
 
     def call_if(self, condition: Condition, method: str, path: str, **arguments: Any) -> Any:
-        """None if the condition fails. Where it would not be heeded, it is looked at under a guard."""
+        """Returns None if the condition fails. If the server ignores conditions, a guard stands in."""
         if (
             condition
             and method not in self._unconditional

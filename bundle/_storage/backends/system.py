@@ -59,13 +59,13 @@ def kernel() -> str:
 
 
 def preallocate(descriptor: int, offset: int, size: int) -> None:
-    """Only a hint: a real failure shows again in the write."""
+    """Asks for the room, only as a hint. A real failure shows again in the write."""
     if _fallocate:
         _fallocate(descriptor, 0, offset, size)
 
 
 def start_writeback(descriptor: int, offset: int, size: int) -> None:
-    """Only a hint: a real failure shows again in the sync."""
+    """Asks the disk to start writing, only as a hint. A real failure shows again in the sync."""
     if _sync_file_range:
         _sync_file_range(descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
 
@@ -99,7 +99,7 @@ def sync(descriptor: int) -> None:
 
 
 def lock(descriptor: int, shared: bool) -> bool:
-    """False if the lock is held, or refused. Only an exclusive one is waited for."""
+    """Returns False if the lock is held or refused. Only an exclusive lock is waited for."""
     try:
         if sys.platform == "win32":
             import msvcrt

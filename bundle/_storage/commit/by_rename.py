@@ -61,7 +61,7 @@ class RenamingStaging(Staging):
         return self.files.among(self.claim.names)
 
     def _live(self, present: set[str]) -> set[str]:
-        """All that are present, if the index cannot tell."""
+        """The data files that the index names, or all that are present if the index cannot tell."""
         try:
             return self.files.live()
         except FileNotFoundError:

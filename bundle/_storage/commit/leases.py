@@ -121,7 +121,7 @@ def sweep(ours: Lease, names: list[str], only: str | None, tidy: Callable[[Locat
 
 
 def has_ended(lease: Location) -> bool:
-    """After a sweep. Where there are no locks, a lease has no file, and only age shows it."""
+    """Ask this after a sweep. Where there are no locks, a lease has no file, and only age shows its end."""
     match = _STAGED.fullmatch(lease.name)
     assert match is not None
     return _has_expired(lease.folder, [match]) if match["domain"] == _NO_DOMAIN else not lease.exists()

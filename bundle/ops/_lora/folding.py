@@ -104,7 +104,7 @@ class _Folding:
             self._whole.setdefault(key.replace(".decoder.", "."), self._whole.pop(key))
 
     def _key(self, name: str) -> str:
-        """A model without its head lacks the first step of the names. Either of the two may be that one."""
+        """A model without its head lacks the first segment of the names. Either may be that one."""
         shorter = name.partition(".")[2]
         found = self._model.key_of(self._in_file.get(name, name)) or self._model.key_of(name)
         return found or (shorter if shorter in self._infos else name)

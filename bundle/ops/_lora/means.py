@@ -20,7 +20,7 @@ from bundle.ops._merging.joining import concatenated
 def mean_of_adapters(
     inputs: Sequence[Tensors], shares: Sequence[float], mean: Callable[[Sequence[Tensors]], Tensors]
 ) -> Tensors | None:
-    """None unless all are plain LoRA adapters. `mean` averages the tensors that are not factors."""
+    """The mean, or None unless all are plain LoRA adapters. `mean` averages what is not a factor."""
     if len(inputs) < 2 or not all(
         tensors.context.home and (tensors.context.home.folder / ADAPTER_CONFIG).exists() for tensors in inputs
     ):

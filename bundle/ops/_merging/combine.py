@@ -149,7 +149,9 @@ def combined(
     each, shared = {**method.each}, {**method.shared, **({"t": 0.5} if name == "slerp" else {})}
     unused = [option for option in given if {*each, *shared}.isdisjoint(_PARAMETERS.get(option, ()))]
     unused = [option for option in unused if option != "seed" or not method.is_random]
-    if unused := unused + ["base"] * (base is not None and (method.base == "member" or name == "slerp")):
+    if base is not None and (method.base == "member" or name == "slerp"):
+        unused.append("base")
+    if unused:
         raise ValueError(f"{name} does not use {', '.join(unused)}")
     if name == "slerp" and len(models) != 2:
         raise ValueError(f"slerp takes two models, not {len(models)}")

@@ -110,7 +110,7 @@ class Job:
             yield from (block for _, block in self.blocks(box, arrays))
 
     def blocks(self, box: Box, arrays: Sequence[Array]) -> Iterator[tuple[Any, Block]]:
-        """Those of a box, each with its index in the box as a matrix. None crosses the edge of a line."""
+        """A box's blocks, each with its index in the box as a matrix. No block crosses a line's edge."""
         (first, stop), width = box[-1] if box else (0, 1), self.shape[-1] if box else 1
         rows: Array = np.zeros((), np.uint64)
         for (low, high), size in zip(box[:-1], self.shape, strict=False):

@@ -66,7 +66,7 @@ class _Vectors:
         return totals
 
     def summing(self, weights: Sequence[Any]) -> Kernel:
-        """One weight for each input, or for each of its vectors. For changes, the base is added."""
+        """A weighted sum, with a weight for each input or each of its vectors. Changes get the base added."""
         if self._are_changes:
             weights = [1 - sum(weights), *weights]
         # An input of weight zero is left out, or an infinity in it would make a NaN.

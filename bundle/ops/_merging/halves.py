@@ -20,7 +20,7 @@ def suits(shares: Sequence[float]) -> bool:
 
 
 def mean_into(arrays: Sequence[Array], shares: Sequence[float], out: Array) -> None:
-    """All are flat. Where the terms nearly cancel, float32 is too coarse, and they are summed again."""
+    """Averages flat arrays. Where terms nearly cancel, float32 is too coarse, so they are summed again."""
     # Each early rounding errs by at most 2**-24 of the largest partial sum; a product's, by twice that.
     is_weighted = set(shares) != {1}
     roundings = 5 * len(shares) if is_weighted else len(shares) - 2

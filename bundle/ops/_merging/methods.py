@@ -81,8 +81,8 @@ def check(name: str, has_base: bool, each: Sequence[Settings], shared: Settings)
     if method.base == "needed" and not has_base:
         raise ValueError(f"{name} needs a base")
     if not least <= len(each) <= most:
-        wanted = f"{'' if least == most else 'at least '}{least} model{'s' * (least > 1)}"
-        raise ValueError(f"{name} takes {wanted}{' besides the base' * has_base}, not {len(each)}")
+        wanted = f"{'' if least == most else 'at least '}{least} {'models' if least > 1 else 'model'}"
+        raise ValueError(f"{name} takes {wanted}{' besides the base' if has_base else ''}, not {len(each)}")
     for settings in (shared, *each):
         for field, value in settings.items():
             _check_value(name, field, value)

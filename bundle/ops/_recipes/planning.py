@@ -283,9 +283,11 @@ class Plan:
             rule.filter for level in levels for name in used for rule in level.get(name, ())
         ):
             if not any(matches(text, name) for name in names):
-                steps = [name.split(".") for name in names]
+                segments = [name.split(".") for name in names]
                 width = text.strip(".").count(".") + 1
-                known = sorted({".".join(path[at : at + width]) for path in steps for at in range(len(path))})
+                known = sorted(
+                    {".".join(path[at : at + width]) for path in segments for at in range(len(path))}
+                )
                 raise ValueError(
                     f"a filter matches nothing: {unknown('tensor whose name holds', text, known)}; "
                     "correct it, or remove it if it is for another kind of model"

@@ -24,7 +24,7 @@ _depth = ContextVar("depth", default=0)
 
 
 def path_between(prefix: Location, base: Location) -> str:
-    """From the folder of a delta to its base. Empty unless `base_at` would follow it."""
+    """The path from a delta's folder to its base. It is empty unless `base_at` would follow it."""
     if prefix.storage.is_store != base.storage.is_store:
         return ""
     if prefix.storage.is_store:

@@ -38,7 +38,7 @@ class CodedEntries:
         return self._numbers[label]
 
     def hidden(self, name: bytes, key: str) -> int:
-        """For an entry that is no tensor, and has no base. `key` stands for it in messages."""
+        """The file number of an entry that is no tensor and has no base. Messages call the entry `key`."""
         try:
             if (value := self._index.table.get(name)) is None:
                 raise ValueError("an entry that it needs is missing")
