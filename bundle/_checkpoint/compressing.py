@@ -4,8 +4,10 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from bundle._checkpoint import state_file
 from bundle._checkpoint.destination import READERS, Destination
 from bundle._checkpoint.load import find
+from bundle._checkpoint.run.names import TRAINER_STATE
 from bundle._checkpoint.run.scan import ledger_at
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, UnsupportedError
@@ -41,14 +43,28 @@ def compression_for(target: Destination, tensors: Tensors, base: Tensors | None)
         place = _place_of(base)
         header.base_name = place.name if place else base.name
         header.base_path = bases.path_between(target.location, place) if place else ""
-        if isinstance(base, BundleTensors) and base.index.step_note and _may_be_pruned(base.location):
-            risk(
-                f"the manager of {base.name} may delete that step, and {target.location} could then not be "
-                "read; copy the step out of its run with `tensorbundle convert`, and use the copy as the base"
-            )
+        if place:
+            _expect_lasting(target, base, place)
         if base.traits.locations and not header.base_path:
             notify(f"{target.location} cannot point to its base, so it opens only with base= or --base")
     return Compression(header.SerializeToString(), base, files)
+
+
+def _expect_lasting(target: Destination, base: Tensors, place: Location) -> None:
+    """Refuses a step that its manager will delete in time, and points out any other step of a run."""
+    is_bundle = isinstance(base, BundleTensors)
+    is_noted = isinstance(base, BundleTensors) and bool(base.index.step_note)
+    state = state_file.State([])
+    if is_bundle:
+        with suppress(BundleError, OSError):
+            state = state_file.read(place.folder)
+    if _may_be_pruned(place) if is_noted else state.times.get(place.name, 0) > state.preserved:
+        risk(
+            f"the manager of {place} may delete that step, and {target.location} could then not be read; "
+            f"copy it with `tensorbundle convert {place} -o COPY`, and use the copy as the base"
+        )
+    elif is_noted or place.name in state.names[1:] or (not is_bundle and (place / TRAINER_STATE).exists()):
+        notify(f"{target.location} needs the step {place}, so keep that step when you prune its run")
 
 
 def _may_be_pruned(step: Location) -> bool:

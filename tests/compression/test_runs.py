@@ -177,7 +177,31 @@ def test_a_step_that_may_be_pruned_is_refused_as_a_base(here, options, is_refuse
                 bundle.save("delta", new, against="run")
             assert not Path("delta.index").exists()
             bundle.save("copy", bundle.open("run"))
-        bundle.save("delta", new, against="copy" if is_refused else "run")
+            bundle.save("delta", new, against="copy")
+        else:
+            with pytest.warns(UserWarning, match="keep that step"):
+                bundle.save("delta", new, against="run")
         for step in range(6, 12):
             manager.save(step, new)
     assert np.array_equal(bundle.load("delta")["w"], new["w"])
+
+
+def test_a_step_of_tensorflows_manager_is_refused_as_a_base_and_a_lone_checkpoint_is_not(here, tf):
+    checkpoint = tf.train.Checkpoint(w=tf.Variable(np.ones((300, 64), "f4")))
+    step = tf.train.CheckpointManager(checkpoint, "run", max_to_keep=2).save()
+    with pytest.raises(bundle.BundleError, match="may delete that step"):
+        bundle.save("delta", bundle.open(step), against=step)
+    lone = checkpoint.save("released/model")
+    bundle.save("delta", bundle.open(step), against=lone)
+    assert bundle.ops.diff("delta", step).equal
+
+
+def test_diff_and_show_take_a_base_that_has_moved(here, cli):
+    old = {"w": np.arange(100_000, dtype=np.float32)}
+    bundle.save("old/m", old)
+    bundle.save("new", {"w": old["w"] + 1})
+    bundle.save("delta", bundle.open("new"), against="old/m")
+    Path("old").rename("moved")
+    assert "--base" in cli("diff", "new", "delta", exits=2).output
+    cli("diff", "new", "delta", "--base", "moved/m")
+    assert "max 100000" in cli("show", "delta", "w", "--base", "moved/m").output

@@ -1,5 +1,9 @@
 """Plans the writing of a source as a bundle."""
 
+from operator import attrgetter
+
+from bundle._core.derived import Derived
+from bundle._core.reporting import listed, notify
 from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions, SavePlan, Writer
 from bundle._formats.bundle import entries, sharding
@@ -9,8 +13,35 @@ from bundle._state.ties import ties_among
 from bundle._storage import Location
 
 
+def _point_out_unjoinable(tensors: Tensors) -> None:
+    """A cast keeps a tensor's slices, but TensorFlow joins the slices of only some dtypes."""
+    if not isinstance(tensors, Derived):
+        return
+    infos = tensors.infos(keys := tensors.keys())
+    if not any(map(attrgetter("slices"), infos)):
+        return
+    unjoinable = [
+        key
+        for key, info in zip(keys, infos, strict=True)
+        if info.slices and not sharding.tensorflow_joins(info)
+    ]
+    if unjoinable := [key for key in unjoinable if _was_joinable(tensors, key)]:
+        notify(
+            f"TensorFlow can read {listed(unjoinable, 3)} only slice by slice in the new dtype; "
+            "--slices '*=1' or ops.partition stores them whole"
+        )
+
+
+def _was_joinable(tensors: Tensors, key: str) -> bool:
+    while isinstance(tensors, Derived):
+        tensors, key = tensors.origin_of(key)
+    info = tensors.info(key)
+    return bool(info.slices) and sharding.tensorflow_joins(info)
+
+
 def _plan(tensors: Tensors, prefix: Location, options: SaveOptions) -> SavePlan:
     tensors = restorable(tensors)
+    _point_out_unjoinable(tensors)
     context, versions = tensors.context, tensors.traits.versions
     # Ties need a record, and a flat mapping of a caller's arrays must give TensorFlow's own bytes.
     twins = ties_among(tensors) if context.tree or versions else {}

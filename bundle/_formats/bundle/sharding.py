@@ -42,7 +42,7 @@ def plan_shards(
     room = limit or task_size(sum(info.nbytes for info in infos.values()))
     # First by an estimate, since listing so many slices would take minutes.
     split = (
-        info for info in infos.values() if info.nbytes > room and (split_any_dtype or _tensorflow_joins(info))
+        info for info in infos.values() if info.nbytes > room and (split_any_dtype or tensorflow_joins(info))
     )
     _check_count(sum(math.prod(i.shape) // max(1, room // _itemsize(i)) for i in split), room)
     shards: list[ShardItems] = [[]]
@@ -50,7 +50,7 @@ def plan_shards(
     for key, info in infos.items():
         items = [Item(key, None, info.nbytes)]
         if limit and info.nbytes > limit and info.shape:
-            may_split, stored_slices = split_any_dtype or _tensorflow_joins(info), _own_slices(key, info)
+            may_split, stored_slices = split_any_dtype or tensorflow_joins(info), _own_slices(key, info)
             if stored_slices and not (may_split and max(item.nbytes for item in stored_slices) > limit):
                 items = stored_slices
             elif may_split:
@@ -80,7 +80,7 @@ def _check_count(shards: int, limit: int) -> None:
         )
 
 
-def _tensorflow_joins(info: TensorInfo) -> bool:
+def tensorflow_joins(info: TensorInfo) -> bool:
     return (
         info.dtype_name in entries.TENSORFLOW_JOINS and len(info.shape) <= entries.TENSORFLOW_JOINS_UP_TO_RANK
     )

@@ -18,7 +18,7 @@ from bundle._storage import Location
 
 MAX_CHAIN = 32  # Deltas of deltas. A read goes through all of them, and a circle would never end.
 _READERS_KEPT = 2  # One may hold a whole tensor.
-_ADVICE = "give its place with base=, or with --base in `convert` and `verify`"
+_ADVICE = "if it has moved, give its new place with base= or --base"
 _OPENER = "bundle._checkpoint.load:as_tensors"  # A base may be anything that a user could open.
 _depth = ContextVar("depth", default=0)
 
@@ -73,7 +73,7 @@ class BaseTensors:
                 base: Tensors = resolve_name(_OPENER)(place)
                 return base
             except FileNotFoundError:
-                problem = f"The base of the delta {prefix} is missing; {_ADVICE}"
+                problem = f"The base of the delta {prefix} is missing; {_ADVICE}. It was at"
                 raise MissingBaseError(errno.ENOENT, problem, str(place)) from None
 
         return cls(open_it)
