@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from bundle import pytorch
-from bundle._cli import options, output
+from bundle._cli import options, output, tables
 from bundle._storage import Options
 
 
@@ -49,17 +49,17 @@ def _print_bytecode(method: pytorch.Code) -> None:
         [output.brief(value) for value in method.constant_table or ()],
         method.operators or (),
     )
-    tables = {
+    operands = {
         "OP": dict(enumerate(operators)),
         "OPN": dict(enumerate(operators)),
         "LOADC": dict(enumerate(constants)),
     }
     rows = [
-        (f"  {at}", op, str(x), str(n), tables.get(op, {}).get(x, ""))
+        (f"  {at}", op, str(x), str(n), operands.get(op, {}).get(x, ""))
         for at, (op, x, n) in enumerate(method.instructions or ())
     ]
     output.say(f"  bytecode, {output.counted(method.register_size or 0, 'register')}:")
-    output.table(rows, right=(0, 2, 3))
+    tables.table(rows, right=(0, 2, 3))
     counts = [f"{name} {count}" for name, count in (method.op_to_num_specified_args or {}).items()]
     for title, values in (
         ("constants", constants),

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from bundle._cli import editing, options, output
+from bundle._cli import editing, options, tables
 from bundle._cli.writing import write
 from bundle._core.reporting import in_natural_order
 from bundle._core.tensors import Tensors
@@ -99,4 +99,4 @@ def _print_groups(planned: list[Planned]) -> None:
         (keys[0] if len(keys) == 1 else f"{shared_segments(keys)}.* ({len(keys)})", named, shared)
         for (_, named, shared), keys in groups.items()
     ]
-    output.table([("TENSORS", "SOURCES", "PARAMETERS"), *rows])
+    tables.table([("TENSORS", "SOURCES", "PARAMETERS"), *rows])

@@ -41,7 +41,8 @@ def convert(
     """Edit, reshard or change the format of a checkpoint.
 
     DEST's suffix picks the format: .pt, .pth, .bin, .safetensors, .npz, or else a bundle. DEST/ is a model
-    folder. Edits apply in the order listed below.
+    folder. Adapters are folded first. Then tensors are selected, renamed, mapped, cast, put into a
+    template and sliced, in that order.
     """
     if reverse and rules is None:
         raise click.UsageError("--reverse needs --map")

@@ -1,5 +1,6 @@
 import math
 import re
+import sys
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -8,9 +9,11 @@ import numpy as np
 
 from bundle import ops
 from bundle._checkpoint import load as opening
-from bundle._cli import options, output
+from bundle._cli import options, output, tables
 from bundle._cli.ls import described, with_readable_names
+from bundle._cli.writing import give_bases
 from bundle._core.source import Source
+from bundle._state.names import GRAPH_ENDING
 from bundle._storage import Options
 from bundle.ops._diff import Diff, TensorDiff, cosine_of, distance_of
 from bundle.ops._select import select_each
@@ -21,8 +24,9 @@ from bundle.ops._select import select_each
 @click.argument("b", type=options.PATH)
 @click.option("--atol", type=float, default=0.0, help="Absolute tolerance.")
 @click.option("--rtol", type=float, default=0.0, help="Tolerance relative to the larger magnitude.")
-@click.option("--depth", type=click.IntRange(1), metavar="N", help="Group the keys by their first N steps.")
+@click.option("--depth", type=click.IntRange(1), metavar="N", help="Group the keys by their first N parts.")
 @click.option("--sort", "sorts", is_flag=True, help="Put the largest distance first.")
+@options.bases
 @options.readable_names
 @options.include
 @options.exclude
@@ -35,6 +39,7 @@ def diff(
     rtol: float,
     depth: int | None,
     sorts: bool,
+    bases: tuple[str, ...],
     readable_names: bool,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
@@ -43,6 +48,7 @@ def diff(
 ) -> None:
     """Compare two checkpoints. Exits with 1 if they differ, and with 2 if it fails."""
     sides = [opening.as_tensors(path, storage_options) for path in (a, b)]
+    give_bases(sides, bases, storage_options)
     sides = list(map(with_readable_names, sides)) if readable_names else sides
     first, second = map(Source, select_each(sides, include, exclude) if include or exclude else sides)
     with first, second, output.progress("comparing", None):
@@ -84,7 +90,7 @@ def _figures(tensors: list[TensorDiff]) -> dict[str, Any]:
 
 
 def _group_of(key: str, depth: int | None) -> str:
-    return "".join(re.split(r"([./])", key)[: 2 * depth - 1]) if depth else key
+    return "".join(re.split(r"([./])", key.removesuffix(GRAPH_ENDING))[: 2 * depth - 1]) if depth else key
 
 
 def _rows(result: Diff, depth: int | None, sorts: bool) -> dict[str, dict[str, Any]]:
@@ -110,16 +116,21 @@ def _rows(result: Diff, depth: int | None, sorts: bool) -> dict[str, dict[str, A
 def _print(result: Diff, rows: dict[str, dict[str, Any]], a: str, b: str, depth: int | None) -> None:
     for side, keys in ((a, result.only_in_a), (b, result.only_in_b)):
         output.say(*dict.fromkeys(f"only in {side}: {_group_of(key, depth)}" for key in keys))
-    casts = Counter[str]()
+    casts, folds_casts = Counter[str](), depth or sys.stdout.isatty()
     for key, tensor in result.tensors.items():
         before, after = (f"{info.dtype_name} {list(info.shape)}" for info in (tensor.a, tensor.b))
-        if before != after and depth and tensor.a.shape == tensor.b.shape:
+        if before != after and folds_casts and tensor.a.shape == tensor.b.shape:
             casts[f"{tensor.a.dtype_name} -> {tensor.b.dtype_name}"] += 1
         elif before != after:
             output.say(f"{key}: {before} -> {after}")
     output.say(*(f"{output.counted(count, 'tensor')}: {cast}" for cast, count in casts.items()))
     output.say(*(f"{path}: {output.brief(x)} -> {output.brief(y)}" for path, (x, y) in result.values.items()))
-    counters = {key for key, tensor in result.tensors.items() if "int" in tensor.a.dtype_name}
+    counters = {
+        _group_of(key, depth) for key, tensor in result.tensors.items() if "int" in tensor.a.dtype_name
+    }
+    counters -= {
+        _group_of(key, depth) for key, tensor in result.tensors.items() if "int" not in tensor.a.dtype_name
+    }
     drawn = {name: row["distance"] for name, row in rows.items() if row["distance"] and name not in counters}
     scale = max(filter(math.isfinite, drawn.values()), default=1.0)
     bars = {
@@ -136,7 +147,7 @@ def _print(result: Diff, rows: dict[str, dict[str, Any]], a: str, b: str, depth:
         for name, row in rows.items()
     ]
     if lines:
-        output.table(
+        tables.table_of_keys(
             [("KEY", *(field.replace("_", " ").upper() for field in formats), ""), *lines], right=range(1, 6)
         )
     output.say(*(f"{path}: not compared, as it cannot be read" for path in result.unread))

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from bundle import ops
-from bundle._cli import options, output
+from bundle._cli import options, output, tables
 from bundle._cli.writing import write
 from bundle._core.reporting import in_natural_order
 from bundle._core.source import inside
@@ -22,7 +22,7 @@ def extract(tuned: str, base: str, rank: int, **writing: Any) -> None:
     with output.progress("extracting", None):
         adapter = ops.extract_lora(tuned, base, rank=rank, storage_options=writing["storage_options"])
     kept = [(key, adapter.kept[key]) for key in in_natural_order(adapter.kept)]
-    output.table(
+    tables.table_of_keys(
         [("KEY", "KEPT", ""), *((key, f"{share:.1%}", output.bar(share, 20)) for key, share in kept)],
         right=(1,),
     )

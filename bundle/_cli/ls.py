@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bundle._checkpoint import load as opening
-from bundle._cli import options, output
+from bundle._cli import options, output, tables
 from bundle._cli.outline import lines_of, tree_of
 from bundle._core.batching import collector_paused
 from bundle._core.errors import BundleError
@@ -86,6 +86,10 @@ def ls(
             return
         if depth:
             _outline(infos, depth)
+            if any("optimizer/_trainable_variables/" in key for key in infos):
+                notify(
+                    "Keras keeps this model's weights under its optimizer; --readable-names shows the layers"
+                )
         else:
             slices = {key: str(len(info.slices)) for key, info in infos.items() if info.slices}
             in_order = {key: infos[key] for key in in_natural_order(infos)}
@@ -133,7 +137,7 @@ def _outline(infos: Mapping[str, TensorInfo], depth: int) -> None:
         rows.append(
             ("  " * level + label, f"{count * branch.elements:,}", output.size(count * branch.nbytes), form)
         )
-    output.table(rows, right=(1, 2))
+    tables.table(rows, right=(1, 2))
 
 
 def _measured(tensors: Tensors, keys: list[str]) -> dict[str, "Magnitudes"]:
@@ -186,4 +190,4 @@ def _table(infos: dict[str, TensorInfo], more: Mapping[str, Mapping[str, str]]) 
     columns += [tuple(map(column.get, infos, repeat(""))) for column in more.values()]
     headings = "KEY", "DTYPE", "SHAPE", "SIZE", *more
     right = [at for at, heading in enumerate(headings) if at > 2 and heading != "FROM"]
-    output.table([headings, *zip(infos, *columns, strict=True)], right)
+    tables.table_of_keys([headings, *zip(infos, *columns, strict=True)], right)

@@ -108,7 +108,7 @@ bases = click.option(
     type=PATH,
     multiple=True,
     metavar="BASE",
-    help="A delta's base, if that has moved; then the base's own.",
+    help="A delta's base, if it has moved. Repeat it if that base is a delta too.",
 )
 rest_from = click.option(
     "--rest-from", metavar="MODEL", help="Take the config, and what the inputs do not share, from this."

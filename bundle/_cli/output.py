@@ -2,38 +2,34 @@
 
 import json
 import math
-import shutil
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
 from typing import Any, TextIO
-from unicodedata import east_asian_width
 
 import numpy as np
 
 from bundle._core.reporting import listening, on_notice, on_progress, printable
 from bundle._frameworks.base import Named
-from bundle._state.names import GRAPH_ENDING
 
-_MAX_NOTICES, _MAX_PADDED, _LEAST_CUT = 20, 100, 8
-_EIGHTHS = " ▏▎▍▌▋▊▉"
+_MAX_NOTICES = 20
+EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
-def _write(stream: TextIO, text: str) -> None:
+def write(stream: TextIO, text: str) -> None:
     encoding = stream.encoding or "utf-8"
     stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
 
 
 def say(*lines: str) -> None:
     for line in lines:
-        _write(sys.stdout, printable(line))
+        write(sys.stdout, printable(line))
 
 
 def warn(message: str) -> None:
     """Only an indented line may continue a message, so a file's text cannot pose as a new one."""
-    _write(sys.stderr, "\n  ".join(map(printable, message.split("\n  "))))
+    write(sys.stderr, "\n  ".join(map(printable, message.split("\n  "))))
 
 
 @contextmanager
@@ -62,7 +58,7 @@ def describe(error: Exception) -> str:
 
 
 def say_json(document: Any) -> None:
-    _write(sys.stdout, json.dumps(_jsonable(document), indent=2))
+    write(sys.stdout, json.dumps(_jsonable(document), indent=2))
 
 
 def _jsonable(value: Any) -> Any:
@@ -95,63 +91,12 @@ def brief(value: Any, most: int = 60) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
-def _width(text: str) -> int:
-    return len(text) if text.isascii() else sum(1 + (east_asian_width(c) in "WF") for c in text)
-
-
-def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
-    """Prints a table that fits a terminal's width. In a pipe or a file, nothing is cut."""
-    cells: list[Sequence[str]] = list(zip(*rows, strict=True))
-    if sys.stdout.isatty():
-        cells = _narrowed(cells, shutil.get_terminal_size().columns)
-    columns = [_padded(column, at in right) for at, column in enumerate(cells)]
-    if rows:
-        _write(sys.stdout, "\n".join(map(str.rstrip, map("  ".join, zip(*columns, strict=True)))))
-
-
-def _narrowed(columns: list[Sequence[str]], room: int) -> list[Sequence[str]]:
-    """Takes from the widest columns. A bar is scaled, and any other text loses its middle."""
-    columns = [list(map(printable, column)) for column in columns]
-    widths = [max(map(_width, column)) for column in columns]
-    limits, excess = widths.copy(), sum(widths) + 2 * (len(widths) - 1) - room
-    bars = [at for at, column in enumerate(columns) if not "".join(column).strip(_EIGHTHS + "█#")]
-    for at in bars:
-        limits[at] = max(min(widths[at], _LEAST_CUT), widths[at] - max(excess, 0))
-        excess -= widths[at] - limits[at]
-    while excess > 0 and max(limits) > _LEAST_CUT:
-        limits[limits.index(max(limits))] -= 1
-        excess -= 1
-    for at, (width, limit) in enumerate(zip(widths, limits, strict=True)):
-        if limit < width and at in bars:
-            columns[at] = [bar(len(cell) / width, limit) for cell in columns[at]]
-        elif limit < width:
-            columns[at] = [_shortened(cell, limit) for cell in columns[at]]
-    return columns
-
-
-def _shortened(text: str, limit: int) -> str:
-    text = text.removesuffix(GRAPH_ENDING)  # Every verb takes the key without it.
-    kept, short = min(len(text), limit) - 3, text
-    while _width(short) > limit:
-        short, kept = f"{text[: kept // 2]}...{text[len(text) - (kept + 1) // 2 :]}", kept - 1
-    return short
-
-
-def _padded(cells: Sequence[str], is_right: bool) -> Iterator[str]:
-    pad, text = str.rjust if is_right else str.ljust, "".join(cells)
-    if text.isascii() and text.isprintable():
-        return map(pad, cells, repeat(min(max(map(len, cells)), _MAX_PADDED)))
-    cells = list(map(printable, cells))
-    width = min(max(map(_width, cells)), _MAX_PADDED)
-    return (pad(cell, width + len(cell) - _width(cell)) for cell in cells)
-
-
 def bar(fraction: float, width: int) -> str:
     """Anything above zero shows."""
     eighths = math.ceil(8 * width * fraction)
     if not (sys.stdout.encoding or "utf-8").lower().startswith("utf"):
         return "#" * math.ceil(eighths / 8)
-    return ("█" * (eighths // 8) + _EIGHTHS[eighths % 8]).rstrip()
+    return ("█" * (eighths // 8) + EIGHTHS[eighths % 8]).rstrip()
 
 
 def size(nbytes: int) -> str:

@@ -1,6 +1,6 @@
 import click
 
-from bundle._cli import options, output
+from bundle._cli import options, output, tables
 from bundle._storage import Options, resolve
 from bundle._training.pruning import prune_run
 
@@ -25,7 +25,7 @@ def prune(run: str, keep: int, keep_every: int | None, dry_run: bool, storage_op
     with output.progress("verifying", None):
         verdicts = prune_run(resolve(run, storage_options), keep, keep_every, dry_run)
     action = "would delete" if dry_run else "deleted"
-    output.table(
+    tables.table(
         [("keep" if why else action, str(step.number), ", ".join(why)) for step, why in verdicts], right=(1,)
     )
     kept = sum(bool(why) for _, why in verdicts)

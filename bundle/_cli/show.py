@@ -1,14 +1,17 @@
 import math
+import shutil
 import string
+import sys
 from typing import Any
 
 import click
 import numpy as np
 
 from bundle._checkpoint import load as opening
-from bundle._cli import options, output
+from bundle._cli import options, output, tables
 from bundle._cli.ls import described, with_readable_names
 from bundle._cli.statistics import summarise
+from bundle._cli.writing import give_bases
 from bundle._core import dtypes, region
 from bundle._core.dtypes import Array
 from bundle._core.tensors import TensorInfo, Tensors
@@ -17,6 +20,7 @@ from bundle._state.record import ATTRIBUTES, VARIABLE
 from bundle._storage import Options
 
 _MAX_SHOWN = 120
+_PIPED_WIDTH = 110
 _MAP_SIZE = (12, 48)
 _MARKS = string.digits + string.ascii_letters
 
@@ -24,12 +28,16 @@ _MARKS = string.digits + string.ascii_letters
 @click.command()
 @click.argument("path", type=options.PATH)
 @click.argument("key")
+@options.bases
 @options.readable_names
 @options.as_json
 @options.storage_options
-def show(path: str, key: str, readable_names: bool, as_json: bool, storage_options: Options) -> None:
+def show(
+    path: str, key: str, bases: tuple[str, ...], readable_names: bool, as_json: bool, storage_options: Options
+) -> None:
     """Show one tensor's values, statistics, histogram and slices; or a plain value."""
     with opening.as_tensors(path, storage_options) as opened:
+        give_bases([opened], bases, storage_options)
         tensors = with_readable_names(opened) if readable_names else opened
         if key not in tensors and key + ATTRIBUTES + VARIABLE in tensors:
             key += ATTRIBUTES + VARIABLE
@@ -51,10 +59,16 @@ def show(path: str, key: str, readable_names: bool, as_json: bool, storage_optio
         output.say_json({"key": key, **described(info), "values": values, **summary})
         return
     part = "" if values.shape == info.shape else f" {region.describe(region.whole(values.shape))}"
-    text = np.array2string(values, max_line_width=110, precision=4, formatter={"object": output.brief})
+    text = np.array2string(
+        values, max_line_width=_line_width(), precision=4, formatter={"object": output.brief}
+    )
     output.say("", f"values{part}:", *text.split("\n"))
-    if summary:
+    if summary and (info.shape or not sys.stdout.isatty()):  # A scalar's value says it all.
         _draw_summary(summary)
+
+
+def _line_width() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPED_WIDTH
 
 
 def _plain_values(tensors: Tensors, path: str) -> dict[str, Any]:
@@ -83,16 +97,17 @@ def _corner(tensors: Tensors, key: str, info: TensorInfo) -> Array:
 
 def _draw_summary(summary: dict[str, Any]) -> None:
     figures = [f"{name} {summary[name]:.6g}" for name in ("min", "max", "mean", "std") if name in summary]
+    figures += [f"zeros {summary['zeros']:,}", f"NaN {summary['nan']:,}", f"inf {summary['inf']:,}"]
+    line = "  ".join(figures)
     output.say(
-        "",
-        "  ".join([*figures, f"zeros {summary['zeros']:,}  NaN {summary['nan']:,}  inf {summary['inf']:,}"]),
+        "", *([line] if len(line) <= _line_width() else ["  ".join(figures[:-3]), "  ".join(figures[-3:])])
     )
     if bins := summary.get("histogram"):
         most = max(row["count"] for row in bins)
         rows = [
             (f"{row['from']:.4g}", f"{row['count']:,}", output.bar(row["count"] / most, 40)) for row in bins
         ]
-        output.table([("FROM", "COUNT", ""), *rows], right=(0, 1))
+        tables.table([("FROM", "COUNT", ""), *rows], right=(0, 1))
 
 
 def _draw_slices(key: str, info: TensorInfo) -> None:

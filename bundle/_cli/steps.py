@@ -8,7 +8,7 @@ import click
 from bundle._checkpoint.load import as_tensors
 from bundle._checkpoint.run.ledger import Ledger
 from bundle._checkpoint.run.plan import Reason
-from bundle._cli import options, output
+from bundle._cli import options, output, tables
 from bundle._core.errors import BundleError
 from bundle._core.finite import Finiteness
 from bundle._core.reporting import listed
@@ -98,7 +98,7 @@ def _print(rows: list[dict[str, Any]], unkept: str) -> None:
         )
         sizes = map(output.size, (row["nbytes"], row["added"]))
         lines.append((str(row["step"]), time, *sizes, *cells, ", ".join(row["kept"]) or unkept))
-    output.table(lines, right=(0, 2, 3, *range(4, 4 + 2 * len(names), 2)))
+    tables.table(lines, right=(0, 2, 3, *range(4, 4 + 2 * len(names), 2)))
     output.say(*(f"step {row['step']}: {row['problem']}" for row in rows if row["problem"]))
     for row in (row for row in rows if "nan" in row):
         kinds = {"NaN": row["nan"], "infinities": row["infinite"]}

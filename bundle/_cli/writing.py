@@ -23,15 +23,20 @@ from bundle.ops._serving import into_template
 
 
 def open_with_bases(path: str, bases: Sequence[str], storage_options: Options) -> Tensors:
-    """Each of the bases is that of the checkpoint before it."""
     tensors = open_named(path, storage_options)
-    if bases and not (isinstance(tensors, BundleTensors) and tensors.is_delta):
-        raise click.UsageError(
-            f"{without_secrets(path)} is no delta, so it has no --base; --against makes one"
-        )
-    if bases and isinstance(tensors, BundleTensors):
-        tensors.use_base(open_with_bases(bases[0], bases[1:], storage_options))
+    give_bases([tensors], bases, storage_options)
     return tensors
+
+
+def give_bases(inputs: Sequence[Tensors], bases: Sequence[str], storage_options: Options) -> None:
+    """The first base is that of each delta among the inputs. Each further one is that of the one before."""
+    if not bases:
+        return
+    deltas = [tensors for tensors in inputs if isinstance(tensors, BundleTensors) and tensors.is_delta]
+    if not deltas:
+        raise click.UsageError(f"{inputs[0].name} is no delta, so it has no --base; --against makes one")
+    for delta in deltas:
+        delta.use_base(open_with_bases(bases[0], bases[1:], storage_options))
 
 
 def refuse_existing(target: Destination, force: bool) -> None:

@@ -4,6 +4,7 @@ No check has a default, so an implementation that leaves one out cannot be insta
 """
 
 import math
+import re
 from abc import ABC, abstractmethod
 from bisect import bisect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -26,6 +27,7 @@ CHUNK_BYTES = 1 << 20
 # Tied tensors share their bytes, so a small file could describe any amount of data.
 SHARING_ALLOWANCE, MAX_SHARING = 1 << 30, 100
 _MAX_KEYS_COMPARED = 2000
+_SEPARATORS = re.compile(r"[./]")
 
 T = TypeVar("T")
 # A key; a box of that tensor, or None for all of it; and an array of that shape to fill, or None.
@@ -298,5 +300,6 @@ def _nearest(key: str, keys: list[str]) -> list[str]:
     at = bisect(keys, key)
     neighbours = keys[max(0, at - _MAX_KEYS_COMPARED // 2) :][:_MAX_KEYS_COMPARED]
     relatives = [other for other in neighbours if key.startswith(other + "/") or other.startswith(key + "/")]
+    relatives += [other for other in neighbours if key in _SEPARATORS.split(other)]
     short = [other for other in neighbours if len(other) < 1000]
     return list(dict.fromkeys(relatives + get_close_matches(key, short)))[:3]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bundle
-from bundle._cli import command, output
+from bundle._cli import command, tables
 from bundle._cli.verbs import VERBS
 
 
@@ -35,11 +35,11 @@ def test_ls_is_in_natural_order_and_folds_only_equal_layers(here, cli):
 
 def test_a_table_fits_a_terminal_and_is_whole_in_a_pipe(capsys, monkeypatch):
     rows = [("KEY", "SIZE", ""), ("start" + "幅" * 60 + "end", "12 B", "█" * 30)]
-    output.table(rows)
+    tables.table(rows)
     assert rows[1][0] in capsys.readouterr().out
     monkeypatch.setenv("COLUMNS", "40")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    output.table(rows)
+    tables.table(rows)
     line = capsys.readouterr().out.splitlines()[1]
     assert (
         len(line) + line.count("幅") <= 40 and line.startswith("start") and "end" in line and "12 B" in line
@@ -63,3 +63,27 @@ def test_a_notebook_shows_text_as_text(here):
     )
     for html in (value._repr_html_() for value in shown):
         assert "&lt;script&gt;" in html and "<script>" not in html
+
+
+@pytest.mark.parametrize("width", [40, 60, 80])
+def test_keys_are_the_last_thing_that_a_narrow_terminal_cuts(capsys, monkeypatch, width):
+    keys = [f"transformer.h.{layer}.attention.query.weight" for layer in range(5)]
+    rows = [(key, "float32", "[768, 2304]", f"{at}.8 MiB", f"0.12{at}4") for at, key in enumerate(keys)]
+    monkeypatch.setenv("COLUMNS", str(width))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    tables.table_of_keys([("KEY", "DTYPE", "SHAPE", "SIZE", "RMS"), *rows], right=(3, 4))
+    text = capsys.readouterr().out
+    assert max(map(len, text.splitlines())) <= width
+    assert "transformer.h." in text and "..." not in text
+    for key, *cells in rows:
+        assert all(cell in text for cell in (key.removeprefix("transformer.h."), *cells))
+
+
+def test_a_cast_says_when_tensorflow_could_no_longer_join_the_slices(here, cli):
+    bundle.save("m", {"w": np.ones((4, 5), "f4")})
+    cli("convert", "m", "-o", "sliced", "--slices", "w=2")
+    assert "only slice by slice" in cli("convert", "sliced", "-o", "half", "--cast", "float16").output
+    assert (
+        "note" not in cli("convert", "sliced", "-o", "whole", "--cast", "float16", "--slices", "*=1").output
+    )
+    assert "note" not in cli("convert", "half", "-o", "renamed", "--rename", "w=v").output
