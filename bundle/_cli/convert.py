@@ -3,7 +3,8 @@ from typing import Any
 import click
 
 from bundle._cli import editing, options
-from bundle._cli.writing import open_with_bases, write
+from bundle._cli.bases import open_with_bases
+from bundle._cli.writing import write
 from bundle.ops._hub import open_adapter, open_named
 from bundle.ops._lora.several import folded_together
 from bundle.ops._translation.rules import read_rules

@@ -10,8 +10,8 @@ import numpy as np
 from bundle import ops
 from bundle._checkpoint import load as opening
 from bundle._cli import options, output, tables
+from bundle._cli.bases import give_bases
 from bundle._cli.ls import described, with_readable_names
-from bundle._cli.writing import give_bases
 from bundle._core.source import Source
 from bundle._state.names import GRAPH_ENDING
 from bundle._storage import Options
@@ -125,13 +125,12 @@ def _print(result: Diff, rows: dict[str, dict[str, Any]], a: str, b: str, depth:
             output.say(f"{key}: {before} -> {after}")
     output.say(*(f"{output.counted(count, 'tensor')}: {cast}" for cast, count in casts.items()))
     output.say(*(f"{path}: {output.brief(x)} -> {output.brief(y)}" for path, (x, y) in result.values.items()))
-    counters = {
-        _group_of(key, depth) for key, tensor in result.tensors.items() if "int" in tensor.a.dtype_name
-    }
-    counters -= {
+    not_only_counters = {
         _group_of(key, depth) for key, tensor in result.tensors.items() if "int" not in tensor.a.dtype_name
     }
-    drawn = {name: row["distance"] for name, row in rows.items() if row["distance"] and name not in counters}
+    drawn = {
+        name: row["distance"] for name, row in rows.items() if row["distance"] and name in not_only_counters
+    }
     scale = max(filter(math.isfinite, drawn.values()), default=1.0)
     bars = {
         name: output.bar(figure / scale, 30) if math.isfinite(figure) else "!" * 30

@@ -152,7 +152,7 @@ def _columns(figures: dict[str, "Magnitudes"]) -> dict[str, dict[str, str]]:
     return {
         "RMS": {key: f"{rms:.4g}" for key, (rms, _, _) in figures.items() if rms is not None},
         "MAX ABS": {key: f"{largest:.4g}" for key, (_, largest, _) in figures.items() if largest is not None},
-        "NOT FINITE": {key: f"{count:,}" if count else "0" for key, (_, _, count) in figures.items()},
+        "NOT FINITE": {key: f"{count:,}" for key, (_, _, count) in figures.items()},
     }
 
 

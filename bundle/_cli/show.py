@@ -1,5 +1,4 @@
 import math
-import shutil
 import string
 import sys
 from typing import Any
@@ -9,9 +8,9 @@ import numpy as np
 
 from bundle._checkpoint import load as opening
 from bundle._cli import options, output, tables
+from bundle._cli.bases import give_bases
 from bundle._cli.ls import described, with_readable_names
 from bundle._cli.statistics import summarise
-from bundle._cli.writing import give_bases
 from bundle._core import dtypes, region
 from bundle._core.dtypes import Array
 from bundle._core.tensors import TensorInfo, Tensors
@@ -68,7 +67,7 @@ def show(
 
 
 def _line_width() -> int:
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else _PIPED_WIDTH
+    return tables.terminal_width() or _PIPED_WIDTH
 
 
 def _plain_values(tensors: Tensors, path: str) -> dict[str, Any]:
@@ -97,11 +96,11 @@ def _corner(tensors: Tensors, key: str, info: TensorInfo) -> Array:
 
 def _draw_summary(summary: dict[str, Any]) -> None:
     figures = [f"{name} {summary[name]:.6g}" for name in ("min", "max", "mean", "std") if name in summary]
-    figures += [f"zeros {summary['zeros']:,}", f"NaN {summary['nan']:,}", f"inf {summary['inf']:,}"]
-    line = "  ".join(figures)
-    output.say(
-        "", *([line] if len(line) <= _line_width() else ["  ".join(figures[:-3]), "  ".join(figures[-3:])])
-    )
+    counts = [f"zeros {summary['zeros']:,}", f"NaN {summary['nan']:,}", f"inf {summary['inf']:,}"]
+    if len(line := "  ".join([*figures, *counts])) <= _line_width():
+        output.say("", line)
+    else:
+        output.say("", "  ".join(figures), "  ".join(counts))
     if bins := summary.get("histogram"):
         most = max(row["count"] for row in bins)
         rows = [

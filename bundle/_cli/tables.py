@@ -1,7 +1,6 @@
 """Tables that fit a terminal's width. In a pipe or a file, nothing is cut."""
 
 import os
-import re
 import shutil
 import sys
 from collections.abc import Collection, Iterator, Sequence
@@ -14,7 +13,6 @@ from bundle._state.names import GRAPH_ENDING
 
 _MAX_PADDED, _LEAST_CUT, _GAP = 100, 8, 2
 _MIN_ROWS_TO_FOLD = 3
-_UP_TO_LAST_SEPARATOR = re.compile(r"(.*[./](?=.))?", re.DOTALL)
 
 Columns = list[Sequence[str]]  # Each starts with its heading, if the table has headings.
 
@@ -23,12 +21,12 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:
     """`right` has the numbers of the columns that are aligned to the right."""
     if rows:
         columns: Columns = list(zip(*rows, strict=True))
-        write(sys.stdout, "\n".join(_lines(columns, right, _room())))
+        write(sys.stdout, "\n".join(_lines(columns, right, terminal_width())))
 
 
 def table_of_keys(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:
     """Prints a table with headings, whose first column has keys. A key is the last thing to be cut."""
-    room = _room()
+    room = terminal_width()
     columns: Columns = list(zip(*rows, strict=True))
     if room is None or len(rows) == 1:
         table(rows, right)
@@ -48,7 +46,7 @@ def table_of_keys(rows: Sequence[Sequence[str]], right: Collection[int] = ()) ->
         say(line)
 
 
-def _room() -> int | None:
+def terminal_width() -> int | None:
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
@@ -89,10 +87,10 @@ def _without_uniform_columns(
 
 def _without_common_start(column: Sequence[str], room: int) -> Sequence[str]:
     heading, *keys = column
-    shared = os.path.commonprefix(keys)  # noqa: RUF071
-    # A further character must follow, so that no key is left empty.
-    match = _UP_TO_LAST_SEPARATOR.match(shared if shared in keys else shared + "?")
-    if not (match and (start := match[0])):
+    # Each key's last character stays out of it, so that no key is left empty.
+    shared = os.path.commonprefix([key[:-1] for key in keys])  # noqa: RUF071
+    start = shared[: max(shared.rfind("."), shared.rfind("/")) + 1]
+    if not start:
         return column
     say(_shortened(f'Every key starts with "{start}".', room))
     return [heading, *(key.removeprefix(start) for key in keys)]

@@ -57,7 +57,7 @@ def verify(
 def _with_bases(path: str, bases: tuple[str, ...], storage_options: Options) -> str | Source:
     if not bases:
         return path
-    from bundle._cli.writing import open_with_bases
+    from bundle._cli.bases import open_with_bases
 
     return Source(open_with_bases(path, bases, storage_options))
 

@@ -1,9 +1,7 @@
 """What the verbs that write have in common."""
 
 import errno
-from collections.abc import Mapping, Sequence
-
-import click
+from collections.abc import Mapping
 
 from bundle._checkpoint.destination import Destination, destination
 from bundle._checkpoint.load import as_tensors
@@ -14,29 +12,11 @@ from bundle._core.reporting import without_secrets
 from bundle._core.tensors import Tensors
 from bundle._formats.base import SaveOptions
 from bundle._formats.bundle.index import stored_size
-from bundle._formats.bundle.reader import BundleTensors
 from bundle._models.companions import origin
 from bundle._storage import Options, resolve
 from bundle.ops._hub import open_named
 from bundle.ops._partition import partitioned
 from bundle.ops._serving import into_template
-
-
-def open_with_bases(path: str, bases: Sequence[str], storage_options: Options) -> Tensors:
-    tensors = open_named(path, storage_options)
-    give_bases([tensors], bases, storage_options)
-    return tensors
-
-
-def give_bases(inputs: Sequence[Tensors], bases: Sequence[str], storage_options: Options) -> None:
-    """The first base is that of each delta among the inputs. Each further one is that of the one before."""
-    if not bases:
-        return
-    deltas = [tensors for tensors in inputs if isinstance(tensors, BundleTensors) and tensors.is_delta]
-    if not deltas:
-        raise click.UsageError(f"{inputs[0].name} is no delta, so it has no --base; --against makes one")
-    for delta in deltas:
-        delta.use_base(open_with_bases(bases[0], bases[1:], storage_options))
 
 
 def refuse_existing(target: Destination, force: bool) -> None:

@@ -13,9 +13,10 @@ from bundle._core.region import Box
 from bundle._core.tensors import TensorInfo, Tensors, Traits
 
 SMALL = 256 << 10
+TINY = 32 << 10  # A larger piece gains more from a thread, and from being read into its place.
 HOST_COPIES = 128 << 20  # Bounds the host copies of an accelerator's tensors that are alive at once.
 _BATCH_CHUNKS = 4
-_BATCH_FROM_FILES = 16 << 20  # Its tensors may lie all over their files, which each batch then passes over.
+_BATCH_FROM_FILES = 16 << 20  # Larger, since each batch may have to pass over the whole of a file.
 _OVERHEAD = 400  # What a tensor takes in memory besides its values.
 _MANY = 500
 _HEAP_KEPT = 16 << 20
@@ -27,9 +28,13 @@ def is_streamed(info: TensorInfo) -> bool:
     return info.nbytes > SMALL and info.dtype_name not in _STRINGS
 
 
+def sizes_of(infos: Sequence[TensorInfo]) -> Array:
+    return np.fromiter(map(attrgetter("nbytes"), infos), np.int64, len(infos))
+
+
 def batches(infos: Sequence[TensorInfo], traits: Traits) -> Iterator[slice]:
     """Runs of neighbours to read at once. A large tensor is alone in its run."""
-    sizes = np.fromiter(map(attrgetter("nbytes"), infos), np.int64, len(infos))
+    sizes = sizes_of(infos)
     room = max(_BATCH_CHUNKS * traits.chunk_bytes, 0 if traits.is_resident else _BATCH_FROM_FILES)
     return runs_within(np.where(sizes > SMALL, room, sizes + _OVERHEAD), room)
 

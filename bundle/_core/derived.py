@@ -16,7 +16,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from bundle._core import region
-from bundle._core.batching import ElementStream, batches, collector_paused, keep_freed_memory, runs_within
+from bundle._core.batching import (
+    ElementStream,
+    batches,
+    collector_paused,
+    keep_freed_memory,
+    runs_within,
+    sizes_of,
+)
 from bundle._core.dtypes import Array, DType
 from bundle._core.finite import is_finite
 from bundle._core.ragged import copy_runs, starts_of
@@ -386,7 +393,7 @@ class Derived(Tensors):
                 arrays += self._read(requests[run], as_opened)
                 continue
             forms, numbers = distinct(infos[run])
-            views = views_of(data, starts_of(_sizes(forms)[numbers]), forms, numbers)
+            views = views_of(data, starts_of(sizes_of(forms)[numbers]), forms, numbers)
             for view, (_, _, out) in zip(views, requests[run], strict=True):
                 arrays.append(view.copy() if out is None else delivered(view, out))
         return arrays
@@ -399,7 +406,7 @@ class Derived(Tensors):
         if len(names) == 1 or any(len(set(map(_dtype_name, tensors.infos(names)))) > 1 for tensors in inputs):
             return None
         forms, numbers = distinct(self.infos(group.keys))
-        counts = _sizes(forms)[numbers] // bulk.dtype.itemsize
+        counts = sizes_of(forms)[numbers] // bulk.dtype.itemsize
         result, starts = np.empty(counts.sum(), bulk.dtype.numpy), starts_of(counts)
         filled = np.flatnonzero(counts)
         # Many inputs are read a little at a time, so that memory does not grow with their number.
@@ -428,7 +435,7 @@ class Derived(Tensors):
                 parts.append(data)
         if len(parts) == 1:
             return parts[0]
-        sizes = _sizes(self.infos(keys))
+        sizes = sizes_of(self.infos(keys))
         places, joined = starts_of(sizes), np.empty(sizes.sum(), np.uint8)
         for group, part in zip(groups, parts, strict=True):
             rows = np.array(group.positions)
@@ -579,10 +586,6 @@ def _result(request: Request, recipe: Recipe, arrays: Iterator[Array]) -> Array:
 
 def _inputs_of(way: _Way, origin: Tensors) -> Sequence[Tensors]:
     return way.inputs if isinstance(way, Bulk) and way.inputs else [origin]
-
-
-def _sizes(infos: Sequence[TensorInfo]) -> Array:
-    return np.fromiter(map(attrgetter("nbytes"), infos), np.int64, len(infos))
 
 
 def _cut(read: Callable[[], Array], boxes: Iterable[Box], is_deferred: bool) -> Iterator[Array]:

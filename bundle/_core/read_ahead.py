@@ -3,12 +3,11 @@
 from contextlib import suppress
 from functools import cached_property
 from itertools import compress, count
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from bundle._core.batching import runs_within
+from bundle._core.batching import TINY, runs_within, sizes_of
 from bundle._core.dtypes import Array
 from bundle._core.errors import BundleError
 from bundle._core.tensors import Tensors
@@ -16,7 +15,6 @@ from bundle._core.tensors import Tensors
 _MIN_STREAK = 32
 _GROWTH = 4  # At most this many tensors are read ahead for each one that was asked for in order.
 _MAX_COUNT, _MAX_BYTES = 8192, 4 << 20
-_MAX_TENSOR_BYTES = 32 << 10  # A larger tensor gains little from a batch.
 
 
 class ReadAhead:
@@ -54,9 +52,9 @@ class ReadAhead:
         keys, self.ready = self._keys[start : start + min(_GROWTH * self._streak, _MAX_COUNT)], {}
         # Damage is for the lookup of the damaged tensor to report, and must not fail its neighbours.
         with suppress(BundleError, OSError):
-            sizes = np.fromiter(map(attrgetter("nbytes"), self._tensors.infos(keys)), np.int64, len(keys))
-            is_small = sizes <= _MAX_TENSOR_BYTES
-            keys = keys[next(runs_within(sizes * is_small, _MAX_BYTES), slice(0))]
+            sizes = sizes_of(self._tensors.infos(keys))
+            is_small = sizes <= TINY
+            keys = keys[next(runs_within(np.where(is_small, sizes, 0), _MAX_BYTES), slice(0))]
             small_keys = list(compress(keys, is_small.tolist()))
             self.ready = dict(zip(small_keys, self._tensors.read_whole(small_keys), strict=True))
             return len(keys)

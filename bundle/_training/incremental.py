@@ -213,7 +213,9 @@ class Share:
                 self._note_places(written[-1], names)
         if self._unsound:
             error = next(iter(self._unsound.values()))
-            notify(f"{self._prefix} does not build on a full copy that is damaged, and is whole: {error}")
+            notify(
+                f"{self._prefix} is complete; it does not use an earlier full copy, which is damaged: {error}"
+            )
         return written
 
     def _slice(self, piece: PieceId) -> Slice:

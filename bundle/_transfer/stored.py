@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from bundle._core import region
-from bundle._core.batching import SMALL, collector_paused, runs_within
+from bundle._core.batching import SMALL, TINY, collector_paused, runs_within
 from bundle._core.checksum import Crc
 from bundle._core.dtypes import Array, as_bytes, swap_bytes
 from bundle._core.errors import ChecksumError, MissingBaseError, OverwrittenError, SliceError
@@ -45,7 +45,6 @@ from bundle._transfer.taking import rows_of
 T = TypeVar("T")
 Parts = list[tuple[Piece, Box]]
 FEW = 48  # For no more tensors than this, arrays cost more than they save.
-_TINY = 32 << 10  # A larger piece gains more from a thread, and from being read into its place.
 _GATHERED, _GATHERED_IN_SLICES = 4 << 20, 32 << 20  # Bytes at once. Slices lie scattered, so they take more.
 
 
@@ -209,7 +208,7 @@ class StoredTensors(Tensors):
         catalog, is_plain = self._in_columns(keys)
         if catalog is None:
             return [], list(range(len(keys)))
-        is_plain &= (catalog.sizes <= _TINY * catalog.counts) & (catalog.sizes <= _GATHERED_IN_SLICES)
+        is_plain &= (catalog.sizes <= TINY * catalog.counts) & (catalog.sizes <= _GATHERED_IN_SLICES)
         rows, pieces = np.flatnonzero(is_plain), catalog.pieces
         rows = rows[np.lexsort((pieces.offsets[catalog.firsts[rows]], pieces.files[catalog.firsts[rows]]))]
         room = _GATHERED if catalog.counts[rows].max(initial=0) == 1 else _GATHERED_IN_SLICES

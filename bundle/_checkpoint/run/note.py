@@ -114,7 +114,7 @@ def id_from(text: str) -> str:
     return str(text)
 
 
-def nonfinite_from(nonfinite: Mapping[str, Finiteness] | None) -> dict[str, Finiteness] | None:
+def nonfinite_from(nonfinite: Mapping[str, int] | None) -> dict[str, Finiteness] | None:
     return None if nonfinite is None else {key: Finiteness(int(code)) for key, code in nonfinite.items()}
 
 

@@ -23,9 +23,9 @@ def _point_out_unjoinable(tensors: Tensors) -> None:
     unjoinable = [
         key
         for key, info in zip(keys, infos, strict=True)
-        if info.slices and not sharding.tensorflow_joins(info)
+        if info.slices and not sharding.tensorflow_joins(info) and _was_joinable(tensors, key)
     ]
-    if unjoinable := [key for key in unjoinable if _was_joinable(tensors, key)]:
+    if unjoinable:
         notify(
             f"TensorFlow can read {listed(unjoinable, 3)} only slice by slice in the new dtype; "
             "--slices '*=1' or ops.partition stores them whole"
