@@ -52,19 +52,31 @@ def compression_for(target: Destination, tensors: Tensors, base: Tensors | None)
 
 def _expect_lasting(target: Destination, base: Tensors, place: Location) -> None:
     """Refuses a step that its manager will delete in time, and points out any other step of a run."""
-    is_bundle = isinstance(base, BundleTensors)
-    is_noted = isinstance(base, BundleTensors) and bool(base.index.step_note)
-    state = state_file.State([])
-    if is_bundle:
-        with suppress(BundleError, OSError):
-            state = state_file.read(place.folder)
-    if _may_be_pruned(place) if is_noted else state.times.get(place.name, 0) > state.preserved:
+    if not isinstance(base, BundleTensors):
+        is_step = (place / TRAINER_STATE).exists()
+        is_passing = is_step and _may_be_pruned(place)
+    elif base.index.step_note:
+        is_step, is_passing = True, _may_be_pruned(place)
+    else:
+        is_step, is_passing = False, _tensorflow_may_prune(place)
+    if is_passing:
         risk(
             f"the manager of {place} may delete that step, and {target.location} could then not be read; "
             f"copy it with `tensorbundle convert {place} -o COPY`, and use the copy as the base"
         )
-    elif is_noted or place.name in state.names[1:] or (not is_bundle and (place / TRAINER_STATE).exists()):
+    elif is_step:
         notify(f"{target.location} needs the step {place}, so keep that step when you prune its run")
+
+
+def _tensorflow_may_prune(prefix: Location) -> bool:
+    """TensorFlow's manager lists its steps with their times, and its `Saver` lists several with none."""
+    try:
+        state = state_file.read(prefix.folder)
+    except (BundleError, OSError):
+        return False
+    if state.times:
+        return state.times.get(prefix.name, 0) > state.preserved
+    return len(set(state.names)) > 1 and prefix.name in state.names
 
 
 def _may_be_pruned(step: Location) -> bool:

@@ -205,3 +205,13 @@ def test_diff_and_show_take_a_base_that_has_moved(here, cli):
     assert "--base" in cli("diff", "new", "delta", exits=2).output
     cli("diff", "new", "delta", "--base", "moved/m")
     assert "max 100000" in cli("show", "delta", "w", "--base", "moved/m").output
+
+
+def test_a_step_of_tensorflows_saver_is_refused_as_a_base(here, tf):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        session.run(tf.Variable(np.ones((300, 64), "f4")).initializer)
+        saver = tf.compat.v1.train.Saver()
+        steps = [saver.save(session, "run/m", global_step=number) for number in range(2)]
+    for step in steps:
+        with pytest.raises(bundle.BundleError, match="may delete that step"):
+            bundle.save("delta", bundle.open(step), against=step)
