@@ -8,7 +8,6 @@ from bundle._checkpoint import state_file
 from bundle._checkpoint.destination import READERS, Destination
 from bundle._checkpoint.load import find
 from bundle._checkpoint.run.names import TRAINER_STATE
-from bundle._checkpoint.run.scan import ledger_at
 from bundle._core.derived import Derived
 from bundle._core.errors import BundleError, UnsupportedError
 from bundle._core.reporting import notify, risk
@@ -81,6 +80,8 @@ def _tensorflow_may_prune(prefix: Location) -> bool:
 
 def _may_be_pruned(step: Location) -> bool:
     """Whether the run's options keep the step only for now. A best step can be outdone, so it counts too."""
+    from bundle._checkpoint.run.scan import ledger_at  # A plain save needs none of the code for runs.
+
     ledger = ledger_at(step.folder)
     if ledger.policy.max_to_keep is None:
         return False

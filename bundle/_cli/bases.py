@@ -7,10 +7,11 @@ import click
 from bundle._core.tensors import Tensors
 from bundle._formats.bundle.reader import BundleTensors
 from bundle._storage import Options
-from bundle.ops._hub import open_named
 
 
 def open_with_bases(path: str, bases: Sequence[str], storage_options: Options) -> Tensors:
+    from bundle.ops._hub import open_named  # It would double the modules that `show` starts with.
+
     tensors = open_named(path, storage_options)
     give_bases([tensors], bases, storage_options)
     return tensors
